@@ -1,0 +1,2 @@
+# The CPU. Each of hardware.devices is a process.
+name: cpu

@@ -1,0 +1,2 @@
+# GPUs, or an error if there are none.
+name: gpu

@@ -1,0 +1,2 @@
+# Convolutions with pooling, and then dense layers.
+name: cnn

@@ -1,0 +1,2 @@
+# A decoder-only transformer.
+name: gpt

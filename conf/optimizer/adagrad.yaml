@@ -1,0 +1,2 @@
+# Adagrad.
+name: adagrad

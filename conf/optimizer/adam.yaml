@@ -1,0 +1,2 @@
+# Adam. Weight decay is added to the gradient.
+name: adam

@@ -1,0 +1,2 @@
+# Adam with decoupled weight decay.
+name: adamw

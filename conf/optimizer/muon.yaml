@@ -1,0 +1,2 @@
+# Muon for the matrices, and AdamW for embeddings and everything else.
+name: muon

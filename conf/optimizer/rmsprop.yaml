@@ -1,0 +1,2 @@
+# RMSprop.
+name: rmsprop

@@ -1,0 +1,2 @@
+# Stochastic gradient descent, with momentum if asked.
+name: sgd

@@ -1,0 +1,2 @@
+# The model and its gradients in bf16.
+name: bf16_weights

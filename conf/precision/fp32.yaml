@@ -1,0 +1,2 @@
+# 32-bit weights and arithmetic.
+name: fp32

@@ -1,0 +1,2 @@
+# 64-bit weights and arithmetic.
+name: fp64

@@ -1,0 +1,2 @@
+# The peak rate throughout, after any warm-up.
+name: constant

@@ -1,0 +1,2 @@
+# Half a cosine from the peak to end_lr.
+name: cosine

@@ -1,0 +1,2 @@
+# The inverse square root of the step.
+name: inverse_sqrt

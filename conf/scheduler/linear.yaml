@@ -1,0 +1,2 @@
+# A straight line from the peak to end_lr.
+name: linear

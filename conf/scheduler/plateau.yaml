@@ -1,0 +1,2 @@
+# Drops by a factor whenever eval.metric stops improving.
+name: plateau

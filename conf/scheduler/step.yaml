@@ -1,0 +1,2 @@
+# Drops by a factor at milestones, or at an interval.
+name: step

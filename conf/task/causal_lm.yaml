@@ -1,0 +1,2 @@
+# Cross-entropy of each next token, with perplexity. The data supplies shifted targets.
+name: causal_lm

@@ -1,0 +1,2 @@
+# The mean error over all elements of the targets.
+name: regression

@@ -1,0 +1,2 @@
+# Online when logged in, and otherwise offline. Never a prompt.
+mode: auto

@@ -1,0 +1,2 @@
+# No W&B.
+mode: disabled

@@ -1,0 +1,2 @@
+# Online. If that fails, a warning, and offline.
+mode: online

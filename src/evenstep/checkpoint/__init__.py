@@ -1,0 +1,1 @@
+"""Checkpoints: safetensors and JSON, checksummed, written aside and renamed. No pickle."""

@@ -1,0 +1,52 @@
+"""Where weights come from: a run folder, one of its checkpoints, or a file."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from evenstep.checkpoint.checkpoint import MANIFEST, WEIGHTS, Checkpoint
+from evenstep.checkpoint.store import CheckpointStore
+from evenstep.errors import UsageError
+from evenstep.runs.files import sha256
+from evenstep.runs.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Origin:
+    weights: Path
+    checkpoint: Checkpoint | None
+
+    def fingerprint(self) -> str:
+        """Of the weights alone, as a checkpoint also holds the seconds that training took."""
+        return sha256(self.weights)[:16]
+
+
+def find_origin(setting: str, path: Path, needs_checkpoint: bool) -> Origin:
+    """`setting` is what messages call the path."""
+    if not path.exists():
+        raise UsageError(f"{setting} does not exist. Name a run, a checkpoint or a weights file.")
+    if (path / MANIFEST).exists() or path.parent.name == "checkpoints":
+        if damage := Checkpoint(path).damage():
+            raise UsageError(f"{setting} is damaged: {damage}. Use another checkpoint.")
+        return Origin(path / WEIGHTS, Checkpoint(path))
+    run = RunFolder(path)
+    weights = path if path.is_file() else _final_weights(run)
+    if weights and not needs_checkpoint:
+        return Origin(weights, None)
+    if checkpoint := CheckpointStore(run.checkpoints).newest():
+        return Origin(checkpoint.path / WEIGHTS, checkpoint)
+    if weights:
+        raise UsageError(
+            f"{setting} holds only weights. Use init.load=model, or name a checkpoint."
+        )
+    raise UsageError(
+        f"{setting} holds no intact checkpoint or {WEIGHTS}. Name a run that has saved, a "
+        "checkpoint or a weights file."
+    )
+
+
+def _final_weights(run: RunFolder) -> Path | None:
+    if not run.weights.is_file():
+        return None
+    result = run.read_result()
+    is_altered = result and result.weights_sha256 not in (None, sha256(run.weights))
+    return None if is_altered else run.weights

@@ -1,0 +1,48 @@
+"""The `evenstep` command. Each subcommand is a module here, imported only when it is used."""
+
+import sys
+from importlib import import_module
+
+import evenstep
+from evenstep.errors import UsageError, choices
+
+COMMANDS = {
+    "run": "train an experiment, or go on with it",
+    "plan": "show an experiment's arithmetic, and train nothing",
+    "eval": "evaluate a run, given its folder",
+}
+
+_BAD_USAGE = 2
+_INTERRUPTED = 130
+
+
+def main(argv: list[str] | None = None) -> int:
+    command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    try:
+        if command in ("-h", "--help"):
+            print(_help())
+            return 0
+        if command == "--version":
+            print(f"evenstep {evenstep.__version__}")
+            return 0
+        if command not in COMMANDS:
+            hint = f"Did you mean: evenstep run {command}" if "=" in command else None
+            raise UsageError(f"{command} is not a command. {hint or choices(command, COMMANDS)}")
+        return int(import_module(f"evenstep.cli.{command}").main(arguments))
+    except UsageError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return _BAD_USAGE
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+
+
+def _help() -> str:
+    lines = [f"  {name:<8}{summary}" for name, summary in COMMANDS.items()]
+    return "\n".join(
+        [
+            "usage: evenstep COMMAND [ARGUMENTS]\n",
+            *lines,
+            "\nTry: evenstep run +experiment=digits",
+            "Each command explains itself with --help.",
+        ]
+    )

@@ -1,0 +1,55 @@
+"""What several commands share."""
+
+import os
+import sys
+from argparse import ArgumentParser, RawDescriptionHelpFormatter
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+
+from evenstep.cli import COMMANDS
+
+
+def make_parser(command: str) -> ArgumentParser:
+    return ArgumentParser(
+        f"evenstep {command}",
+        description=f"{COMMANDS[command].capitalize()}.",
+        formatter_class=RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+
+
+def add_overrides(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "overrides",
+        nargs="*",
+        metavar="KEY=VALUE",
+        help="an experiment, groups and settings: +experiment=digits optimizer=lion seed=1",
+    )
+    parser.add_argument(
+        "-cd",
+        "--config-dir",
+        action="append",
+        default=[],
+        type=Path,
+        metavar="DIR",
+        help="a folder with your own experiment/ and group files; ./conf needs no flag",
+    )
+
+
+def add_json(parser: ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON value and nothing else")
+
+
+@contextmanager
+def stdout_to_stderr() -> Iterator[None]:
+    """Keeps standard output for the answer, whatever a user's code or a library prints."""
+    sys.stdout.flush()
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(saved, 1)
+        os.close(saved)

@@ -1,0 +1,187 @@
+"""The base class and the field types that every section of the settings is built from."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Self, TypeVar
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    model_validator,
+)
+from pydantic_core import PydanticCustomError
+
+from evenstep.config.duration import Duration, Unit
+
+T = TypeVar("T")
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        validate_default=True,
+        serialize_by_alias=True,
+        coerce_numbers_to_str=True,
+        defer_build=True,
+    )
+
+    @classmethod
+    def setting_names(cls) -> list[str]:
+        return [field.alias or name for name, field in cls.model_fields.items()]
+
+    @classmethod
+    def defaults(cls) -> dict[str, Any]:
+        fields = cls.model_fields.items()
+        return {name: field.default for name, field in fields if not field.is_required()}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, node: Any) -> Any:
+        # pydantic would refuse them too, but without saying which keys there are.
+        if isinstance(node, dict) and cls.model_config["extra"] == "forbid":
+            known = cls.setting_names()
+            if unknown := {str(key): value for key, value in node.items() if key not in known}:
+                context = {"unknown": unknown, "known": known}
+                raise PydanticCustomError("unknown_keys", "unknown keys", context)
+        return node
+
+
+class BuiltIn(Section):
+    """One of the kinds that a group offers."""
+
+    name: str
+
+
+class Target(Section):
+    """A user's own class or function. Every other key is one of its arguments."""
+
+    model_config = ConfigDict(extra="allow")
+
+    target: str = Field(alias="_target_")
+    """Dotted path of a class or function. Every other key is passed to it."""
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+
+class Unhashed:
+    """Marks a setting that cannot change the result, and so stays out of the run id."""
+
+
+@dataclass(frozen=True)
+class AddedLater:
+    """Marks a setting that stays out of the run id while it has the value that older runs had."""
+
+    legacy: object
+
+
+class BadSettingError(ValueError):
+    """Raised by a check that spans several keys, to name the one that is at fault."""
+
+    def __init__(self, key: str, value: object, reason: str) -> None:
+        super().__init__(reason)
+        self.key, self.value = key, value
+
+
+@dataclass(frozen=True)
+class RelativeRate:
+    """A learning rate as a number, or as a share of `optimizer.lr` such as 10%."""
+
+    amount: float
+    is_percent: bool
+
+    @classmethod
+    def parse(cls, value: object) -> Self:
+        text = str(value).strip()
+        try:
+            amount = float(text.removesuffix("%"))
+        except ValueError:
+            amount = math.nan
+        if not 0 <= amount < math.inf:
+            raise ValueError("write a rate such as 1e-5, or a share of optimizer.lr such as 10%")
+        return cls(amount, text.endswith("%"))
+
+    def given(self, peak: float) -> float:
+        return peak * self.amount / 100 if self.is_percent else self.amount
+
+    def stored(self) -> str | float:
+        return f"{self.amount!r}".removesuffix(".0") + "%" if self.is_percent else self.amount
+
+
+def _refuse_bool(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("this must be a number (YAML reads yes, no, on and off as true and false)")
+    return value
+
+
+def _off_is_none(value: object) -> object:
+    words = ("no", "off", "never", "none", "false")
+    return None if value is False or (isinstance(value, str) and value.lower() in words) else value
+
+
+def _one_is_a_list(value: object) -> object:
+    return value if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
+def _refuse_zero(duration: Duration) -> Duration:
+    if not duration.amount:
+        raise ValueError("this must be more than 0")
+    return duration
+
+
+def _refuse_wall_time(duration: Duration) -> Duration:
+    if duration.is_wall_time:
+        raise ValueError(
+            "wall time here would make the result depend on the machine's speed. Use steps, "
+            "epochs, samples or tokens; train.stop_after pauses a run by the clock"
+        )
+    return duration
+
+
+def _store_duration(duration: Duration) -> int | str:
+    whole_steps = duration.unit is Unit.STEPS and duration.amount.denominator == 1
+    return int(duration.amount) if whole_steps else str(duration)
+
+
+def _absolute(path: str) -> str:
+    if not path.strip() or "\0" in path:
+        raise ValueError("this must be a path")
+    try:
+        return str(Path(path).expanduser().absolute())
+    except RuntimeError:
+        raise ValueError("the home folder after ~ is unknown. Write the full path") from None
+
+
+Int = Annotated[int, BeforeValidator(_refuse_bool)]
+Float = Annotated[float, BeforeValidator(_refuse_bool)]
+Count = Annotated[Int, Field(ge=0, le=2**40)]
+PositiveInt = Annotated[Int, Field(ge=1, le=2**40)]
+Seed = Annotated[Int, Field(ge=0, lt=2**32)]
+NonNegative = Annotated[Float, Field(ge=0)]
+Positive = Annotated[Float, Field(gt=0)]
+BelowOne = Annotated[Float, Field(ge=0, lt=1)]
+AbsolutePath = Annotated[str, AfterValidator(_absolute)]
+OrOff = Annotated[T | None, BeforeValidator(_off_is_none)]
+Several = Annotated[tuple[T, ...], BeforeValidator(_one_is_a_list)]
+Rate = Annotated[
+    RelativeRate, PlainValidator(RelativeRate.parse), PlainSerializer(RelativeRate.stored)
+]
+
+_Duration = Annotated[Duration, PlainValidator(Duration.parse), PlainSerializer(_store_duration)]
+LengthOrZero = Annotated[_Duration, AfterValidator(_refuse_wall_time)]
+Length = Annotated[LengthOrZero, AfterValidator(_refuse_zero)]
+LengthOrTime = Annotated[_Duration, AfterValidator(_refuse_zero)]
+
+
+def written(default: object) -> Any:
+    """A default as a user would write it. It is validated like any other value."""
+    return default

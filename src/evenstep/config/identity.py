@@ -1,0 +1,59 @@
+"""The run id: a hash of everything that decides the result, and of nothing else."""
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from evenstep.config.fields import AddedLater, Section, Unhashed
+from evenstep.config.settings import Settings
+from evenstep.config.validation import show
+
+
+@dataclass(frozen=True)
+class Fingerprints:
+    """What decides the result without being a setting."""
+
+    data: str
+    code: str | None = None
+    """The source of the user's own targets."""
+    init: str | None = None
+    """The content of `init.path`."""
+
+
+def run_id(settings: Settings, fingerprints: Fingerprints) -> str:
+    known = {name: value for name, value in asdict(fingerprints).items() if value}
+    text = json.dumps([deciding_settings(settings), known], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:12]
+
+
+def deciding_settings(settings: Settings) -> dict[str, Any]:
+    deciding = hashed_values(settings)
+    if settings.validation_steers:
+        deciding["eval"]["every"] = str(settings.eval.every)
+    return deciding
+
+
+def hashed_values(section: Section) -> dict[str, Any]:
+    values = section.model_dump(mode="json")
+    for name, field in type(section).model_fields.items():
+        value = getattr(section, name)
+        if Unhashed in field.metadata or AddedLater(values.get(name)) in field.metadata:
+            del values[name]
+        elif isinstance(value, Section):
+            values[name] = hashed_values(value)
+        elif isinstance(value, tuple) and value and isinstance(value[0], Section):
+            values[name] = [hashed_values(item) for item in value]
+    return values
+
+
+def differences(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> list[str]:
+    """One phrase for each value that two trees of settings disagree on."""
+    found = []
+    for key in dict.fromkeys([*old, *new]):
+        before, after = old.get(key), new.get(key)
+        if isinstance(before, dict) and isinstance(after, dict):
+            found += differences(before, after, f"{prefix}{key}.")
+        elif before != after:
+            found.append(f"{prefix}{key} was {show(before)} and is now {show(after)}")
+    return found

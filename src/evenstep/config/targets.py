@@ -1,0 +1,92 @@
+"""Importing and calling a `_target_`. This runs the user's code."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from evenstep.config.fields import Target
+from evenstep.config.validation import show
+from evenstep.errors import UsageError, choices, closest
+
+_NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+
+
+def locate(key: str, dotted: str) -> Callable[..., Any]:
+    top, *rest = parts = dotted.split(".")
+    if not rest or not all(part.isidentifier() for part in parts):
+        raise UsageError(f"{key}={dotted}: write a dotted path, such as my_module.MyClass.")
+    found, path = _import_if_there(top), top
+    if found is None:
+        raise UsageError(
+            f"{key}={dotted}: there is no module {top} in the working folder ({Path.cwd()}) or "
+            "among the installed packages. Run from the folder that holds it, or install it."
+        )
+    for name in rest:
+        parent, found = found, getattr(found, name, None)
+        if found is None and hasattr(parent, "__path__"):
+            found = _import_if_there(f"{path}.{name}")
+        if found is None:
+            guess = closest(name, dir(parent))
+            fix = f"Did you mean {path}.{guess}?" if guess else "Check the spelling."
+            raise UsageError(f"{key}={dotted}: {path} has no {name}. {fix}")
+        path = f"{path}.{name}"
+    if not callable(found):
+        raise UsageError(f"{key}={dotted}: this is not callable. Name a class or a function.")
+    return found  # type: ignore[no-any-return]
+
+
+def bind(key: str, node: Target, supplied: int = 0) -> partial[Any]:
+    """The target with its checked arguments. The caller adds `supplied` positional ones."""
+    function = locate(f"{key}._target_", node.target)
+    arguments = {name: _build(f"{key}.{name}", value) for name, value in node.arguments.items()}
+    positional = arguments.pop("_args_", [])
+    check_arguments(key, node, function, supplied + len(positional))
+    return partial(function, *positional, **arguments)
+
+
+def check_arguments(key: str, node: Target, function: Callable[..., Any], positional: int) -> None:
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        return  # Some built-in functions have no signature.
+    named = [parameter for parameter in parameters[positional:] if parameter.kind in _NAMED]
+    names = [parameter.name for parameter in named]
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+    for name, value in node.arguments.items():
+        if name not in (*names, "_args_") and not takes_any:
+            hint = choices(name, names) if names else "It takes none."
+            raise UsageError(
+                f"{key}.{name}={show(value)}: {node.target} has no such argument. {hint}"
+            )
+    given = {*node.arguments, *type(node).model_fields}
+    for parameter in named:
+        if parameter.default is parameter.empty and parameter.name not in given:
+            setting = f"{key}.{parameter.name}"
+            raise UsageError(f"{setting} is missing: {node.target} needs it. Add +{setting}=VALUE.")
+
+
+def _build(key: str, value: Any) -> Any:
+    """Arguments may hold targets of their own, as in Hydra's `instantiate`."""
+    if isinstance(value, list):
+        return [_build(f"{key}.{index}", item) for index, item in enumerate(value)]
+    if not isinstance(value, dict):
+        return value
+    if "_target_" not in value:
+        return {name: _build(f"{key}.{name}", item) for name, item in value.items()}
+    node = dict(value, _target_=str(value["_target_"]))
+    if not node.pop("_partial_", False):
+        return bind(key, Target.model_validate(node))()
+    function = locate(f"{key}._target_", node.pop("_target_"))
+    return partial(function, *_build(key, node.pop("_args_", [])), **_build(key, node))
+
+
+def _import_if_there(name: str) -> object | None:
+    try:
+        return import_module(name)
+    except ModuleNotFoundError as error:
+        if error.name != name:
+            raise  # The module exists, and something that it imports does not.
+        return None

@@ -1,0 +1,130 @@
+"""A plan in words, for the banner and for `evenstep plan`."""
+
+from collections.abc import Iterator
+
+from evenstep.config.duration import Unit
+from evenstep.config.fields import Section, Target
+from evenstep.config.plan import Interval, Plan
+from evenstep.config.schedulers import Decaying, Phases, Step, WarmupStableDecay
+from evenstep.config.settings import Settings
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def clock(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.3g} s" if seconds >= 1 else f"{seconds:.2f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    whole = [(hours, "h"), (minutes, "min"), (0 if hours else rest, "s")]
+    return " ".join(f"{amount} {unit}" for amount, unit in whole if amount)
+
+
+def kind_name(section: Section) -> str:
+    return section.target if isinstance(section, Target) else str(dict(section)["name"])
+
+
+def describe(settings: Settings, plan: Plan) -> dict[str, str]:
+    """Labelled lines."""
+    sizes = {"train": plan.data.train, "val": plan.data.val, "test": plan.data.test}
+    splits = ", ".join(f"{size:,} {split}" for split, size in sizes.items() if size)
+    return {
+        "data": f"{kind_name(settings.data)}: {splits}",
+        "model": f"{kind_name(settings.model)} for {kind_name(settings.task)}",
+        "length": _length(settings, plan),
+        "epoch": _epoch(plan),
+        "batch": _batch(plan),
+        "optimizer": _optimizer(settings),
+        "schedule": _schedule(settings, plan),
+        "intervals": _intervals(plan),
+    }
+
+
+def cautions(settings: Settings, plan: Plan) -> Iterator[str]:
+    """Settings that are valid, but will not do what they seem to ask for."""
+    scheduler, run = settings.scheduler, f"the run's {counted(plan.steps, 'step')}"
+    if plan.warmup_steps >= plan.steps:
+        yield f"scheduler.warmup={scheduler.warmup} outlasts {run}, so the peak is never reached."
+    if isinstance(scheduler, Step) and plan.schedule_steps[-1] >= plan.steps:
+        yield f"The rate's drop at step {plan.schedule_steps[-1]:,} comes after {run}."
+    if isinstance(scheduler, Phases) and plan.warmup_steps + sum(plan.schedule_steps) > plan.steps:
+        yield f"scheduler.phases outlast {run}, and are cut short."
+    if not plan.data.val and (settings.eval.every or settings.eval.at_start):
+        yield "The data has no val split, so eval.every and eval.at_start have nothing to evaluate."
+
+
+def _length(settings: Settings, plan: Plan) -> str:
+    duration, epoch, steps = settings.train.duration, plan.epoch, counted(plan.steps, "step")
+    result = f"at batch {epoch.batch:,} = {steps}"
+    if duration.unit is Unit.EPOCHS:
+        return f"{counted(plan.data.train, 'sample')} × {duration.in_words()} {result}"
+    if duration.unit is Unit.TOKENS:
+        return f"{duration.in_words()} ÷ {epoch.tokens_per_sample:,} a sample {result}"
+    if duration.unit is Unit.SAMPLES:
+        return f"{duration.in_words()} {result}"
+    epochs = f"{plan.steps / epoch.steps:,.3f}".rstrip("0").removesuffix(".")
+    return f"{steps} at batch {epoch.batch:,} = {epochs} epoch{'s' * (epochs != '1')}"
+
+
+def _epoch(plan: Plan) -> str:
+    epoch = plan.epoch
+    steps, short = counted(epoch.steps, "step"), epoch.samples % epoch.batch
+    if epoch.samples < epoch.batch:
+        return f"{steps} of {counted(short, 'sample')}: the data is smaller than the batch"
+    if dropped := plan.data.train - epoch.samples:
+        return f"{steps}; the short last batch of {counted(dropped, 'sample')} is dropped"
+    return f"{steps}; the last has {counted(short, 'sample')}" if short else steps
+
+
+def _batch(plan: Plan) -> str:
+    layout = plan.layout
+    return (
+        f"{plan.epoch.batch:,} = micro-batch {layout.micro_batch:,} × "
+        f"{counted(layout.data_parallel, 'device')} × accumulation {layout.accumulation:,}"
+    )
+
+
+def _optimizer(settings: Settings) -> str:
+    clip = settings.train.clip_norm
+    parts = [kind_name(settings.optimizer), f"peak rate {settings.optimizer.lr:g}"]
+    return ", ".join([*parts, *([f"clipped at {clip:g}"] if clip else []), settings.precision.name])
+
+
+def _schedule(settings: Settings, plan: Plan) -> str:
+    scheduler = settings.scheduler
+    text, lengths = scheduler.name, ", ".join(f"{steps:,}" for steps in plan.schedule_steps)
+    if isinstance(scheduler, Step):
+        when = f"every {lengths} steps" if scheduler.every else f"at step {lengths}"
+        text += f", × {scheduler.gamma:g} {when}"
+    elif isinstance(scheduler, Phases):
+        text += f" of {lengths} steps"
+    elif isinstance(scheduler, Decaying):
+        text += f" to {scheduler.end_lr.given(settings.optimizer.lr):g}"
+    if isinstance(scheduler, WarmupStableDecay):
+        text += f" over the last {lengths} steps"
+    if not plan.warmup_steps:
+        return text
+    warmup = counted(plan.warmup_steps, "step")
+    if scheduler.warmup.unit is not Unit.STEPS:
+        warmup = f"{scheduler.warmup.in_words()} = {warmup}"
+    return f"warm-up of {warmup}, then {text}"
+
+
+def _intervals(plan: Plan) -> str:
+    def length(interval: Interval) -> str | None:
+        if interval.seconds:
+            return clock(interval.seconds)
+        return counted(interval.steps, "step") if interval.steps else None
+
+    regular = {"log": plan.log_every, "save": plan.checkpoint_every}
+    if plan.data.val:
+        regular = {"validate": Interval(plan.eval_every), **regular}
+    parts = [
+        f"{verb} every {length(interval)}" if length(interval) else f"{verb} at the end"
+        for verb, interval in regular.items()
+    ]
+    if pause := length(plan.stop_after):
+        parts.append(f"pause after {pause}")
+    return ", ".join(parts)

@@ -1,0 +1,105 @@
+"""Reading YAML as people mean it, however their editor saved it."""
+
+import codecs
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from evenstep.errors import UsageError
+
+MAX_BYTES = 1_000_000
+MAX_VALUES = 50_000
+MAX_DEPTH = 30
+
+_INT, _FLOAT, _DATE, _MERGE = (
+    f"tag:yaml.org,2002:{name}" for name in ("int", "float", "timestamp", "merge")
+)
+_NUMBERS = {
+    _INT: r"[-+]?[0-9][0-9_]*$",
+    _FLOAT: r"[-+]?(([0-9][0-9_]*\.?[0-9_]*|\.[0-9][0-9_]*)([eE][-+]?[0-9]+)?"
+    r"|\.(inf|Inf|INF|nan|NaN|NAN))$",
+}
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML 1.1 reads 12:00:00 as 43200, 010 as 8 and 1e-3 as text. This loader does not."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [key for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+        seen = set()
+        for key in keys:
+            if key.value in seen and key.tag != _MERGE:
+                problem = f"{key.value} appears twice; merge the two"
+                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+            seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes whatever text either `_Loader` or a YAML 1.1 reader would take for a number."""
+
+
+_Loader.yaml_implicit_resolvers = {
+    first: [(tag, pattern) for tag, pattern in resolvers if tag not in (_INT, _FLOAT, _DATE)]
+    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
+for _tag, _pattern in _NUMBERS.items():
+    for _class in (_Loader, _Dumper):
+        _class.add_implicit_resolver(_tag, re.compile(_pattern), list("-+.0123456789"))
+_Loader.add_constructor(_INT, lambda _, node: int(str(node.value).replace("_", "")))
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
+    if len(raw) > MAX_BYTES:
+        raise UsageError(f"{path} is larger than the {MAX_BYTES:,} bytes allowed for settings.")
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return raw.decode("utf-16", errors="replace")
+    try:
+        return raw.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        return raw.decode("cp1252", errors="replace")
+
+
+def parse_mapping(text: str, path: Path) -> dict[str, Any]:
+    try:
+        tree = yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        fix = " Indent with spaces." if "'\\t'" in str(error.problem) else ""
+        raise UsageError(f"{path}{line}: this is not valid YAML: {error.problem}.{fix}") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        raise UsageError(f"{path} is not valid YAML: {str(error).splitlines()[0]}.") from None
+    if not isinstance(tree, dict | None):
+        raise UsageError(f"{path} must hold settings, as lines of the form `key: value`.")
+    _check_size(tree, path)
+    return tree or {}
+
+
+def read_mapping(path: Path) -> dict[str, Any]:
+    return parse_mapping(read_text(path), path)
+
+
+def dump(tree: dict[str, Any]) -> str:
+    return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def _check_size(tree: object, path: Path) -> None:
+    """Aliases let a small file stand for an endless one."""
+    pending, count = [(tree, 0)], 0
+    while pending:
+        value, depth = pending.pop()
+        count += 1
+        if count > MAX_VALUES or depth > MAX_DEPTH:
+            raise UsageError(
+                f"{path} expands to more than {MAX_VALUES:,} values or {MAX_DEPTH} levels."
+            )
+        if isinstance(value, dict | list):
+            children = value.values() if isinstance(value, dict) else value
+            pending += [(child, depth + 1) for child in children]

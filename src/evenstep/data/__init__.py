@@ -1,0 +1,19 @@
+"""Data sets, their order, and their way into batches."""
+
+from evenstep.config import problem
+from evenstep.config.fields import Section, Target
+from evenstep.data import custom, digits, fashion_mnist, shakespeare
+from evenstep.data.splits import Data
+
+
+def load_data(settings: Section) -> Data:
+    match settings:
+        case problem.Digits():
+            return Data(digits.load(settings))
+        case problem.FashionMNIST():
+            return Data(fashion_mnist.load(settings))
+        case problem.Shakespeare():
+            return Data(shakespeare.load(settings))
+        case Target():
+            return Data(custom.load(settings))
+    raise TypeError(settings)

@@ -1,0 +1,61 @@
+"""From indices to one micro-batch."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol, runtime_checkable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.utils.data import TensorDataset, default_collate
+
+from evenstep.data.arrays import Arrays
+from evenstep.errors import UsageError
+from evenstep.seeding import derive_seed, seed_host
+
+Indices = NDArray[np.int64]
+
+
+@runtime_checkable
+class Indexed(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: Any, /) -> Any: ...
+
+
+def is_in_memory(dataset: Indexed) -> bool:
+    # Not isinstance: a subclass may augment each sample in its __getitem__.
+    return type(dataset) in (Arrays, TensorDataset)
+
+
+def load_sample(dataset: Indexed, index: int, seed: int) -> Any:
+    """A sample's augmentation depends on its seed and index, not on the process that loads it."""
+    seed_host(derive_seed(seed, index))
+    return dataset[index]
+
+
+def load_batch(dataset: Indexed, indices: Indices, seed: int) -> tuple[Any, Any]:
+    if is_in_memory(dataset):
+        return _pair(dataset[torch.from_numpy(indices)])
+    return collate(dataset, [load_sample(dataset, index, seed) for index in indices.tolist()])
+
+
+def collate(dataset: Indexed, samples: list[Any]) -> tuple[Any, Any]:
+    if own_collate := getattr(dataset, "collate_fn", None):
+        return _pair(own_collate(samples))
+    try:
+        return _pair(default_collate(samples))
+    except (RuntimeError, TypeError) as error:
+        raise UsageError(
+            f"data: the samples cannot be stacked into a batch ({error}). Return tensors of one "
+            "shape, padding targets with -100, or give the data set a collate_fn(samples) method."
+        ) from None
+
+
+def _pair(batch: object) -> tuple[Any, Any]:
+    if not isinstance(batch, Sequence) or len(batch) != 2:
+        found = f"{len(batch)} values" if isinstance(batch, Sequence) else type(batch).__name__
+        raise UsageError(
+            f"data: a sample must be a pair (input, target), and this data gives {found}. "
+            "Several inputs go into a dict, which the model receives as keyword arguments."
+        )
+    return batch[0], batch[1]

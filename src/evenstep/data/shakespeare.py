@@ -1,0 +1,55 @@
+"""Tiny Shakespeare: public-domain text, as collected in karpathy/char-rnn, read as characters."""
+
+import codecs
+
+import numpy as np
+import torch
+from torch.nn.functional import pad
+
+from evenstep.config.problem import Shakespeare
+from evenstep.data.arrays import Arrays, training_share
+from evenstep.data.download import PublicFiles
+from evenstep.errors import UsageError
+from evenstep.protocols import IGNORED_TARGET
+
+FILES = PublicFiles(
+    url="https://raw.githubusercontent.com/karpathy/char-rnn/master/data/tinyshakespeare",
+    checksums={"input.txt": "86c4e6aa9db7c042ec79f339dcb96d42b0075e16b8fc2e86bf0ca57e2dc565ed"},
+)
+
+
+def load(settings: Shakespeare) -> dict[str, Arrays]:
+    text = _decode(FILES.read(settings)["input.txt"], settings)
+    characters = np.frombuffer(text.encode("utf-32-le"), dtype="<u4")
+    alphabet = np.unique(characters)
+    tokens = torch.from_numpy(np.searchsorted(alphabet, characters))
+    size = training_share(settings.holdout, len(tokens)) if text else 0
+    if size <= settings.context:
+        raise UsageError(
+            f"data.context={settings.context}: the training text has only {size:,} characters. "
+            "Lower it, or set data.path to a longer text."
+        )
+    parts = {"train": tokens[:size], "val": tokens[size:]}
+    return {split: _windows(part, settings.context, len(alphabet)) for split, part in parts.items()}
+
+
+def _decode(content: bytes, settings: Shakespeare) -> str:
+    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return content.decode("utf-16" if is_utf16 else "utf-8-sig").replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise UsageError(
+            f"data.path={settings.path}, line {line}: this is not UTF-8 text. Save it as UTF-8."
+        ) from None
+
+
+def _windows(tokens: torch.Tensor, context: int, vocabulary: int) -> Arrays:
+    """Cut the text into windows that do not overlap, so that an epoch sees each target once."""
+    inputs, targets = tokens[:-1], tokens[1:]
+    padding = (0, -len(inputs) % context)
+    return Arrays(
+        pad(inputs, padding).view(-1, context),
+        pad(targets, padding, value=IGNORED_TARGET).view(-1, context),
+        num_classes=vocabulary,
+    )

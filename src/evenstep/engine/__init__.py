@@ -1,0 +1,1 @@
+"""Takes a step and evaluates, on whatever devices and in whatever precision."""

@@ -1,0 +1,102 @@
+"""This process's place among the ranks, and the few ways in which ranks talk."""
+
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from evenstep.config.machine import Hardware
+from evenstep.errors import UsageError
+from evenstep.processes import Seat
+
+T = TypeVar("T")
+
+_PEER_IS_GONE = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited")
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    device: torch.device
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def add_up(self, values: torch.Tensor) -> torch.Tensor:
+        if self.size > 1:
+            dist.all_reduce(values)
+        return values
+
+    def anyone(self, *flags: bool) -> list[bool]:
+        """For each flag, whether any rank has it set."""
+        if self.size == 1:
+            return list(flags)
+        return [count > 0 for count in self.add_up(torch.tensor(flags, dtype=torch.int32)).tolist()]
+
+    def gather(self, value: T) -> list[T]:
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def ask_main(self, question: Callable[[], T]) -> T:
+        """Run `question` on the main rank alone, and give every rank its answer or its refusal."""
+        answer: Any = None
+        if self.is_main:
+            try:
+                answer = question()
+            except UsageError as error:
+                answer = error
+        answer = self.gather(answer)[0]
+        if isinstance(answer, UsageError):
+            raise answer
+        return answer  # type: ignore[no-any-return]
+
+
+def join(seat: Seat, hardware: Hardware) -> World:
+    device = _choose_device(seat, hardware)
+    if threads := hardware.threads or _share_of_cores(seat):
+        torch.set_num_threads(threads)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if seat.size > 1:
+        # Flags and objects travel by gloo on GPUs too, so that they do not wait for kernels.
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, seat.rendezvous, world_size=seat.size, rank=seat.rank)
+    return World(seat.rank, seat.size, device)
+
+
+def leave() -> None:
+    """Not to be called after an error: NCCL would wait for the ranks that wait for this one."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def is_peer_failure(error: BaseException) -> bool:
+    """Whether `error` only says that another rank has failed first."""
+    return isinstance(error, RuntimeError) and bool(_PEER_IS_GONE.search(str(error)))
+
+
+def _choose_device(seat: Seat, hardware: Hardware) -> torch.device:
+    gpus = 0 if hardware.name == "cpu" else torch.cuda.device_count()
+    if hardware.name == "gpu" and not gpus:
+        why = "sees none" if torch.version.cuda or torch.version.hip else "was built without CUDA"
+        raise UsageError(f"hardware=gpu needs a GPU, and this torch {why}. Use hardware=cpu.")
+    if gpus and seat.local_size > gpus:
+        raise UsageError(
+            f"hardware.devices={seat.local_size}: this machine shows {gpus} GPU(s). "
+            f"Use hardware.devices={gpus}, or hardware=cpu for processes on the CPU."
+        )
+    return torch.device("cuda", seat.local_rank) if gpus else torch.device("cpu")
+
+
+def _share_of_cores(seat: Seat) -> int | None:
+    if seat.local_size == 1 or "OMP_NUM_THREADS" in os.environ:
+        return None
+    return max(1, torch.get_num_threads() // seat.local_size)

@@ -1,0 +1,27 @@
+"""The one error that is the user's to fix, and help with wording it."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UsageError(Exception):
+    """Bad settings or input. Shown without a traceback; the command exits with code 2."""
+
+
+def closest(word: str, options: Iterable[str]) -> str | None:
+    by_lower_case = {option.lower(): option for option in options}
+    matches = difflib.get_close_matches(word.lower(), by_lower_case, n=1, cutoff=0.7)
+    return by_lower_case[matches[0]] if matches else None
+
+
+def listing(items: Iterable[object], limit: int = 20) -> str:
+    words = [str(item) for item in items]
+    more = f" and {len(words) - limit:,} more" if len(words) > limit else ""
+    return ", ".join(words[:limit]) + more
+
+
+def choices(word: str, options: Iterable[str]) -> str:
+    """The sentences that follow "there is no such thing as `word`"."""
+    options = list(options)
+    guess = closest(word, options)
+    return (f"Did you mean {guess}? " if guess else "") + f"The choices are: {listing(options)}."

@@ -1,0 +1,94 @@
+"""`evenstep eval`: a run's stored settings, on the hardware at hand."""
+
+import sys
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+
+from evenstep.config import yaml_files
+from evenstep.config.settings import Settings
+from evenstep.config.validation import validate
+from evenstep.errors import UsageError
+from evenstep.launch.compose import explaining_errors
+from evenstep.launch.jobs import run_on_ranks
+from evenstep.launch.ranks import Report, settle_hardware, torchrun_seat
+from evenstep.runs.folder import RunFolder
+from evenstep.runs.metrics import Row
+from evenstep.runs.result import Ending, Result, Status
+
+if TYPE_CHECKING:
+    from evenstep.engine.world import World
+
+_CHANGEABLE = ("hardware", "precision", "data", "task")
+
+
+def evaluate_run(path: Path, overrides: list[str], best: bool) -> Row | None:
+    """None if the evaluation failed. Empty on any rank of torchrun but the first."""
+    path = path.absolute()
+    folder = next(
+        (RunFolder(p) for p in (path, *path.parents[:2]) if RunFolder(p).config.is_file()), None
+    )
+    if folder is None or not path.exists():
+        raise UsageError(
+            f"{path} is not a run folder or one of its checkpoints. Name a folder with a "
+            "config.yaml, such as runs/<experiment>/<run id>."
+        )
+    result = folder.read_result()
+    if best:
+        if not result or not result.best:
+            raise UsageError(f"--best: {folder.shown()} has not been validated. Leave it out.")
+        path = folder.checkpoints / f"step-{result.best.step}"
+    if result and result.workdir:
+        sys.path.append(result.workdir)
+    settings = _settings_for(folder, overrides)
+    outcome = run_on_ranks(
+        partial(_score, settings, path, result), settings.hardware, pausable=False
+    )
+    if outcome.ending.status is Status.FAILED:
+        return None
+    return next((report for report in outcome.reports if isinstance(report, dict)), {})
+
+
+def _settings_for(folder: RunFolder, overrides: list[str]) -> Settings:
+    tree = yaml_files.read_mapping(folder.config)
+    trained_on = validate(tree).hardware
+    # The run's machine may be another, and whatever it started from may be gone.
+    micro_batch = trained_on.eval_micro_batch_size or trained_on.micro_batch_size
+    share = -(-tree["train"]["batch_size"] // ((trained_on.nodes or 1) * (trained_on.devices or 1)))
+    device = "cpu" if trained_on.name == "cpu" else "auto"
+    tree |= {
+        "hardware": {"name": device, "eval_micro_batch_size": micro_batch or share},
+        "init": {},
+    }
+    with explaining_errors():
+        for override in OverridesParser.create().parse_overrides(overrides):
+            _apply(tree, override.key_or_group, override.value(), override.is_sweep_override())
+    return settle_hardware(validate(tree), torchrun_seat())
+
+
+def _apply(tree: dict[str, Any], key: str, value: Any, is_sweep: bool) -> None:
+    section, _, name = key.partition(".")
+    if section not in _CHANGEABLE or is_sweep:
+        raise UsageError(f"{key}: eval takes single values of {', '.join(_CHANGEABLE)} only.")
+    if not name:
+        tree[section] = {**(tree[section] if section == "hardware" else {}), "name": value}
+        return
+    node, (*parents, last) = tree[section], name.split(".")
+    for parent in parents:
+        node = node.setdefault(parent, {})
+    node[last] = value
+    if key == "hardware.micro_batch_size":
+        node["eval_micro_batch_size"] = node.pop(last)
+
+
+def _score(
+    settings: Settings, path: Path, result: Result | None, world: "World", _: object, report: Report
+) -> Ending:
+    from evenstep.training.scoring import score
+
+    metrics = score(settings, path, result, world)
+    if world.is_main:
+        report(metrics)
+    return Ending(Status.FINISHED)

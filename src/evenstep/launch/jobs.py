@@ -1,0 +1,134 @@
+"""Runs one job to its end, in this process or in ranks of its own."""
+
+import logging
+import os
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from evenstep.config.layout import make_layout
+from evenstep.config.machine import Hardware
+from evenstep.config.settings import Job
+from evenstep.errors import UsageError
+from evenstep.launch.ranks import LocalRanks, Report, settle_hardware, torchrun_seat
+from evenstep.launch.signals import PauseSignals
+from evenstep.processes import Seat
+from evenstep.runs.folder import RunFolder
+from evenstep.runs.result import PEER_FAILED, Ending, Status
+from evenstep.tracking.logs import log_to_console, log_to_file
+
+if TYPE_CHECKING:
+    from evenstep.engine.world import World
+
+log = logging.getLogger(__name__)
+
+Task = Callable[["World", PauseSignals, Report], Ending]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    ending: Ending
+    reports: list[Any]
+    signals: list[int]
+
+    @property
+    def folder(self) -> RunFolder | None:
+        return next((report for report in self.reports if isinstance(report, RunFolder)), None)
+
+
+def check_launch(job: Job) -> Job:
+    """The checks that need to know the number of ranks. Nothing heavy is imported yet."""
+    settings = settle_hardware(job.settings, torchrun_seat())
+    make_layout(settings)
+    return replace(job, settings=settings)
+
+
+def run_job(job: Job, isolate: bool = False) -> Outcome:
+    job = check_launch(job)
+    return run_on_ranks(partial(_train, job, time.monotonic()), job.settings.hardware, isolate)
+
+
+def run_on_ranks(
+    task: Task, hardware: Hardware, isolate: bool = False, pausable: bool = True
+) -> Outcome:
+    """With `isolate`, even one rank gets a process of its own, which takes its state with it.
+
+    Unless the task is `pausable`, signals end it as they would any program.
+    """
+    seat, ranks = torchrun_seat(), LocalRanks(hardware.devices or 1)
+    if ranks.count > 1:
+        # Hides DDP's remark that looking for unused parameters found none.
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    signals = PauseSignals(ranks.forward)
+    with signals if pausable else nullcontext():
+        if seat or (ranks.count == 1 and not isolate):
+            _work(task, hardware, signals, seat or Seat(), ranks.reports.append)
+        else:
+            # Imported once here, for all ranks. The first optimizer would import torch._dynamo.
+            for module in ("evenstep.training.run", "torch._dynamo"):
+                import_module(module)
+            ranks.run(partial(_work_as_child, task, hardware), signals.received)
+    return _conclude(ranks, signals.received)
+
+
+def _train(
+    job: Job, started: float, world: "World", signals: PauseSignals, report: Report
+) -> Ending:
+    from evenstep.training.run import Launcher, Run
+
+    return Run(job, world, Launcher(started, signals.first, on_folder=report)).execute()
+
+
+def _work_as_child(task: Task, hardware: Hardware, seat: Seat, report: Report) -> bool:
+    # Never restored: a late signal must not reach the parent's handlers, which a fork inherits.
+    signals = PauseSignals(counts_ctrl_c=False).__enter__()
+    return _work(task, hardware, signals, seat, report)
+
+
+def _work(
+    task: Task, hardware: Hardware, signals: PauseSignals, seat: Seat, report: Report
+) -> bool:
+    from evenstep.engine.world import join, leave
+    from evenstep.training.run import report_failure
+
+    log_to_console(is_main=seat.rank == 0)
+    try:
+        ending = task(join(seat, hardware), signals, report)
+    except UsageError as error:
+        report(error)
+        return False
+    except Exception as error:
+        ending = report_failure(error, seat.rank, seat.size)
+    report(ending)
+    if ending.status is Status.FAILED:
+        return False
+    leave()
+    return True
+
+
+def _conclude(ranks: LocalRanks, signals: list[int]) -> Outcome:
+    """One ending from all that the ranks reported. A cause goes before its consequences."""
+    endings = [report for report in ranks.reports if isinstance(report, Ending)]
+    refusals = [report for report in ranks.reports if isinstance(report, UsageError)]
+    failures = [ending.reason for ending in endings if ending.status is Status.FAILED]
+    causes = [
+        *map(str, refusals),
+        ranks.death,
+        *(r for r in failures if r != PEER_FAILED),
+        *failures,
+    ]
+    cause = next(filter(None, causes), None)
+    outcome = Outcome(Ending(Status.FAILED, cause) if cause else endings[0], ranks.reports, signals)
+    folder = outcome.folder
+    if cause and folder:
+        folder.record_death(cause)
+    if ranks.death:
+        with log_to_file(folder.log, 0) if folder and folder.log.exists() else nullcontext():
+            log.error("The run failed: %s.", ranks.death)
+    if refusals:
+        raise refusals[0]
+    return outcome

@@ -1,0 +1,57 @@
+"""A signal sets a flag. The loop sees it at the next step boundary, saves and pauses."""
+
+import os
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from types import FrameType
+from typing import Any, Self
+
+from evenstep.processes import PAUSE_SIGNALS
+
+INTERRUPTED = 130
+"""The exit code after a second Ctrl-C."""
+
+_SHOW_CURSOR = "\x1b[?25h"
+
+
+class PauseSignals:
+    def __init__(
+        self, on_signal: Callable[[int], None] = lambda _: None, counts_ctrl_c: bool = True
+    ) -> None:
+        """A rank sees each Ctrl-C twice, once through its parent, so only the parent counts."""
+        self._on_signal, self._counts_ctrl_c = on_signal, counts_ctrl_c
+        self._previous: dict[int, Any] = {}
+        self.received: list[int] = []
+
+    def __enter__(self) -> Self:
+        for number in PAUSE_SIGNALS:
+            is_under_nohup = number == signal.SIGHUP and signal.getsignal(number) is signal.SIG_IGN
+            if not is_under_nohup:
+                self._previous[number] = signal.signal(number, self._handle)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, PAUSE_SIGNALS)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def first(self) -> str | None:
+        return signal.Signals(self.received[0]).name if self.received else None
+
+    def _handle(self, number: int, _frame: FrameType | None) -> None:
+        if number == signal.SIGINT and self._counts_ctrl_c:
+            if number in self.received:
+                _say(_SHOW_CURSOR * sys.stderr.isatty() + "\nQuit without saving.")
+                os._exit(INTERRUPTED)
+            _say("\nSaving at the end of this step. Press Ctrl-C again to quit at once.")
+        if number not in self.received:
+            self.received.append(number)
+        self._on_signal(number)
+
+
+def _say(message: str) -> None:
+    # Not print, which the handler may have interrupted.
+    with suppress(OSError):
+        os.write(2, f"{message}\n".encode())

@@ -1,0 +1,79 @@
+"""Models are plain modules. The built-in ones take their sizes from the data."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from evenstep.config import problem
+from evenstep.config.fields import BuiltIn, Section, Target
+from evenstep.config.targets import bind
+from evenstep.errors import UsageError
+from evenstep.models.cnn import CNN
+from evenstep.models.gpt import GPT
+from evenstep.models.mlp import MLP, Linear
+from evenstep.protocols import SampleSpec
+
+
+def model_factory(settings: Section, task: Section, spec: SampleSpec) -> Callable[[], nn.Module]:
+    """Check that the model suits the data, without allocating it yet."""
+    if isinstance(settings, Target):
+        make = bind("model", settings)
+        return lambda: _checked(make(), settings)
+    assert isinstance(settings, BuiltIn)
+    inputs, targets = spec.input_shape, spec.target_shape
+    if inputs is None or targets is None:
+        raise UsageError(
+            f"model={settings.name} needs one tensor as input and one as target. "
+            "For other data, bring a model of your own with model=custom."
+        )
+    if isinstance(settings, problem.GPT):
+        if not spec.input_is_tokens or not spec.target_is_integer or targets != inputs:
+            raise UsageError(
+                "model=gpt needs sequences of token ids with one target each, and this data has "
+                f"inputs {list(inputs)} and targets {list(targets)}. Try model=mlp."
+            )
+        return partial(GPT, spec.count_classes(), inputs[0], **_arguments(settings))
+
+    has_classes = spec.target_is_integer and not isinstance(task, problem.Regression)
+    outputs = (*targets, spec.count_classes()) if has_classes else targets
+    if isinstance(settings, problem.CNN):
+        image = _image_shape(inputs, poolings=len(settings.channels))
+        return partial(CNN, image, outputs, **_arguments(settings))
+    dense = MLP if isinstance(settings, problem.MLP) else Linear
+    return partial(dense, math.prod(inputs), outputs, **_arguments(settings))
+
+
+def _arguments(settings: Section) -> dict[str, Any]:
+    return settings.model_dump(exclude={"name"})
+
+
+def _checked(model: object, settings: Target) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise UsageError(
+            f"model._target_={settings.target} gave {type(model).__name__}. "
+            "It must give a torch.nn.Module."
+        )
+    return model
+
+
+def _image_shape(shape: tuple[int, ...], poolings: int) -> tuple[int, int, int]:
+    match shape:
+        case (pixels,) if math.isqrt(pixels) ** 2 == pixels:
+            image = (1, math.isqrt(pixels), math.isqrt(pixels))
+        case (height, width):
+            image = (1, height, width)
+        case (channels, height, width):
+            image = (channels, height, width)
+        case _:
+            raise UsageError(
+                f"model=cnn needs images, and inputs are {list(shape)}. Try model=mlp."
+            )
+    if (possible := min(image[1:]).bit_length() - 1) < poolings:
+        raise UsageError(
+            f"model.channels has {poolings} entries, and images of {image[1]} × {image[2]} can be "
+            f"halved only {possible} times. Shorten it."
+        )
+    return image

@@ -1,0 +1,126 @@
+"""From the `optimizer` settings to torch optimizers."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from evenstep.config import optimizers
+from evenstep.config.targets import bind
+from evenstep.config.wording import kind_name
+from evenstep.errors import UsageError, choices
+from evenstep.optim.groups import GroupKey, group_names
+from evenstep.optim.lion import Lion
+from evenstep.optim.muon import Muon
+from evenstep.optim.updater import Group, TorchUpdater
+
+Factory = Callable[..., torch.optim.Optimizer]
+
+
+def _schedule_free(*arguments: Any, **options: Any) -> torch.optim.Optimizer:
+    from schedulefree import AdamWScheduleFree
+
+    optimizer: torch.optim.Optimizer = AdamWScheduleFree(*arguments, **options)
+    return optimizer
+
+
+_FACTORIES: dict[str, Factory] = {
+    "sgd": torch.optim.SGD,
+    "adam": partial(torch.optim.Adam, fused=True),
+    "adamw": partial(torch.optim.AdamW, fused=True),
+    "adagrad": torch.optim.Adagrad,
+    "rmsprop": torch.optim.RMSprop,
+    "adafactor": torch.optim.Adafactor,
+    "lion": Lion,
+    "schedule_free_adamw": _schedule_free,
+}
+
+
+def build_updater(
+    settings: optimizers.Optimizer, model: nn.Module, trained: Mapping[str, Tensor]
+) -> TorchUpdater:
+    """`trained` holds the tensors to update: the model's parameters, or copies of them."""
+    members = group_names(model, trained, settings)
+    factories = _factories(settings)
+    built, groups = [], []
+    for orthogonalised, factory in factories.items():
+        keys = [key for key in members if key.orthogonalised == orthogonalised]
+        if not keys:
+            continue
+        options = [
+            {"params": [trained[name] for name in members[key]], **_group_arguments(key, settings)}
+            for key in keys
+        ]
+        optimizer = _construct(factory, options, settings)
+        for key, live in zip(keys, optimizer.param_groups, strict=True):
+            groups.append(Group(str(key), members[key], live, _rate_factor(key, settings)))
+        built.append(optimizer)
+    if isinstance(settings, optimizers.CustomOptimizer):
+        _check_group_arguments(settings, known=list(built[0].defaults))
+    return TorchUpdater(kind_name(settings), built, groups)
+
+
+def check_target(settings: optimizers.Optimizer) -> None:
+    """Find a misspelt target or argument without a model at hand."""
+    _factories(settings)
+
+
+def _factories(settings: optimizers.Optimizer) -> dict[bool, Factory]:
+    """For the parameters that are orthogonalised, and for those that are not."""
+    if isinstance(settings, optimizers.CustomOptimizer):
+        return {False: bind("optimizer", settings, supplied=1)}
+    assert isinstance(settings, optimizers.BuiltInOptimizer)
+    arguments = settings.arguments
+    if isinstance(settings, optimizers.Muon):
+        for_adamw = {key: arguments.pop(key) for key in ("betas", "eps")}
+        adamw = partial(_FACTORIES["adamw"], weight_decay=settings.weight_decay, **for_adamw)
+        return {True: partial(Muon, **arguments), False: adamw}
+    return {False: partial(_FACTORIES[settings.name], **arguments)}
+
+
+def _construct(
+    factory: Factory, groups: list[dict[str, Any]], settings: optimizers.Optimizer
+) -> torch.optim.Optimizer:
+    setting = f"optimizer={kind_name(settings)}"
+    try:
+        optimizer = factory(groups, lr=settings.lr)
+    except ValueError as error:  # How torch's optimizers refuse an argument.
+        raise UsageError(f"{setting}: {str(error).rstrip('.')}. Check its arguments.") from None
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise UsageError(f"{setting} gave {type(optimizer).__name__}. Name a torch Optimizer.")
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    if closure and closure.default is closure.empty:
+        raise UsageError(f"{setting} needs a closure. Choose one that steps on a single gradient.")
+    return optimizer
+
+
+def _group_arguments(key: GroupKey, settings: optimizers.Optimizer) -> dict[str, Any]:
+    """A group that names its own weight decay gets it on biases and norms too."""
+    arguments = {"weight_decay": 0.0} if key.exempt else {}
+    if key.index is None:
+        return arguments
+    group = settings.groups[key.index]
+    if isinstance(settings, optimizers.BuiltInOptimizer):
+        checked = settings.for_group(group).arguments
+        return arguments | {name: checked[name] for name in group.arguments}
+    return arguments | group.arguments
+
+
+def _check_group_arguments(settings: optimizers.Optimizer, known: list[str]) -> None:
+    for index, group in enumerate(settings.groups):
+        for name, value in group.arguments.items():
+            if name not in known:
+                raise UsageError(
+                    f"optimizer.groups.{index}.{name}={value}: {kind_name(settings)} has no such "
+                    f"argument. {choices(name, known)}"
+                )
+
+
+def _rate_factor(key: GroupKey, settings: optimizers.Optimizer) -> float:
+    rate = None if key.index is None else settings.groups[key.index].lr
+    if rate is None and isinstance(settings, optimizers.Muon) and not key.orthogonalised:
+        rate = settings.adamw_lr
+    return 1.0 if rate is None else rate.given(settings.lr) / settings.lr

@@ -1,0 +1,97 @@
+"""Which parameters are trained, and with which arguments."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from torch import Tensor, nn
+
+from evenstep.config.optimizers import Muon, Optimizer
+from evenstep.errors import UsageError, listing
+
+_NORM_CLASS = re.compile(r"Norm(\dd)?$")
+
+
+@dataclass(frozen=True)
+class GroupKey:
+    """What sets a group of parameters apart."""
+
+    index: int | None
+    """Into `optimizer.groups`."""
+    exempt: bool
+    """From weight decay."""
+    orthogonalised: bool
+
+    def __str__(self) -> str:
+        base = "default" if self.index is None else f"group{self.index}"
+        return base + ".exempt" * self.exempt + ".muon" * self.orthogonalised
+
+
+def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
+    frozen = _matching(model, "optimizer.freeze", patterns)
+    for name, parameter in model.named_parameters():
+        if name in frozen:
+            parameter.requires_grad_(False)
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        cause = f"optimizer.freeze={list(patterns)} leaves" if patterns else "The model has"
+        raise UsageError(f"{cause} no parameter to train. Leave at least one trainable.")
+
+
+def group_names(
+    model: nn.Module, trained: Mapping[str, Tensor], settings: Optimizer
+) -> dict[GroupKey, list[str]]:
+    matches = [
+        _matching(model, f"optimizer.groups.{index}.match", group.match)
+        for index, group in enumerate(settings.groups)
+    ]
+    exempt = set() if settings.decay_biases_and_norms else _biases_and_norms(model)
+    matrices = _hidden_matrices(model, settings) if isinstance(settings, Muon) else set()
+    groups: dict[GroupKey, list[str]] = {}
+    for name in trained:
+        index = next((index for index, names in enumerate(matches) if name in names), None)
+        groups.setdefault(GroupKey(index, name in exempt, name in matrices), []).append(name)
+    for index, group in enumerate(settings.groups):
+        if not any(key.index == index for key in groups):
+            raise UsageError(
+                f"optimizer.groups.{index}.match={list(group.match)} has no effect: all that it "
+                "matches is frozen or in an earlier group. Move it up, or remove it."
+            )
+    return groups
+
+
+def _matching(model: nn.Module, key: str, patterns: Iterable[str]) -> set[str]:
+    """A pattern names parameters, or modules with all that is in them. Tied names count too."""
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    found: set[str] = set()
+    for pattern in patterns:
+        hits = {
+            names[parameter]
+            for name, parameter in model.named_parameters(remove_duplicate=False)
+            if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+        }
+        if not hits:
+            raise UsageError(
+                f"{key}: {pattern} matches no parameter. Use * as a wildcard, and one of these "
+                f"names or their start: {listing(names.values())}."
+            )
+        found |= hits
+    return found
+
+
+def _biases_and_norms(model: nn.Module) -> set[str]:
+    norms = [module for module in model.modules() if _NORM_CLASS.search(type(module).__name__)]
+    in_norms = {parameter for norm in norms for parameter in norm.parameters(recurse=False)}
+    return {
+        name
+        for name, parameter in model.named_parameters()
+        if parameter.ndim < 2 or name.endswith("bias") or parameter in in_norms
+    }
+
+
+def _hidden_matrices(model: nn.Module, settings: Muon) -> set[str]:
+    tables = (m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+    embeddings = {table.weight for table in tables}
+    matrices = {n for n, p in model.named_parameters() if p.ndim == 2 and p not in embeddings}
+    excepted = _matching(model, "optimizer.adamw_for", settings.adamw_for)
+    return matrices - excepted - _biases_and_norms(model)

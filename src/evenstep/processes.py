@@ -1,0 +1,38 @@
+"""Rules that every process of a run follows: ranks, data workers and their parent."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+from dataclasses import dataclass
+from typing import Final
+
+PAUSE_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+
+START_METHOD: Final = "fork" if sys.platform == "linux" else "spawn"
+"""A forked process need not import torch again, but macOS's system libraries do not survive it."""
+
+
+@dataclass(frozen=True)
+class Seat:
+    """What a launcher tells each process."""
+
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    rendezvous: str = "env://"
+
+
+def exit_with_parent() -> None:
+    """Leave no orphan behind if the parent is killed."""
+    parent = multiprocessing.parent_process()
+
+    def watch() -> None:
+        while parent and os.getppid() == parent.pid:
+            time.sleep(0.1)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True, name="exit-with-parent").start()

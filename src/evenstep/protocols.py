@@ -1,0 +1,64 @@
+"""What the packages under `training` know of each other."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from torch import Tensor
+
+IGNORED_TARGET = -100
+
+
+class Total(NamedTuple):
+    """A sum and what it is a sum over. Totals add up across batches and ranks; means do not."""
+
+    sum: Tensor
+    weight: Tensor | float
+
+
+class MicroBatch(NamedTuple):
+    input: Any
+    target: Any
+    size: int
+    """Samples that count. 0 marks a stand-in, which lets an idle rank join the collectives."""
+
+
+@dataclass(frozen=True)
+class SampleSpec:
+    """What models and tasks may know about the data."""
+
+    input_shape: tuple[int, ...] | None
+    """None unless the input is one tensor."""
+    input_is_tokens: bool
+    target_shape: tuple[int, ...] | None
+    target_is_integer: bool
+    count_classes: Callable[[], int]
+    """A function, because it may have to read every target."""
+
+
+class Task(Protocol):
+    metric_names: tuple[str, ...] | None
+    """None if they are only known once a batch has been measured."""
+
+    def loss(self, output: Any, target: Any) -> Total: ...
+
+    def measure(self, output: Any, target: Any) -> dict[str, Total]:
+        """The loss and whatever else `summarize` needs."""
+
+    def summarize(self, means: dict[str, float]) -> dict[str, float]:
+        """Turn the means over a whole split into its metrics."""
+
+
+class Updater(Protocol):
+    """One or more torch optimizers, with their state keyed by parameter name."""
+
+    has_evaluation_weights: bool
+
+    def step(self, lr: float) -> None: ...
+
+    def evaluation_weights(self) -> AbstractContextManager[None]: ...
+
+    def state(self) -> dict[str, Any]: ...
+
+    def load_state(self, state: dict[str, Any]) -> None: ...

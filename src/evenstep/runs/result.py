@@ -1,0 +1,101 @@
+"""result.json: where a run stands."""
+
+import json
+from enum import StrEnum
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from pydantic import BaseModel, ConfigDict
+
+from evenstep.errors import UsageError
+from evenstep.runs.files import strict_json, write_text
+
+FORMAT = 1
+
+
+class Status(StrEnum):
+    RUNNING = "running"
+    PAUSED = "paused"
+    FINISHED = "finished"
+    DIVERGED = "diverged"
+    FAILED = "failed"
+
+
+class Ending(NamedTuple):
+    status: Status
+    reason: str | None = None
+
+
+PEER_FAILED = "another rank failed"
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(defer_build=True)
+
+
+class Best(_Record):
+    metric: str
+    value: float
+    step: int
+
+
+class Leg(_Record):
+    """One start of the run, and where it ran."""
+
+    started: str
+    first_step: int
+    last_step: int
+    host: str
+    device: str
+    parallel: str
+    nodes: int
+    devices: int
+    micro_batch: int
+    accumulation: int
+    threads: int
+    workers: int
+    versions: dict[str, str]
+    commit: str | None
+
+
+class Result(_Record):
+    format: int = FORMAT
+    run_id: str
+    status: Status = Status.RUNNING
+    reason: str | None = None
+    """Why the run paused, diverged, failed or stopped early."""
+    step: int = 0
+    steps: int
+    metrics: dict[str, float | None] = {}
+    best: Best | None = None
+    weights_sha256: str | None = None
+    data_fingerprint: str
+    code_fingerprint: str | None = None
+    init_fingerprint: str | None = None
+    versions: dict[str, str] = {}
+    commit: str | None = None
+    arguments: list[str] = []
+    workdir: str | None = None
+    wandb_id: str
+    legs: list[Leg] = []
+
+    @classmethod
+    def read(cls, path: Path) -> Self | None:
+        """None if the file is missing or damaged."""
+        try:
+            tree = json.loads(path.read_bytes())
+            check_format(path, tree["format"], FORMAT)
+            return cls.model_validate(tree)
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+
+    def write(self, path: Path) -> None:
+        write_text(path, strict_json(self.model_dump(), indent=2) + "\n")
+
+
+def check_format(path: Path, found: int, newest_known: int) -> None:
+    if found > newest_known:
+        raise UsageError(
+            f"{path} has format {found}, and this version of Evenstep reads up to "
+            f"{newest_known}. Upgrade Evenstep."
+        )

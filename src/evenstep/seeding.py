@@ -1,0 +1,25 @@
+"""Random state is derived from a position in the run, so there is none to save."""
+
+import hashlib
+import random
+
+import numpy as np
+import torch
+
+
+def derive_seed(*position: int | str) -> int:
+    # 32 bits, because NumPy takes no more and torch's CPU generator ignores the rest.
+    return int.from_bytes(hashlib.blake2s(repr(position).encode(), digest_size=4).digest())
+
+
+def seed_host(seed: int) -> None:
+    """Seed the generators of Python, NumPy and torch's CPU. Safe in a data worker."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+
+
+def seed_all(seed: int, device: torch.device) -> None:
+    seed_host(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)

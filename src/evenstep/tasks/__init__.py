@@ -1,0 +1,28 @@
+"""A task turns a model's output and a target into a loss and metrics."""
+
+from evenstep.config import problem
+from evenstep.config.fields import BuiltIn, Section
+from evenstep.errors import UsageError
+from evenstep.protocols import SampleSpec, Task
+from evenstep.tasks.classification import CausalLM, Classification
+from evenstep.tasks.custom import CustomTask
+from evenstep.tasks.regression import Regression
+
+
+def build_task(settings: Section, spec: SampleSpec) -> Task:
+    if isinstance(settings, problem.CustomTask):
+        return CustomTask(settings)
+    assert isinstance(settings, BuiltIn)
+    if spec.target_shape is None:
+        raise UsageError(
+            f"task={settings.name} needs a number or one tensor as each sample's target. "
+            "For other targets, bring a loss of your own with task=custom."
+        )
+    if isinstance(settings, problem.Regression):
+        return Regression(settings.loss)
+    if not spec.target_is_integer:
+        raise UsageError(
+            f"task={settings.name} needs integer targets, and this data has floats. "
+            "Use task=regression, or return class indices."
+        )
+    return CausalLM() if isinstance(settings, problem.CausalLM) else Classification()

@@ -1,0 +1,81 @@
+"""A user's own loss and metrics."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from evenstep.config import problem
+from evenstep.config.targets import bind, locate
+from evenstep.errors import UsageError
+from evenstep.protocols import Total
+
+
+class CustomTask:
+    """The loss and each metric are called with `(output, target)`.
+
+    They return one value for each target, or a pair of a sum and its weight.
+    """
+
+    metric_names: tuple[str, ...] | None = None
+
+    def __init__(self, settings: problem.CustomTask) -> None:
+        self._setting = f"task._target_={settings.target}"
+        is_class = inspect.isclass(locate("task._target_", settings.target))
+        bound = bind("task", settings, supplied=0 if is_class else 2)
+        owner = bound() if is_class else bound
+        self._loss: Callable[..., Any] = owner if callable(owner) else getattr(owner, "loss", None)  # type: ignore[assignment]
+        if not callable(self._loss):
+            raise UsageError(f"{self._setting}: give the class a method loss(output, target).")
+        if isinstance(owner, nn.Module) and any(p.requires_grad for p in owner.parameters()):
+            raise UsageError(
+                f"{self._setting} has parameters, which would be neither trained nor saved. "
+                "Move them into the model, or freeze them."
+            )
+        self._module = owner if isinstance(owner, nn.Module) else None
+        self._own_metrics = getattr(owner, "metrics", None)
+        self._metrics = {
+            name: locate(f"task.metrics.{name}", dotted)
+            for name, dotted in settings.metrics.items()
+        }
+
+    def loss(self, output: Any, target: Any) -> Total:
+        output = _widen(output)
+        if self._module is not None and isinstance(output, Tensor):
+            self._module.to(output.device, output.dtype)
+        return _total(self._setting, self._loss(output, target))
+
+    def measure(self, output: Any, target: Any) -> dict[str, Total]:
+        output = _widen(output)
+        values = {name: metric(output, target) for name, metric in self._metrics.items()}
+        if self._own_metrics:
+            values |= self._own_metrics(output, target)
+        if reserved := values.keys() & {"loss", "count"}:
+            raise UsageError(f"The metric name {reserved.pop()} is taken. Choose another.")
+        totals = {name: _total(f"The metric {name}", value) for name, value in values.items()}
+        return {"loss": self.loss(output, target), **totals}
+
+    def summarize(self, means: dict[str, float]) -> dict[str, float]:
+        return means
+
+
+def _widen(output: Any) -> Any:
+    is_half = isinstance(output, Tensor) and output.dtype in (torch.float16, torch.bfloat16)
+    return output.float() if is_half else output
+
+
+def _total(source: str, value: object) -> Total:
+    if isinstance(value, Tensor) and value.ndim:
+        return Total(value.sum(), value.numel())
+    if isinstance(value, tuple) and len(value) == 2:
+        total, weight = map(torch.as_tensor, value)
+        if total.numel() == weight.numel() == 1:
+            return Total(total.reshape(()), weight.detach().reshape(()))
+    found = "one number" if isinstance(value, Tensor | float) else type(value).__name__
+    raise UsageError(
+        f"{source} returned {found}. A mean cannot be combined across micro-batches, so return "
+        "one value for each target (for torch's losses, +task.reduction=none), or a pair "
+        "(sum, weight)."
+    )

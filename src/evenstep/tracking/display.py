@@ -1,0 +1,99 @@
+"""Progress on the console: a bar in a terminal, and plain lines elsewhere."""
+
+import logging
+import math
+import os
+import sys
+import time
+from collections import deque
+from contextlib import suppress
+
+from evenstep.config.plan import Plan
+from evenstep.config.wording import clock
+from evenstep.runs.metrics import Row
+from evenstep.tracking.logs import FILE_ONLY, format_metrics, format_number
+
+log = logging.getLogger(__name__)
+
+_REFRESH_SECONDS = 0.2
+_PACE_WINDOW = 50
+"""Refreshes over which throughput and time left are averaged."""
+
+
+class Display:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._marks: deque[tuple[float, float, float]] = deque(maxlen=_PACE_WINDOW)
+        is_terminal = sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
+        self._bar = _Bar(plan.steps) if is_terminal else None
+
+    def step(self, row: Row, is_recorded: bool) -> None:
+        """Called on every step."""
+        now = time.monotonic()
+        is_stale = not self._marks or now - self._marks[-1][0] > _REFRESH_SECONDS
+        if not is_stale and not is_recorded:
+            return
+        status = [
+            f"loss {format_number(row['train/loss'])}",
+            f"lr {row['train/lr']:.3g}",
+            *self._pace(now, row),
+        ]
+        if is_recorded:
+            extra = FILE_ONLY if self._bar else None
+            log.info("%s  %s", self._position(row), "  ".join(status), extra=extra)
+        if is_stale:
+            self._marks.append((now, row["step"], row["samples"]))
+            if self._bar:
+                self._bar.show(row["step"], "  ".join(status))
+
+    def evaluation(self, row: Row, split: str, is_best: bool) -> None:
+        metrics = format_metrics(row, f"{split}/")
+        log.info("%s  %s%s", self._position(row), metrics, "  (best)" * is_best)
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.close()
+
+    def _position(self, row: Row) -> str:
+        total = f"{self._plan.steps:,}"
+        return f"step {row['step']:>{len(total)},}/{total}"
+
+    def _pace(self, now: float, row: Row) -> list[str]:
+        """By the wall clock, so that evaluating and saving count towards the time left."""
+        if not self._marks:
+            return []
+        then, step, samples = self._marks[0]
+        speed, unit = (row["samples"] - samples) / (now - then), "samples"
+        if tokens := self._plan.data.tokens_per_sample:
+            speed, unit = speed * tokens, "tokens"
+        left = (self._plan.steps - row["step"]) * (now - then) / (row["step"] - step)
+        throughput = f"{speed:,.{0 if speed >= 100 else 1}f} {unit}/s"
+        return [throughput, f"{clock(math.ceil(left))} left"] if left else [throughput]
+
+
+class _Bar:
+    def __init__(self, steps: int) -> None:
+        from rich.console import Console
+        from rich.progress import BarColumn, Progress, TextColumn
+        from rich.table import Column
+
+        # No thread redraws it: a data worker forked while one held the console would hang.
+        self._progress = Progress(
+            BarColumn(bar_width=None, table_column=Column(ratio=1, max_width=40)),
+            TextColumn("{task.completed:,}/{task.total:,}", style="bold"),
+            TextColumn("{task.description}", markup=False),
+            console=Console(soft_wrap=True),
+            auto_refresh=False,
+            transient=True,
+        )
+        self._task = self._progress.add_task("", total=steps)
+
+    def show(self, step: float, status: str) -> None:
+        with suppress(OSError):
+            self._progress.update(self._task, completed=step, description=status)
+            self._progress.start()
+            self._progress.refresh()
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._progress.stop()

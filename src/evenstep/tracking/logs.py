@@ -1,0 +1,84 @@
+"""Where the `evenstep` logger's messages go: the console and the run's log.txt."""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+LOGGER = logging.getLogger("evenstep")
+
+FILE_ONLY = {"file_only": True}
+"""Pass as `extra` to keep a message off the console."""
+
+
+class _ConsoleHandler(logging.Handler):
+    def __init__(self, is_main: bool) -> None:
+        super().__init__(logging.INFO if is_main else logging.ERROR)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if getattr(record, "file_only", False):
+            return
+        # Looked up each time, because the progress bar replaces both streams while it is shown.
+        stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
+        prefix = "Warning: " if record.levelno == logging.WARNING else ""
+        try:
+            stream.write(f"{prefix}{self.format(record)}\n")
+            stream.flush()
+        except UnicodeEncodeError:
+            print(prefix + self.format(record).encode("ascii", "replace").decode(), file=stream)
+        except OSError:
+            # The terminal or pipe is gone. Python would complain again at exit.
+            with suppress(OSError), Path(os.devnull).open("w") as nowhere:
+                os.dup2(nowhere.fileno(), stream.fileno())
+
+
+class _FileFormatter(logging.Formatter):
+    def __init__(self, folder: Path, rank: int) -> None:
+        label = f" rank {rank}:" if rank else ""
+        super().__init__(f"%(asctime)s{label} %(message)s", "%Y-%m-%d %H:%M:%S")
+        self._folder = f"{folder}{os.sep}"
+
+    def format(self, record: logging.LogRecord) -> str:
+        # A run folder holds no path to itself.
+        return super().format(record).replace(self._folder, "").replace(self._folder[:-1], ".")
+
+
+def log_to_console(is_main: bool = True) -> None:
+    """Ranks other than the main one report only their errors."""
+    LOGGER.handlers[:] = [_ConsoleHandler(is_main)]
+    LOGGER.setLevel(logging.INFO)
+    LOGGER.propagate = False
+    LOGGER.disabled = False
+
+
+@contextmanager
+def log_to_file(path: Path, rank: int) -> Iterator[None]:
+    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    handler.setLevel(logging.ERROR if rank else logging.INFO)
+    handler.setFormatter(_FileFormatter(path.parent, rank))
+    LOGGER.addHandler(handler)
+    try:
+        yield
+    finally:
+        LOGGER.removeHandler(handler)
+        with suppress(OSError):
+            handler.close()
+
+
+def labelled(title: str, lines: Mapping[str, str]) -> str:
+    return "\n".join([title, *(f"  {label:<10} {text}" for label, text in lines.items())])
+
+
+def format_metrics(row: Mapping[str, float | None], prefix: str) -> str:
+    """The metrics of one split, such as `val/`."""
+    values = {key: value for key, value in row.items() if key.startswith(prefix)}
+    values.pop(f"{prefix}count", None)
+    return "  ".join(f"{key} {format_number(value)}" for key, value in values.items())
+
+
+def format_number(value: float | None) -> str:
+    if value is None:
+        return "not finite"
+    return str(value) if isinstance(value, int) else f"{value:#.4g}".removesuffix(".")

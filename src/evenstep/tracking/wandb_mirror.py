@@ -1,0 +1,108 @@
+"""The run's side of W&B. The client lives in another process, which follows metrics.jsonl.
+
+So nothing that befalls the client or its server can block or end a training step.
+"""
+
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import suppress
+from typing import IO
+
+from evenstep.config.settings import Settings
+from evenstep.runs.files import strict_json
+from evenstep.runs.folder import RunFolder
+from evenstep.runs.result import Result, Status
+
+log = logging.getLogger(__name__)
+
+
+class WandbMirror:
+    def __init__(self, settings: Settings, folder: RunFolder, result: Result) -> None:
+        """Mirrors the rows that are written from now on."""
+        wandb = settings.wandb
+        self._timeout = wandb.timeout
+        self._is_wanted = wandb.mode != "disabled"
+        self._relay: subprocess.Popen[str] | None = None
+        self._order = {
+            "mode": wandb.mode,
+            "metrics": str(folder.metrics),
+            "offset": folder.metrics.stat().st_size,
+            "timeout": wandb.timeout,
+            "pid": os.getpid(),
+            "init": {
+                "id": result.wandb_id,
+                "dir": str(folder.path),
+                "project": wandb.project or os.environ.get("WANDB_PROJECT") or "evenstep",
+                "entity": wandb.entity,
+                "group": wandb.group,
+                "name": wandb.name or f"{settings.name}-{result.run_id}",
+                "tags": wandb.tags or None,
+                "config": settings.stored() | {"run_id": result.run_id},
+            },
+        }
+
+    def start(self) -> None:
+        if not self._is_wanted:
+            return
+        self._is_wanted = False
+        try:
+            self._relay = subprocess.Popen(
+                [sys.executable, "-P", "-m", "evenstep.tracking.wandb_relay"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                text=True,
+                env={"WANDB_ERROR_REPORTING": "false", **os.environ},
+                start_new_session=True,  # Out of the reach of Ctrl-C.
+            )
+        except OSError as error:
+            log.warning("W&B could not be started (%s). Training goes on without it.", error)
+            return
+        self._listener = threading.Thread(target=_repeat, args=(self._relay.stdout,), daemon=True)
+        self._listener.start()
+        self._send(self._order)
+
+    def finish(self, status: Status) -> None:
+        self.start()
+        if not self._relay:
+            return
+        self._send({"status": status})
+        try:
+            if self._relay.wait(self._timeout):
+                log.warning("W&B's process ended early. metrics.jsonl has the whole record.")
+        except subprocess.TimeoutExpired:
+            log.warning(
+                "W&B did not finish within wandb.timeout=%g s, and may lack rows. "
+                "metrics.jsonl has the whole record.",
+                self._timeout,
+            )
+        self.abandon()
+        self._listener.join(1)
+
+    def abandon(self) -> None:
+        self._is_wanted = False
+        if self._relay:
+            if self._relay.poll() is None:
+                os.killpg(self._relay.pid, signal.SIGKILL)
+                self._relay.wait()
+            with suppress(OSError):
+                assert self._relay.stdin
+                self._relay.stdin.close()
+
+    def _send(self, message: object) -> None:
+        assert self._relay and self._relay.stdin
+        with suppress(OSError):
+            print(strict_json(message), file=self._relay.stdin, flush=True)
+
+
+def _repeat(lines: IO[str]) -> None:
+    with lines:
+        for line in lines:
+            with suppress(ValueError, TypeError):
+                level, message = json.loads(line)
+                log.log(level, "%s", message)

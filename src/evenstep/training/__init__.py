@@ -1,0 +1,1 @@
+"""From settings to objects, and the loop that trains them."""

@@ -1,0 +1,35 @@
+"""Exact metrics for a whole split, on any number of ranks."""
+
+import itertools
+from collections.abc import Callable
+from contextlib import closing
+
+from evenstep.data.loading import Loader
+from evenstep.engine.engine import Engine
+from evenstep.runs.metrics import Row
+from evenstep.training.experiment import Experiment
+
+
+def evaluate(
+    experiment: Experiment,
+    engine: Engine,
+    loader: Loader,
+    split: str,
+    should_stop: Callable[[], object] = lambda: False,
+) -> Row | None:
+    """None if any rank stopped early. A long evaluation must not use up the time left to save."""
+    dataset = experiment.data.splits[split]
+    with closing(loader.evaluation(dataset)) as batches:
+        metrics = engine.evaluate(itertools.takewhile(lambda _: not should_stop(), batches))
+    is_whole = metrics["count"] == len(dataset)
+    return {f"{split}/{name}": value for name, value in metrics.items()} if is_whole else None
+
+
+def check_custom_metric(experiment: Experiment, engine: Engine, loader: Loader) -> None:
+    """A custom task's metrics are known only by running it. Better now than after an epoch."""
+    settings, val = experiment.settings.eval, experiment.data.splits.get("val")
+    if experiment.task.metric_names or val is None or settings.metric == "val/loss":
+        return
+    with closing(loader.evaluation(val)) as batches:
+        names = engine.evaluate(itertools.islice(batches, 1)).keys() - {"count"}
+    settings.check_metric([f"val/{name}" for name in sorted(names)])

@@ -1,0 +1,91 @@
+"""An experiment with its data loaded: enough to plan it, name it and build its engine."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from torch import nn
+
+from evenstep.checkpoint.origin import Origin, find_origin
+from evenstep.config.identity import Fingerprints, run_id
+from evenstep.config.plan import Plan, make_plan
+from evenstep.config.settings import Settings
+from evenstep.config.user_code import code_fingerprint
+from evenstep.config.wording import cautions
+from evenstep.data import load_data
+from evenstep.data.splits import Data
+from evenstep.engine.engine import Engine
+from evenstep.engine.world import World
+from evenstep.errors import UsageError
+from evenstep.models import model_factory
+from evenstep.optim.build import build_updater, check_target
+from evenstep.optim.groups import freeze
+from evenstep.protocols import Task
+from evenstep.seeding import seed_all
+from evenstep.tasks import build_task
+
+
+@dataclass(frozen=True)
+class Experiment:
+    settings: Settings
+    data: Data
+    plan: Plan
+    task: Task
+    make_model: Callable[[], nn.Module]
+    origin: Origin | None
+    fingerprints: Fingerprints
+
+    @property
+    def run_id(self) -> str:
+        return run_id(self.settings, self.fingerprints)
+
+    def cautions(self) -> Iterator[str]:
+        yield from cautions(self.settings, self.plan)
+        if not self.data.is_repeatable:
+            yield (
+                "The same sample differs from one read to the next, so this run cannot be repeated "
+                "or resumed exactly. Draw from the global generators of torch, NumPy or random, "
+                "which are seeded for each sample."
+            )
+
+    def build_engine(self, world: World) -> Engine:
+        seed_all(self.settings.seed, world.device)
+        model = self.make_model()
+        freeze(model, self.settings.optimizer.freeze)
+        make_updater = partial(build_updater, self.settings.optimizer, model)
+        targets = math.prod(self.data.spec.target_shape or ()) or 1
+        usual_weight = min(self.plan.epoch.batch, self.plan.epoch.samples) * targets
+        return Engine(model, self.task, make_updater, self.settings, world, usual_weight)
+
+
+def prepare(settings: Settings) -> Experiment:
+    """Find every mistake that can be found without allocating the model."""
+    code = code_fingerprint(settings)
+    check_target(settings.optimizer)
+    origin = _find_origin(settings)
+    data = load_data(settings.data)
+    plan = make_plan(settings, data.size)
+    task = build_task(settings.task, data.spec)
+    if task.metric_names:
+        settings.eval.check_metric([f"val/{name}" for name in task.metric_names])
+    make_model = model_factory(settings.model, settings.task, data.spec)
+    if origin and origin.checkpoint and "progress" in settings.init.load:
+        _check_steps_are_left(settings, plan, done=origin.checkpoint.progress()["step"])
+    fingerprints = Fingerprints(data.fingerprint, code, origin.fingerprint() if origin else None)
+    return Experiment(settings, data, plan, task, make_model, origin, fingerprints)
+
+
+def _find_origin(settings: Settings) -> Origin | None:
+    if not (path := settings.init.path):
+        return None
+    return find_origin(f"init.path={path}", Path(path), settings.init.load != ("model",))
+
+
+def _check_steps_are_left(settings: Settings, plan: Plan, done: int) -> None:
+    if done >= plan.steps:
+        raise UsageError(
+            f"train.duration={settings.train.duration} ends at step {plan.steps:,}, and init.path "
+            f"is at step {done:,} already. Give the total length, earlier steps included."
+        )

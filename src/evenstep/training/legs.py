@@ -1,0 +1,52 @@
+"""The entry in result.json for each start of a run."""
+
+import secrets
+import socket
+from datetime import UTC, datetime
+from pathlib import Path
+
+import torch
+
+from evenstep.config.settings import PLACEMENT, Job
+from evenstep.engine.world import World
+from evenstep.runs.folder import RunFolder
+from evenstep.runs.provenance import git_commit, versions
+from evenstep.runs.result import Leg, Result
+from evenstep.training.experiment import Experiment
+
+
+def begin_leg(
+    job: Job, experiment: Experiment, world: World, folder: RunFolder, step: int
+) -> Result:
+    layout, fingerprints, device = experiment.plan.layout, experiment.fingerprints, world.device
+    leg = Leg(
+        started=datetime.now(UTC).isoformat(timespec="seconds"),
+        first_step=step,
+        last_step=step,
+        host=socket.gethostname(),
+        device=torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        parallel=job.settings.parallel.name,
+        nodes=layout.nodes,
+        devices=layout.devices,
+        micro_batch=layout.micro_batch,
+        accumulation=layout.accumulation,
+        threads=torch.get_num_threads(),
+        workers=job.settings.hardware.workers,
+        versions=versions(torch=str(torch.__version__)),
+        commit=git_commit(),
+    )
+    earlier = folder.read_result()
+    return Result(
+        run_id=experiment.run_id,
+        steps=experiment.plan.steps,
+        data_fingerprint=fingerprints.data,
+        code_fingerprint=fingerprints.code,
+        init_fingerprint=fingerprints.init,
+        versions=leg.versions,
+        commit=leg.commit,
+        arguments=[a for a in job.arguments if a.lstrip("+").partition("=")[0] not in PLACEMENT],
+        workdir=str(Path.cwd()) if fingerprints.code else None,
+        # Not the run id: two folders can share that, and W&B never frees the id of a deleted run.
+        wandb_id=earlier.wandb_id if earlier else f"{experiment.run_id}-{secrets.token_hex(4)}",
+        legs=[*(earlier.legs if earlier else []), leg],
+    )

@@ -1,0 +1,123 @@
+"""The training loop. Every rank runs it, and every decision in it is the same on all ranks."""
+
+import math
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+
+from evenstep.data.loading import Loader, StepBatch
+from evenstep.data.order import global_batches
+from evenstep.engine.engine import Engine, StepResult
+from evenstep.optim.schedules import Schedule
+from evenstep.runs.metrics import Row
+from evenstep.runs.result import Ending, Status
+from evenstep.training.evaluation import evaluate
+from evenstep.training.experiment import Experiment
+from evenstep.training.progress import Progress
+from evenstep.training.recorder import Recorder
+from evenstep.training.timing import Timing
+
+
+@dataclass
+class Loop:
+    experiment: Experiment
+    engine: Engine
+    loader: Loader
+    progress: Progress
+    timing: Timing
+    recorder: Recorder
+
+    def __post_init__(self) -> None:
+        self.settings, self.plan = self.experiment.settings, self.experiment.plan
+        self.schedule = Schedule(self.settings.scheduler, self.settings.optimizer.lr, self.plan)
+
+    def run(self) -> Ending:
+        """A new run and a resumed one enter alike: at a step boundary, with `progress` restored."""
+        progress, train = self.progress, self.experiment.data.splits["train"]
+        order = global_batches(
+            self.plan, progress.cursor, self.settings.data_seed, self.settings.train.shuffle
+        )
+        with closing(self.loader.training(train, order)) as batches:
+            while True:
+                if self.validation_is_due():
+                    self.validate()
+
+                pause, save = self.timing.agree(progress.step)
+                if pause or save or self.is_complete() or progress.best_step == progress.step:
+                    self.recorder.save(self.engine, progress)
+                if self.is_complete():
+                    break
+                if pause:
+                    return Ending(Status.PAUSED, pause)
+
+                if divergence := self.take_step(batches).divergence:
+                    return Ending(Status.DIVERGED, divergence)
+        return self.finish()
+
+    def take_step(self, batches: Iterator[StepBatch]) -> StepResult:
+        progress, started = self.progress, time.perf_counter()
+        batch = next(batches)
+        lr = self.schedule.rate(progress.step, progress.plateau.drops)
+        result = self.engine.train_step(batch.micro_batches, progress.step, lr)
+        progress.advance(batch.global_size, batch.end, time.perf_counter() - started)
+
+        row = {
+            "step": progress.step,
+            "train/loss": result.loss,
+            "train/grad_norm": result.grad_norm,
+            "train/lr": lr,
+            **{f"train/{name}": value for name, value in result.extras.items()},
+            "samples": progress.samples,
+            "epoch": progress.cursor.epoch + progress.cursor.offset / self.plan.epoch.samples,
+            "seconds": progress.seconds,
+        }
+        is_last = progress.step == self.plan.steps or result.divergence is not None
+        must_keep = is_last or self.timing.log_is_due(progress.step) or self.may_stop_early()
+        self.recorder.step(progress, row, must_keep, result.overflowed)
+        return result
+
+    def validation_is_due(self) -> bool:
+        step, every = self.progress.step, self.plan.eval_every
+        if not self.plan.data.val or self.progress.validated_step == step:
+            return False
+        if step == self.progress.first_step:
+            return self.settings.eval.at_start
+        return step == self.plan.steps or (every is not None and step % every == 0)
+
+    def validate(self) -> None:
+        """If a signal cuts it short, it stays due, and the resumed run starts with it."""
+        if metrics := self.evaluate("val"):
+            self.progress.observe_validation(metrics, self.settings)
+            self.recorder.evaluation(self.progress, "val", metrics)
+
+    def evaluate(self, split: str) -> Row | None:
+        return evaluate(self.experiment, self.engine, self.loader, split, self.timing.signal)
+
+    def may_stop_early(self) -> bool:
+        """Whether the validation that comes next could be the last."""
+        is_last_chance = self.progress.stale_validations + 1 == self.settings.eval.patience
+        return is_last_chance and self.validation_is_due()
+
+    def has_stopped_early(self) -> bool:
+        return self.progress.stale_validations == self.settings.eval.patience
+
+    def is_complete(self) -> bool:
+        at_end = self.progress.step >= self.plan.steps and not self.validation_is_due()
+        return at_end or self.has_stopped_early()
+
+    def finish(self) -> Ending:
+        # No later training loss would reveal a last update that went wrong.
+        if not self.engine.weights_are_finite():
+            return Ending(Status.DIVERGED, "the final weights are not finite")
+        if not math.isfinite(loss := self.progress.metrics.get("val/loss", 0.0)):
+            return Ending(Status.DIVERGED, f"the final validation loss is {loss}")
+        if self.plan.data.test:
+            if not (metrics := self.evaluate("test")):
+                return Ending(Status.PAUSED, self.timing.agree(self.progress.step).pause)
+            self.recorder.evaluation(self.progress, "test", metrics)
+        self.recorder.save_final_weights(self.engine)
+        if self.has_stopped_early():
+            metric, patience = self.settings.eval.metric, self.settings.eval.patience
+            return Ending(Status.FINISHED, f"no better {metric} within eval.patience={patience}")
+        return Ending(Status.FINISHED)

@@ -1,0 +1,71 @@
+"""How far a run has come. With the engine's state, this is all that a checkpoint holds."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Any, Self
+
+from evenstep.config.schedulers import Plateau
+from evenstep.config.settings import Settings
+from evenstep.data.order import Cursor
+from evenstep.optim.schedules import PlateauState
+from evenstep.runs.metrics import Row
+
+
+@dataclass
+class Progress:
+    step: int = 0
+    first_step: int = 0
+    """Above 0 if the run goes on from another's progress."""
+    samples: int = 0
+    seconds: float = 0.0
+    cursor: Cursor = field(default_factory=Cursor)
+    validated_step: int | None = None
+    best_step: int | None = None
+    best_value: float | None = None
+    bar: float | None = None
+    """The cost that early stopping needs to see beaten."""
+    stale_validations: int = 0
+    plateau: PlateauState = field(default_factory=PlateauState)
+    metrics: Row = field(default_factory=dict)
+    """The last value of each."""
+
+    @classmethod
+    def from_saved(cls, saved: dict[str, Any]) -> Self:
+        nested = {"cursor": Cursor(**saved["cursor"]), "plateau": PlateauState(**saved["plateau"])}
+        return cls(**saved | nested)
+
+    def to_saved(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def handed_on(self) -> "Progress":
+        """The start of a new run that goes on from here. It has its own best and its own record."""
+        position = {name: getattr(self, name) for name in ("samples", "seconds", "cursor")}
+        return Progress(self.step, self.step, plateau=self.plateau, **position)
+
+    def advance(self, samples: int, cursor: Cursor, seconds: float) -> None:
+        self.step += 1
+        self.samples += samples
+        self.seconds += seconds
+        self.cursor = cursor
+
+    def observe_validation(self, metrics: Row, settings: Settings) -> None:
+        self.validated_step = self.step
+        if self.step == self.first_step:
+            return  # If the baseline counted, eval.at_start would change the result.
+        sign = -1 if settings.eval.higher_is_better else 1
+        value = metrics[settings.eval.metric]
+        cost = sign * value if math.isfinite(value) else math.inf
+        if cost < (math.inf if self.best_value is None else sign * self.best_value):
+            self.best_step, self.best_value = self.step, value
+        if cost < (math.inf if self.bar is None else self.bar):
+            self.bar, self.stale_validations = cost - settings.eval.min_delta, 0
+        else:
+            self.stale_validations += 1
+        if isinstance(settings.scheduler, Plateau):
+            self.plateau.observe(cost, settings.scheduler)
+
+    def includes(self, row: Row) -> bool:
+        """Whether `row` of metrics.jsonl had been written when the run stood here."""
+        if row["step"] != self.step:
+            return row["step"] < self.step
+        return "train/loss" in row or ("val/loss" in row and self.validated_step == self.step)

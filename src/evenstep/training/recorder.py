@@ -1,0 +1,110 @@
+"""Writes down what the loop does: the record, checkpoints and result, and their mirrors."""
+
+import logging
+
+from evenstep.checkpoint.store import CheckpointStore
+from evenstep.checkpoint.tensors import write_tensors
+from evenstep.engine.engine import Engine
+from evenstep.runs.files import replacing, sha256
+from evenstep.runs.folder import RunFolder
+from evenstep.runs.metrics import MetricsFile, Row
+from evenstep.runs.result import Best, Ending, Result
+from evenstep.tracking.display import Display
+from evenstep.tracking.logs import FILE_ONLY
+from evenstep.tracking.wandb_mirror import WandbMirror
+from evenstep.training.experiment import Experiment
+from evenstep.training.progress import Progress
+
+log = logging.getLogger(__name__)
+
+
+class Recorder:
+    """Every rank remembers the last metrics. Only the main rank's recorder writes."""
+
+    def step(self, progress: Progress, row: Row, must_keep: bool, overflowed: bool) -> None:
+        progress.metrics.update(row)
+
+    def evaluation(self, progress: Progress, split: str, metrics: Row) -> None:
+        progress.metrics.update(metrics)
+
+    def save(self, engine: Engine, progress: Progress) -> None:
+        pass
+
+    def save_final_weights(self, engine: Engine) -> None:
+        pass
+
+    def end(self, progress: Progress, ending: Ending) -> None:
+        pass
+
+    def abandon(self) -> None:
+        pass
+
+
+class MainRecorder(Recorder):
+    def __init__(
+        self, experiment: Experiment, folder: RunFolder, result: Result, progress: Progress
+    ) -> None:
+        self._settings, self._folder, self._result = experiment.settings, folder, result
+        self._store = CheckpointStore(folder.checkpoints)
+        self._write_result(progress)
+        self._metrics = MetricsFile(folder.metrics, keep=progress.includes)
+        self._display = Display(experiment.plan)
+        self._wandb = WandbMirror(self._settings, folder, result)
+
+    def step(self, progress: Progress, row: Row, must_keep: bool, overflowed: bool) -> None:
+        super().step(progress, row, must_keep, overflowed)
+        # Not sooner, so that a mistake which the first step reveals leaves no run in W&B.
+        self._wandb.start()
+        if overflowed:
+            scale = row["train/loss_scale"]
+            log.info("Step %d is skipped: it overflowed at loss scale %g.", progress.step, scale)
+        if must_keep:
+            self._metrics.append(row)
+        self._display.step(row, must_keep)
+
+    def evaluation(self, progress: Progress, split: str, metrics: Row) -> None:
+        super().evaluation(progress, split, metrics)
+        row = {"step": progress.step, **metrics}
+        self._metrics.append(row)
+        is_best = split == "val" and progress.best_step == progress.step
+        self._display.evaluation(row, split, is_best)
+
+    def save(self, engine: Engine, progress: Progress) -> None:
+        if self._store.at(progress.step).path.exists():
+            return  # The run was resumed from here.
+        self._metrics.sync()
+        state = engine.weights(), engine.optimizer_state(), progress.to_saved()
+        self._store.save(progress.step, *state)
+        self._write_result(progress)
+        if keep := self._settings.checkpoint.keep:
+            self._store.prune(keep, progress.best_step)
+        log.info("Saved step %d.", progress.step, extra=FILE_ONLY)
+
+    def save_final_weights(self, engine: Engine) -> None:
+        with replacing(self._folder.weights) as draft:
+            write_tensors(draft, engine.weights())
+        self._result.weights_sha256 = sha256(self._folder.weights)
+
+    def end(self, progress: Progress, ending: Ending) -> None:
+        self._display.close()
+        self._result.status, self._result.reason = ending
+        try:
+            self._metrics.close()
+            self._write_result(progress)
+        finally:
+            self._wandb.finish(ending.status)
+
+    def abandon(self) -> None:
+        self._display.close()
+        self._wandb.abandon()
+        self._metrics.close()
+
+    def _write_result(self, progress: Progress) -> None:
+        result = self._result
+        result.step = result.legs[-1].last_step = progress.step
+        result.metrics = {key: value for key, value in progress.metrics.items() if key != "step"}
+        result.best = None
+        if progress.best_step is not None and progress.best_value is not None:
+            metric = self._settings.eval.metric
+            result.best = Best(metric=metric, value=progress.best_value, step=progress.best_step)
+        result.write(self._folder.result)

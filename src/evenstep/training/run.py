@@ -1,0 +1,139 @@
+"""One run on one rank, from its settings to its recorded result."""
+
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from evenstep.checkpoint.checkpoint import Checkpoint
+from evenstep.checkpoint.store import CheckpointStore
+from evenstep.checkpoint.tensors import check_fit, read_tensors
+from evenstep.config.settings import Job
+from evenstep.data.loading import Loader
+from evenstep.engine.engine import Engine
+from evenstep.engine.world import World, is_peer_failure
+from evenstep.errors import UsageError
+from evenstep.runs.claim import Claim
+from evenstep.runs.folder import RunFolder
+from evenstep.runs.result import PEER_FAILED, Ending, Status
+from evenstep.tracking.logs import FILE_ONLY, log_to_file
+from evenstep.training import summary
+from evenstep.training.evaluation import check_custom_metric
+from evenstep.training.experiment import prepare
+from evenstep.training.legs import begin_leg
+from evenstep.training.loop import Loop
+from evenstep.training.progress import Progress
+from evenstep.training.recorder import MainRecorder, Recorder
+from evenstep.training.timing import Timing
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Launcher:
+    """What a run needs from whoever started it."""
+
+    started: float
+    """The monotonic time from which `train.stop_after` counts."""
+    signal: Callable[[], str | None]
+    on_folder: Callable[[RunFolder], None]
+
+
+class Run:
+    def __init__(self, job: Job, world: World, launcher: Launcher) -> None:
+        self._job, self._world, self._launcher = job, world, launcher
+        self._experiment = prepare(job.settings)
+        if len(set(world.gather(self._experiment.run_id))) > 1:
+            raise UsageError("The ranks see different data or code. Give every node the same.")
+        self._claim: Claim | None = None
+        self._recorder, self._progress = Recorder(), Progress()
+
+    def execute(self) -> Ending:
+        with ExitStack() as cleanup:
+            folder, earlier_ending = self._world.ask_main(lambda: self._take_folder(cleanup))
+            self._launcher.on_folder(folder)
+            if earlier_ending:
+                return earlier_ending
+            cleanup.enter_context(log_to_file(folder.log, self._world.rank))
+            try:
+                ending = self._train(folder)
+            except UsageError as error:
+                self._refuse(error)
+                raise
+            except (Exception, SystemExit) as error:
+                ending = report_failure(error, self._world.rank, self._world.size)
+            self._recorder.end(self._progress, ending)
+            if self._world.is_main and (result := folder.read_result()):
+                summary.conclude(self._job.settings, folder, result)
+            return ending
+
+    def _take_folder(self, cleanup: ExitStack) -> tuple[RunFolder, Ending | None]:
+        claim = self._claim = Claim(self._job.settings, self._experiment.fingerprints)
+        cleanup.callback(claim.release)
+        if result := claim.outcome():
+            summary.report_skip(self._job.settings, claim.folder, result)
+            return claim.folder, Ending(result.status, result.reason)
+        claim.folder.write_settings(self._job.settings, self._experiment.run_id)
+        return claim.folder, None
+
+    def _train(self, folder: RunFolder) -> Ending:
+        experiment, world, settings = self._experiment, self._world, self._job.settings
+        checkpoint = world.ask_main(CheckpointStore(folder.checkpoints).recover)
+        progress = self._progress = self._starting_progress(checkpoint)
+        if world.is_main:
+            result = begin_leg(self._job, experiment, world, folder, progress.step)
+            self._recorder = MainRecorder(experiment, folder, result, progress)
+            summary.announce(self._job, experiment, folder, result)
+
+        engine = experiment.build_engine(world)
+        self._restore(engine, checkpoint)
+        loader = Loader(experiment.plan.layout, world.rank, settings.hardware.workers)
+        check_custom_metric(experiment, engine, loader)
+        total, trained = engine.parameter_counts()
+        size = f"{total:,}" if trained == total else f"{trained:,} of {total:,}"
+        verb = "Resuming" if checkpoint else "Starting"
+        log.info("%s at step %s, training %s parameters.", verb, f"{progress.step:,}", size)
+
+        started, signal = self._launcher.started, self._launcher.signal
+        timing = Timing(experiment.plan, world, progress.step, started, signal)
+        return Loop(experiment, engine, loader, progress, timing, self._recorder).run()
+
+    def _starting_progress(self, checkpoint: Checkpoint | None) -> Progress:
+        if checkpoint:
+            return Progress.from_saved(checkpoint.progress())
+        origin = self._experiment.origin
+        if origin and origin.checkpoint and "progress" in self._job.settings.init.load:
+            return Progress.from_saved(origin.checkpoint.progress()).handed_on()
+        return Progress()
+
+    def _restore(self, engine: Engine, checkpoint: Checkpoint | None) -> None:
+        if checkpoint:
+            engine.load_weights(checkpoint.weights())
+            engine.load_optimizer_state(checkpoint.optimizer(), with_weights=True)
+        elif origin := self._experiment.origin:
+            init, weights = self._job.settings.init, read_tensors(origin.weights)
+            if init.load != ("progress",):
+                check_fit(f"init.path={init.path}", weights, engine.model.state_dict())
+            if "model" in init.load:
+                engine.load_weights(weights)
+            if origin.checkpoint and "optimizer" in init.load:
+                engine.load_optimizer_state(origin.checkpoint.optimizer(), "model" in init.load)
+
+    def _refuse(self, error: UsageError) -> None:
+        """A mistake that shows only now leaves no folder behind, unless there is work in it."""
+        log.error("%s", error, extra=FILE_ONLY)
+        progress, claim = self._progress, self._claim
+        if claim and claim.is_new and progress.step == progress.first_step:
+            self._recorder.abandon()
+            claim.discard()
+        else:
+            self._recorder.end(progress, Ending(Status.FAILED, str(error)))
+
+
+def report_failure(error: BaseException, rank: int, ranks: int) -> Ending:
+    if ranks > 1 and is_peer_failure(error):
+        return Ending(Status.FAILED, PEER_FAILED)
+    where = f" on rank {rank}" * (ranks > 1)
+    log.error("The run failed%s:", where, exc_info=error)
+    message = str(error).strip().partition("\n")[0]
+    return Ending(Status.FAILED, f"{type(error).__name__}{where}: {message}")

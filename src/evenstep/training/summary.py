@@ -1,0 +1,65 @@
+"""What a run says at its start and at its end."""
+
+import logging
+import shlex
+
+from evenstep.config.identity import differences
+from evenstep.config.settings import Job, Settings
+from evenstep.config.wording import clock, counted, describe
+from evenstep.errors import UsageError
+from evenstep.runs.folder import RunFolder
+from evenstep.runs.result import Result, Status
+from evenstep.tracking.logs import format_metrics, format_number, labelled
+from evenstep.training.experiment import Experiment
+
+log = logging.getLogger(__name__)
+
+
+def announce(job: Job, experiment: Experiment, folder: RunFolder, result: Result) -> None:
+    leg = result.legs[-1]
+    hardware = f"{leg.nodes * leg.devices} × {leg.device}, {counted(leg.threads, 'thread')}"
+    if leg.workers:
+        hardware += f" and {counted(leg.workers, 'worker')}"
+    lines = describe(job.settings, experiment.plan)
+    lines |= {
+        "hardware": hardware + " each" * (leg.nodes * leg.devices > 1),
+        "folder": folder.shown(),
+    }
+    log.info(labelled(f"{job.settings.name}, run {result.run_id}", lines))
+    notes = [*job.notes, *experiment.cautions()]
+    if job.settings.precision.name == "tf32" and leg.device == "cpu":
+        notes.append("precision=tf32 needs a GPU. On the CPU it computes as fp32 does.")
+    for note in notes:
+        log.info("Note: %s", note)
+
+
+def conclude(settings: Settings, folder: RunFolder, result: Result) -> None:
+    position = f"{result.status.capitalize()} at step {result.step:,} of {result.steps:,}"
+    seconds = clock(result.metrics.get("seconds") or 0)
+    title = f"{position}, after {seconds} of training" + (
+        f": {result.reason}." if result.reason else "."
+    )
+    lines = {
+        split: format_metrics(result.metrics, f"{split}/") for split in ("train", "val", "test")
+    }
+    if best := result.best:
+        lines["best"] = f"{best.metric} {format_number(best.value)} at step {best.step:,}"
+    lines["folder"] = folder.shown()
+    if result.status is Status.DIVERGED:
+        lines["next"] = "Try a lower optimizer.lr, a scheduler.warmup or train.clip_norm=1."
+    elif result.status is not Status.FINISHED:
+        place = f" with fresh=false run_dir={shlex.quote(folder.shown())}" * settings.fresh
+        lines["next"] = f"The same command{place} goes on from the last checkpoint."
+    log.info(labelled(title, {label: text for label, text in lines.items() if text}))
+
+
+def report_skip(settings: Settings, folder: RunFolder, result: Result) -> None:
+    log.info("Run %s has already %s, so nothing is trained.", result.run_id, result.status)
+    conclude(settings, folder, result)
+    try:
+        before, now = folder.read_settings().stored(), settings.stored()
+    except UsageError:
+        before = now = {}
+    if changes := differences(before, now):
+        log.info("Note: %s. None of this changes the weights.", "; ".join(changes))
+    log.info("To train it again beside this one, add fresh=true.")

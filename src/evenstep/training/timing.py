@@ -1,0 +1,56 @@
+"""When to log, save and pause. Clocks and signals differ between ranks, so the ranks vote."""
+
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from evenstep.config.plan import Interval, Plan
+from evenstep.engine.world import World
+
+
+class Agreement(NamedTuple):
+    pause: str | None
+    """The reason, if the run is to pause."""
+    save: bool
+
+
+class Timing:
+    def __init__(
+        self, plan: Plan, world: World, step: int, started: float, signal: Callable[[], str | None]
+    ) -> None:
+        """`started` is the monotonic time of this start; `signal` names one that has arrived."""
+        self.signal = signal
+        self._world, self._first_step, self._started = world, step, started
+        self._stop_after = plan.stop_after
+        self._logging = _Metronome(plan.log_every)
+        self._saving = _Metronome(plan.checkpoint_every)
+
+    def log_is_due(self, step: int) -> bool:
+        return self._logging.tick(step)
+
+    def agree(self, step: int) -> Agreement:
+        # Not before the first step, so that every start makes progress.
+        done, limit = step - self._first_step, self._stop_after
+        is_over = done >= limit.steps if limit.steps else self._is_past(limit.seconds)
+        signalled, is_over, save = self._world.anyone(
+            self.signal() is not None, done > 0 and is_over, done > 0 and self._saving.tick(step)
+        )
+        if signalled:
+            return Agreement(self.signal() or "a signal to another rank", save)
+        return Agreement("train.stop_after" if is_over else None, save)
+
+    def _is_past(self, seconds: float | None) -> bool:
+        return seconds is not None and time.monotonic() - self._started >= seconds
+
+
+class _Metronome:
+    def __init__(self, interval: Interval) -> None:
+        self._interval, self._last = interval, time.monotonic()
+
+    def tick(self, step: int) -> bool:
+        if self._interval.steps:
+            return step % self._interval.steps == 0
+        if self._interval.seconds and time.monotonic() - self._last >= self._interval.seconds:
+            self._last = time.monotonic()
+            return True
+        return False

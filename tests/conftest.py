@@ -1,0 +1,41 @@
+"""Tests fork from this process, which has torch imported and computes on one thread only."""
+
+import os
+
+# Before torch is imported. Tests that need a GPU start a new process with this restored.
+os.environ.setdefault("TEST_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
+for name in [name for name in os.environ if name.startswith("WANDB_")]:
+    del os.environ[name]
+os.environ.update(
+    CUDA_VISIBLE_DEVICES="",
+    OMP_NUM_THREADS="1",
+    TORCH_CPP_LOG_LEVEL="ERROR",
+    WANDB_ERROR_REPORTING="false",
+    HF_HUB_OFFLINE="1",
+)
+
+import pytest
+import torch._dynamo  # noqa: F401
+from hypothesis import settings
+
+import evenstep.launch.app
+import evenstep.training.run  # noqa: F401
+from tests.support.lab import Lab
+from tests.support.wandb_server import WandbServer
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def lab(tmp_path):
+    lab = Lab(tmp_path)
+    yield lab
+    lab.close()
+
+
+@pytest.fixture
+def wandb_server(lab):
+    with WandbServer() as server:
+        lab.env |= {"WANDB_BASE_URL": server.url, "WANDB_API_KEY": "k" * 40}
+        yield server

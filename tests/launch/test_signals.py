@@ -1,0 +1,73 @@
+import signal
+
+import pytest
+
+from tests.support import toys
+from tests.support.lab import assert_gone, wait_until
+
+LONG = f"{toys.NOISY} train.duration=45 checkpoint.every=1000"
+
+
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGUSR2"])
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_signal_to_one_rank_pauses_all_at_the_end_of_the_step(lab, name, devices):
+    env = {"FAULT": f"{name}:train:37:{devices - 1}"}
+    run = lab.train(LONG, f"hardware.devices={devices}", env=env)
+    assert (run.state, run.checkpoints) == (("paused", 37), [37])
+
+
+@pytest.mark.parametrize(("call", "step"), [(1, 20), (11, 45), (16, 45)])
+def test_an_evaluation_that_a_signal_cuts_short_is_done_again(lab, call, step):
+    """The ranks' shares are 5 and 4 samples of val, and then 3 and 2 of test."""
+    command = f"{LONG} eval.every=20 hardware.devices=2 hardware.eval_micro_batch_size=1"
+    run = lab.train(command, env={"FAULT": f"SIGTERM:eval:{call}:0"})
+    assert (run.state, run.checkpoints[-1]) == (("paused", step), step)
+    lab.train(command).assert_identical_to(lab.train(command, into="unbroken"))
+
+
+def waiting_run(lab, *arguments):
+    command = lab.start("run", LONG, *arguments, "run_dir=run", env={"FAULT": "wait:train:5:0"})
+    command.wait_for((lab.path / "waiting").exists)
+    return command
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR2])
+def test_a_signal_to_the_whole_group_spares_the_workers(lab, devices, number):
+    layout = f"hardware.devices={devices} hardware.workers=2"
+    command = waiting_run(lab, layout)
+    children = command.descendants()
+    command.signal(number, whole_group=True)
+    lab.write("go", "")
+    assert "Traceback" not in command.wait().text
+    assert lab.run().state == ("paused", 5)
+    assert_gone(children)
+    lab.train(LONG, layout).assert_identical_to(lab.train(LONG, layout, into="unbroken"))
+
+
+def test_the_parent_passes_a_signal_on(lab):
+    command = waiting_run(lab, "hardware.devices=2 train.duration=100000")
+    command.signal(signal.SIGUSR1)
+    lab.write("go", "")
+    command.wait()
+    assert lab.run().result["status"] == "paused"
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_second_ctrl_c_quits_at_once(lab, devices):
+    command = waiting_run(lab, f"hardware.devices={devices} hardware.workers=1")
+    children = command.descendants()
+    command.signal(signal.SIGINT, whole_group=True)
+    wait_until(lambda: "Ctrl-C again" in command.err)
+    command.signal(signal.SIGINT, whole_group=True)
+    assert "Traceback" not in command.wait(130).text
+    assert_gone(children)
+    assert lab.train(LONG).state == ("finished", 45)
+
+
+def test_nohup_is_respected(lab):
+    def nohup():
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+
+    run = lab.train(LONG, env={"FAULT": "SIGHUP:train:3:0"}, before=nohup)
+    assert run.state == ("finished", 45)

@@ -1,0 +1,83 @@
+import pytest
+import torch
+from transformers import GPT2Config, GPT2LMHeadModel
+
+from evenstep.models.gpt import GPT
+from tests.support import toys
+
+DIGITS = "data=digits train.batch_size=8 train.duration=2 log.every=1"
+
+
+def shapes(run):
+    return {name: tuple(tensor.shape) for name, tensor in run.weights.items()}
+
+
+@pytest.mark.parametrize(
+    ("model", "expected"),
+    [
+        ("linear model.bias=false", {"weight": (10, 64)}),
+        ("mlp model.hidden=[7,5]", {"hidden.1.weight": (5, 7), "head.weight": (10, 5)}),
+        (
+            "cnn model.channels=[3,4] model.hidden=6",
+            {"convolutions.1.weight": (4, 3, 3, 3), "dense.hidden.0.weight": (6, 16)},
+        ),
+    ],
+)
+def test_sizes_come_from_the_data_and_the_settings(lab, model, expected):
+    found = shapes(lab.train(DIGITS, f"model={model}"))
+    assert found.items() >= expected.items()
+    assert "bias" not in found
+
+
+def test_regression_gets_one_output_for_each_target(lab):
+    run = lab.train(toys.IDS, "model=linear ~model._target_")
+    assert shapes(run) == {"weight": (1, 1), "bias": (1,)}
+
+
+@pytest.mark.parametrize(
+    ("command", "changes"),
+    [
+        (f"{DIGITS} model=mlp", ["dropout=0.5", "activation=gelu", "activation=tanh"]),
+        (f"{DIGITS} model=cnn", ["dropout=0.5"]),
+        (
+            f"{toys.SEQUENCES} model=gpt ~model._target_ model.width=8 train.duration=2",
+            ["dropout=0.5", "heads=2", "layers=1", "bias=true", "tie_embeddings=false"],
+        ),
+    ],
+)
+def test_each_setting_has_an_effect(lab, command, changes):
+    variants = ["", *(f"model.{change}" for change in changes)]
+    losses = {
+        lab.train(command, v, into=n).series("train/loss")[-1] for n, v in enumerate(variants)
+    }
+    assert len(losses) == len(variants)
+
+
+def test_the_gpt_computes_what_gpt2_computes():
+    torch.manual_seed(0)
+    ours = GPT(vocabulary=13, context=7, layers=2, heads=2, width=8, bias=True).double().eval()
+    for parameter in ours.parameters():
+        parameter.detach().normal_()
+    config = GPT2Config(
+        vocab_size=13, n_positions=7, n_embd=8, n_layer=2, n_head=2, activation_function="gelu"
+    )
+    theirs = GPT2LMHeadModel(config).double().eval()
+    theirs.transformer.wte, theirs.transformer.wpe = ours.tokens, ours.positions
+    theirs.transformer.ln_f, theirs.lm_head = ours.norm, ours.head
+    for mine, block in zip(ours.blocks, theirs.transformer.h, strict=True):
+        block.ln_1, block.ln_2 = mine.attention_norm, mine.feed_forward_norm
+        attention, parts = mine.attention, ("query", "key", "value")
+        block.attn.c_attn.weight.data = torch.cat([getattr(attention, p).weight for p in parts]).T
+        block.attn.c_attn.bias.data = torch.cat([getattr(attention, p).bias for p in parts])
+        block.attn.c_proj = attention.out
+        block.mlp.c_fc, block.mlp.c_proj = mine.feed_forward.up, mine.feed_forward.out
+    tokens = torch.randint(13, (3, 7))
+    torch.testing.assert_close(ours(tokens), theirs(tokens).logits)
+
+
+def test_residual_projections_start_smaller():
+    torch.manual_seed(0)
+    block = GPT(vocabulary=65, context=64).blocks[0]
+    assert block.feed_forward.up.weight.std().item() == pytest.approx(0.02, rel=0.03)
+    for projection in (block.attention.out, block.feed_forward.out):
+        assert projection.weight.std().item() == pytest.approx(0.02 / 8**0.5, rel=0.03)

@@ -1,0 +1,45 @@
+"""Every shipped experiment runs. The slow ones reach their goals in scripts/reproduce.py."""
+
+import pytest
+import torch
+from sklearn.datasets import load_digits
+from sklearn.linear_model import LogisticRegression
+from torch.nn.functional import cross_entropy
+
+from evenstep.launch import BUILT_IN_CONF
+from tests.support.datasets import TEXT, write_fashion
+
+
+@pytest.mark.parametrize("name", sorted(f.stem for f in (BUILT_IN_CONF / "experiment").iterdir()))
+def test_each_experiment_learns(lab, name):
+    data = ""
+    if name.startswith("fashion"):
+        data = f"data.path={write_fashion(lab.path / 'data')} data.holdout=10"
+    elif name.startswith("shakespeare"):
+        data = f"data.path={lab.write('text.txt', TEXT)}"
+    run = lab.train(f"+experiment={name} train.duration=8 eval.at_start=true", data)
+    assert run.state == ("finished", 8)
+    assert run.series("val/loss")[-1] < run.series("val/loss")[0]
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2])
+def test_digits_reaches_96_percent(lab, seed):
+    assert lab.train(f"+experiment=digits seed={seed}").result["metrics"]["val/accuracy"] >= 0.96
+
+
+def test_the_convex_problem_reaches_scikit_learns_optimum(lab):
+    inputs, targets = load_digits(return_X_y=True)
+    inputs, targets = torch.tensor(inputs[:898] / 16), torch.tensor(targets[:898])
+
+    def objective(weight, bias):
+        weight, bias = (torch.as_tensor(value, dtype=torch.float64) for value in (weight, bias))
+        return (
+            cross_entropy(inputs @ weight.T + bias, targets) + weight.square().sum() / 1796
+        ).item()
+
+    reference = LogisticRegression(C=1, tol=1e-10, max_iter=10_000).fit(inputs, targets)
+    optimum = objective(reference.coef_, reference.intercept_)
+    run = lab.train("+experiment=digits_convex")
+    assert optimum == pytest.approx(0.242176, abs=1e-6)
+    assert objective(**run.weights) == pytest.approx(optimum, abs=1e-5)
+    assert run.result["metrics"]["val/accuracy"] == 840 / 899

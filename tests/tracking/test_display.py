@@ -1,0 +1,50 @@
+import os
+import pty
+import re
+import threading
+from contextlib import suppress
+
+from tests.support import toys
+
+
+def test_plain_lines_outside_a_terminal(lab):
+    run = lab.train("+experiment=digits")
+    out = lab.last.out
+    assert "1,437 samples × 20 epochs at batch 64 = 460 steps" in out
+    assert re.search(r"step  46/460  loss [\d.]+  lr 0.01  [\d,]+ samples/s  \d+ s left", out)
+    assert "Finished at step 460 of 460" in out
+    assert "\x1b" not in out
+    assert "Finished at step 460 of 460" in run.log
+
+
+def test_a_bar_in_a_terminal(lab):
+    screen, terminal = pty.openpty()
+    chunks = []
+
+    def watch():
+        with suppress(OSError):
+            while chunk := os.read(screen, 4096):
+                chunks.append(chunk)
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    env = {"TERM": "xterm", "COLUMNS": "100"}
+    command = "+experiment=digits train.duration=2000"
+    run = lab.train(command, env=env, before=lambda: os.dup2(terminal, 1))
+    os.close(terminal)
+    watcher.join()
+    os.close(screen)
+    shown = b"".join(chunks).decode()
+    assert re.search(r"━.*/2,000.*loss .*lr 0.01.*samples/s.*left", shown)
+    assert shown.rfind("\x1b[?25h") > shown.rfind("\x1b[?25l"), "the cursor stays hidden"
+    assert "\x1b" not in run.log
+
+
+def test_a_closed_pipe_does_not_end_the_run(lab):
+    def like_head():
+        reader, writer = os.pipe()
+        os.close(reader)
+        os.dup2(writer, 1)
+
+    assert lab.train(toys.IDS, before=like_head).state == ("finished", 20)
+    assert lab.last.err == ""

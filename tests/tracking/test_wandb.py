@@ -1,0 +1,142 @@
+"""The real W&B client, offline and against a server on loopback."""
+
+import signal
+
+import pytest
+
+from tests.support import toys
+from tests.support.lab import assert_gone, wait_until
+from tests.support.wandb_files import read_run
+
+
+@pytest.fixture(autouse=True)
+def with_wandb(lab, wandb_server):
+    """Even the offline tests are pointed at the local server, so that none can reach further."""
+    del lab.env["WANDB_MODE"]
+
+
+def offline_legs(run):
+    return [read_run(file) for file in sorted(run.path.glob("wandb/offline-run-*/*.wandb"))]
+
+
+def own_keys(history):
+    return [{key: value for key, value in row.items() if key[0] != "_"} for row in history]
+
+
+def steps(history):
+    return [row["step"] for row in history if "train/loss" in row]
+
+
+def waiting_run(lab, *arguments):
+    command = lab.start("run", toys.IDS, *arguments, "run_dir=run", env={"FAULT": "wait:train:5:0"})
+    command.wait_for(lambda: "W&B: " in command.out and (lab.path / "waiting").exists())
+    return command
+
+
+def test_offline_mirrors_config_and_record(lab, wandb_server):
+    run = lab.train(toys.IDS, "wandb=offline eval.every=10 hardware.devices=2")
+    ((config, history),) = offline_legs(run)
+    assert (config["optimizer"], config["run_id"]) == (
+        run.config["optimizer"],
+        run.result["run_id"],
+    )
+    assert own_keys(history) == run.rows()
+    assert wandb_server.runs == {}
+
+
+def test_auto_is_online_when_logged_in(lab, wandb_server):
+    names = "wandb.project=p wandb.entity=me wandb.group=g wandb.name=n wandb.tags=[a,b]"
+    run = lab.train(toys.IDS, names)
+    ((identifier, remote),) = wandb_server.runs.items()
+    assert identifier == run.result["wandb_id"]
+    assert own_keys(wandb_server.history(identifier)) == run.rows()
+    assert wandb_server.config(identifier)["train"] == run.config["train"]
+    keys = ("project", "entity", "groupName", "displayName", "tags", "complete", "exitcode")
+    assert [remote[key] for key in keys] == ["p", "me", "g", "n", ["a", "b"], True, 0]
+    key = lab.env["WANDB_API_KEY"].encode()
+    assert not any(key in file.read_bytes() for file in run.path.rglob("*") if file.is_file())
+
+
+@pytest.mark.parametrize("mode", ["auto", "online"])
+def test_logged_out_means_offline_and_no_prompt(lab, wandb_server, mode):
+    del lab.env["WANDB_API_KEY"]
+    run = lab.train(toys.IDS, f"wandb={mode}")
+    assert [steps(history) for _, history in offline_legs(run)] == [list(range(1, 21))]
+    assert ("Warning" in lab.last.err) == (mode == "online")
+    assert wandb_server.runs == {}
+
+
+def test_disabled(lab, wandb_server):
+    assert not (lab.train(toys.IDS, "wandb=disabled").path / "wandb").exists()
+    assert wandb_server.seen == []
+
+
+def test_a_resumed_run_is_one_wandb_run_on_its_own_step_axis(lab, wandb_server):
+    command = f"{toys.IDS} checkpoint.every=10"
+    run = lab.train(command, env={"FAULT": "SIGKILL:train:18:0"}, code=-9)
+    identifier = run.result["wandb_id"]
+    wait_until(lambda: wandb_server.runs.get(identifier, {}).get("complete"))
+    assert wandb_server.runs[identifier]["exitcode"] == 1
+    lab.train(command, "hardware.devices=2")
+    assert run.steps("train/loss") == list(range(1, 21))
+    assert list(wandb_server.runs) == [identifier]
+    assert steps(wandb_server.history(identifier)) == [*range(1, 18), *range(11, 21)]
+    assert wandb_server.config(identifier)["_wandb"]["m"][0]["1"] == "step"
+
+
+def test_offline_legs_share_one_id(lab):
+    for _ in range(2):
+        run = lab.train(toys.IDS, "wandb=offline train.stop_after=10")
+    assert [steps(rows) for _, rows in offline_legs(run)] == [[*range(1, 11)], [*range(11, 21)]]
+    files = {file.name for file in run.path.glob("wandb/offline-run-*/*.wandb")}
+    assert files == {f"run-{run.result['wandb_id']}.wandb"}
+
+
+def test_three_jobs_of_which_the_second_raises(lab, wandb_server):
+    code = "import torch\ndef make(n): return torch.nn.Linear(1, 1 // (n - 2) * 0 + 1)"
+    lab.write("mine.py", code)
+    lab.evenstep("run -m", toys.IDS, "model._target_=mine.make +model.n=1,2,3", code=1)
+    closed = {
+        wandb_server.config(identifier)["model"]["n"]: (run["complete"], run["exitcode"])
+        for identifier, run in wandb_server.runs.items()
+    }
+    assert closed == {1: (True, 0), 2: (True, 1), 3: (True, 0)}
+
+
+def test_an_absent_wandb_costs_a_warning(lab):
+    lab.write("broken/wandb.py", "raise ImportError('No module named wandb')")
+    run = lab.train(toys.IDS, env={"PYTHONPATH": str(lab.path / "broken")})
+    assert run.state == ("finished", 20)
+    assert "W&B cannot be imported" in lab.last.err
+
+
+def test_a_server_that_is_down_at_the_start_means_offline(lab, wandb_server):
+    wandb_server.down = True
+    run = lab.train(toys.IDS)
+    assert [steps(history) for _, history in offline_legs(run)] == [list(range(1, 21))]
+    assert "W&B failed online" in lab.last.err
+
+
+def test_a_server_that_goes_down_cannot_hold_the_run(lab, wandb_server):
+    command = waiting_run(lab, "wandb.timeout=6")
+    children = command.descendants()
+    wandb_server.down = True
+    lab.write("go", "")
+    assert "wandb.timeout=6" in command.wait().err
+    assert lab.run().state == ("finished", 20)
+    assert_gone(children)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.parametrize("victim", ["wandb-core", "everything"])
+def test_a_killed_client_cannot_end_the_run(lab, number, victim):
+    command = waiting_run(lab, "wandb.timeout=15")
+    children = command.descendants()
+    victims = [child for child in children if victim in (child.name(), "everything")]
+    assert victims
+    for child in victims:
+        child.send_signal(number)
+    lab.write("go", "")
+    assert "Traceback" not in command.wait().text
+    assert lab.run().state == ("finished", 20)
+    assert_gone(children)
