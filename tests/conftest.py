@@ -1,5 +1,6 @@
 """Tests fork from this process, which has torch imported and computes on one thread only."""
 
+import gc
 import os
 
 # Before torch is imported. Tests that need a GPU start a new process with this restored.
@@ -18,13 +19,19 @@ import pytest
 import torch._dynamo  # noqa: F401
 from hypothesis import settings
 
-import evenstep.launch.app
+import evenstep.launch.single
 import evenstep.training.run  # noqa: F401
+from evenstep.launch.app import App
 from tests.support.lab import Lab
 from tests.support.wandb_server import WandbServer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# Builds the schema and warms the parsers once, instead of in every forked command.
+_app = App(["+experiment=digits", "optimizer.betas=[0.9,0.99]", "wandb.name=${seed}"], [])
+_app.job(_app.overrides)
+gc.freeze()
 
 
 @pytest.fixture

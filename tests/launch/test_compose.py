@@ -128,7 +128,9 @@ def test_the_users_experiment_wins_over_a_built_in_one(lab, how):
 
 
 def test_interpolations_reach_defaults(lab):
-    run = lab.train("+experiment=digits train.duration=${checkpoint.keep}")
+    name = "wandb.name=${hydra:runtime.choices.optimizer}"
+    run = lab.train("+experiment=digits train.duration=${checkpoint.keep}", name)
+    assert run.config["wandb"]["name"] == "adamw"
     assert run.result["step"] == run.config["train"]["duration"] == 2
 
 
@@ -185,3 +187,23 @@ def test_a_bad_command_line_is_explained(lab, arguments, expected):
 def test_cfg_shows_every_setting(lab):
     config = yaml.safe_load(lab.evenstep("run +experiment=digits --cfg job").out)
     assert (config["optimizer"]["lr"], config["checkpoint"]["keep"]) == (0.01, 2)
+
+
+def test_an_experiment_that_extends_another_has_its_own_name(lab):
+    experiment(lab, "defaults: [_self_, digits]")
+    assert "runs/x/" in lab.evenstep("plan", MINE).out
+
+
+def test_one_entry_of_a_list(lab):
+    command = "+experiment=digits train.duration=1 model.hidden=[4,5]"
+    assert lab.train(command, "model.hidden.1=6").config["model"]["hidden"] == [4, 6]
+    assert "2 entries" in lab.refused("run", command, "model.hidden.2=6")
+
+
+def test_hydras_callbacks_and_environment_work_and_its_run_dir_is_pointed_out(lab):
+    code = "import os\nfrom hydra.experimental.callback import Callback\nclass Say(Callback):\n"
+    lab.write("say.py", code + "  def on_job_start(self, **_): print(os.environ['WORD'])")
+    hydra = "+hydra.callbacks.say._target_=say.Say +hydra.job.env_set.WORD=hello hydra.run.dir=x"
+    lab.train("+experiment=digits train.duration=1", hydra)
+    assert "hello" in lab.last.out
+    assert "Use run_dir" in lab.last.err

@@ -207,7 +207,7 @@ class Lab:
         return self.run(into)
 
     def run(self, name="run"):
-        return Run(self.path / name)
+        return Run(self.path / str(name))
 
     def runs(self):
         return [Run(file.parent) for file in sorted(self.path.rglob("result.json"))]

@@ -81,7 +81,10 @@ def test_a_resumed_run_is_one_wandb_run_on_its_own_step_axis(lab, wandb_server):
     assert run.steps("train/loss") == list(range(1, 21))
     assert list(wandb_server.runs) == [identifier]
     assert steps(wandb_server.history(identifier)) == [*range(1, 18), *range(11, 21)]
-    assert wandb_server.config(identifier)["_wandb"]["m"][0]["1"] == "step"
+    # The client's encoding of define_metric: 1 is a name, 2 a pattern, 5 the number of its axis.
+    defined = wandb_server.config(identifier)["_wandb"]["m"]
+    (everything,) = [metric for metric in defined if metric.get("2") == "*"]
+    assert defined[everything["5"] - 1]["1"] == "step"
 
 
 def test_offline_legs_share_one_id(lab):

@@ -20,7 +20,7 @@ def main(argv: list[str]) -> int:
     from evenstep.tracking.logs import labelled
 
     app = App(arguments.overrides, arguments.config_dir)
-    job = app.job(app.compose(), app.overrides)
+    job = app.job(app.overrides)
     make_layout(job.settings)
     with stdout_to_stderr():
         from evenstep.training.experiment import prepare

@@ -13,6 +13,8 @@ def main(argv: list[str]) -> int:
         parser.epilog = _list_groups()
     arguments = parser.parse_intermixed_args(argv)
 
+    from hydra.types import RunMode
+
     from evenstep.launch.app import App
     from evenstep.launch.single import run_once
     from evenstep.runs.result import Status
@@ -20,12 +22,12 @@ def main(argv: list[str]) -> int:
     app = App(arguments.overrides, arguments.config_dir)
     if arguments.cfg or arguments.info:
         return _show(app, arguments)
-    if arguments.multirun or app.wants_multirun():
+    config = app.hydra_config_if_set(app.overrides)
+    if arguments.multirun or (config and config.hydra.mode == RunMode.MULTIRUN):
         from evenstep.launch.multirun import multirun
 
         return multirun(app)
-    config = app.compose()
-    outcome = run_once(app.job(config, app.overrides), config)
+    outcome = run_once(app.job(app.overrides), config)
     return 0 if outcome.ending.status in (Status.FINISHED, Status.PAUSED) else 1
 
 

@@ -35,7 +35,7 @@ def locate(key: str, dotted: str) -> Callable[..., Any]:
         path = f"{path}.{name}"
     if not callable(found):
         raise UsageError(f"{key}={dotted}: this is not callable. Name a class or a function.")
-    return found  # type: ignore[no-any-return]
+    return found
 
 
 def bind(key: str, node: Target, supplied: int = 0) -> partial[Any]:

@@ -35,7 +35,7 @@ def code_fingerprint(settings: Settings) -> str | None:
         for spec in _own_modules(dotted):
             if spec.name not in modules and (tree := _parse(spec)):
                 modules[spec.name] = _structure(tree)
-                pending += _imports(tree, spec.parent)
+                pending += _imports(tree, spec.parent or "")
     text = json.dumps(modules, sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:16] if modules else None
 

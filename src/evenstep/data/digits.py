@@ -1,5 +1,6 @@
 """UCI's handwritten digits. They ship with the package; files/CREDITS.md has the credit."""
 
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -26,7 +27,8 @@ def load(settings: Digits) -> dict[str, Arrays]:
 
 def _read(path: Path) -> torch.Tensor:
     try:
-        rows = np.loadtxt(path, delimiter=",", dtype=np.int64, ndmin=2, encoding="utf-8-sig")
+        with warnings.catch_warnings(action="ignore"):  # That an empty file is empty.
+            rows = np.loadtxt(path, delimiter=",", dtype=np.int64, ndmin=2, encoding="utf-8-sig")
         if rows.shape[1] != 65:
             raise ValueError(f"rows have {rows.shape[1]} values")
     except (OSError, EOFError, ValueError) as error:

@@ -26,7 +26,7 @@ class Replicas:
     def accumulating(self, more_to_come: bool) -> AbstractContextManager[Any]:
         """Gradients are exchanged once, after a step's last micro-batch."""
         if more_to_come and isinstance(self.module, DistributedDataParallel):
-            return self.module.no_sync()  # type: ignore[no-any-return]
+            return self.module.no_sync()
         return nullcontext()
 
     def align_buffers(self) -> None:

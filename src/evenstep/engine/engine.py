@@ -148,12 +148,13 @@ class Engine:
     def weights_are_finite(self) -> bool:
         return all(tensor.isfinite().all() for tensor in self._trained.values())
 
+    def bare_state(self) -> dict[str, Tensor]:
+        return {_bare(name): tensor for name, tensor in self.model.state_dict().items()}
+
     def weights(self) -> dict[str, Tensor]:
         """A copy on the CPU, as the bare module would load it."""
         with self.evaluation_weights():
-            return {
-                name: t.detach().to("cpu", copy=True) for name, t in self.model.state_dict().items()
-            }
+            return {name: t.detach().to("cpu", copy=True) for name, t in self.bare_state().items()}
 
     def optimizer_state(self) -> dict[str, Any]:
         """All that training needs besides `weights`."""
@@ -165,7 +166,7 @@ class Engine:
         }
 
     def load_weights(self, weights: Mapping[str, Tensor]) -> None:
-        self.model.load_state_dict(weights)
+        self.model.load_state_dict({name: weights[_bare(name)] for name in self.model.state_dict()})
         if self._masters:
             self._masters.copy_from_model()
 
@@ -177,6 +178,11 @@ class Engine:
             self._trained[name].detach().copy_(state["weights"][name])
         if self._masters:
             self._masters.copy_to_model()
+
+
+def _bare(name: str) -> str:
+    """Without the wrapper that `torch.compile` puts around a module."""
+    return name.replace("_orig_mod.", "")
 
 
 def _means(shares: list[dict[str, list[float]]]) -> dict[str, float]:

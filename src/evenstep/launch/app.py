@@ -1,19 +1,22 @@
 """The Hydra application: one command line, composed and then run once or many times."""
 
 import sys
+from importlib import resources
 from pathlib import Path
 
 from hydra import version
 from hydra._internal.hydra import Hydra
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
 from evenstep.config.settings import Job
+from evenstep.config.validation import validate
 from evenstep.errors import UsageError
-from evenstep.launch.compose import Loader, explaining_errors, to_job
+from evenstep.launch.compose import explaining_errors, resolve
+from evenstep.launch.loader import Loader
+from evenstep.launch.overrides import parse
 from evenstep.launch.sources import PRIMARY, search_path
 from evenstep.tracking.logs import log_to_console
 
@@ -23,29 +26,33 @@ class App:
         for folder in config_dirs:
             if not folder.is_dir():
                 raise UsageError(f"--config-dir {folder}: there is no such folder.")
-        self.overrides = overrides
-        self._flags = [word for folder in config_dirs for word in ("--config-dir", str(folder))]
         import_from_working_folder()
         log_to_console()
+        self.overrides = overrides
+        self._flags = [word for folder in config_dirs for word in ("--config-dir", str(folder))]
         version.setbase("1.3")
-        with explaining_errors():
-            folders = [*config_dirs, *_hydra_searchpath(overrides), *_working_conf()]
-            self.loader = Loader(search_path(folders))
+        self.loader = Loader(search_path([*config_dirs, *_searchpath(overrides), *_working_conf()]))
         self.hydra = Hydra(task_name="evenstep", config_loader=self.loader)
         GlobalHydra.instance().clear()
         GlobalHydra.instance().initialize(self.hydra)
 
-    def wants_multirun(self) -> bool:
-        return "hydra.mode=MULTIRUN" in self.overrides
+    def job(self, overrides: list[str]) -> Job:
+        composition = self.loader.composer.compose(overrides)
+        if "${hydra:" in repr(composition.tree):
+            HydraConfig.instance().set_config(self.hydra_config(overrides))
+        settings = validate(resolve(composition.tree))
+        return Job(settings, (*self._flags, *overrides), tuple(composition.notes.values()))
 
-    def compose(self, mode: RunMode = RunMode.RUN) -> DictConfig:
+    def hydra_config(self, overrides: list[str], mode: RunMode = RunMode.RUN) -> DictConfig:
+        """The whole config as Hydra would hand it to an application. This is slow."""
         with explaining_errors():
-            return self.loader.load_configuration(PRIMARY, self.overrides, mode)
+            return self.loader.load_configuration(PRIMARY, overrides, mode)
 
-    def job(self, config: DictConfig, overrides: list[str]) -> Job:
-        HydraConfig.instance().set_config(config)
-        settings = OmegaConf.masked_copy(config, [str(key) for key in config if key != "hydra"])
-        return to_job(settings, [*self._flags, *overrides])
+    def hydra_config_if_set(self, overrides: list[str]) -> DictConfig | None:
+        """None unless the user's files or overrides have set something of Hydra's own."""
+        fixed = [text for text in overrides if not parse(text).is_sweep_override()]
+        is_set = self.loader.composer.compose(fixed).configures_hydra
+        return self.hydra_config(overrides, RunMode.MULTIRUN) if is_set else None
 
 
 def import_from_working_folder() -> None:
@@ -58,11 +65,17 @@ def _working_conf() -> list[Path]:
     return [Path("conf")] if Path("conf").is_dir() else []
 
 
-def _hydra_searchpath(overrides: list[str]) -> list[Path]:
-    """Hydra would put these folders behind the built-in one."""
-    given = [
-        override for override in overrides if override.lstrip("+").startswith("hydra.searchpath=")
-    ]
-    values = [override.value() for override in OverridesParser.create().parse_overrides(given)]
+def _searchpath(overrides: list[str]) -> list[Path]:
+    """Hydra would put the folders of `hydra.searchpath` behind the built-in one."""
+    values = [o.value() for o in map(parse, overrides) if o.key_or_group == "hydra.searchpath"]
     entries = [str(entry) for value in values if isinstance(value, list) for entry in value]
-    return [Path(e.removeprefix("file://")) for e in entries if not e.startswith("pkg://")]
+    return [_folder_of(entry) for entry in entries]
+
+
+def _folder_of(entry: str) -> Path:
+    if not entry.startswith("pkg://"):
+        return Path(entry.removeprefix("file://"))
+    try:
+        return Path(str(resources.files(entry.removeprefix("pkg://").replace("/", "."))))
+    except ImportError as error:
+        raise UsageError(f"hydra.searchpath: {entry} cannot be imported ({error}).") from None

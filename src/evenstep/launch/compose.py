@@ -1,110 +1,142 @@
-"""Hydra's composition, taught that the schema knows the keys and their defaults."""
+"""From overrides to settings.
 
-import re
-from collections.abc import Iterator
+Hydra decides which files make up the config, and in which order. They are merged here as plain
+dicts, which takes a hundredth of OmegaConf's time and lets a sweep validate all of its points.
+"""
+
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
-from hydra._internal.config_loader_impl import ConfigLoaderImpl
-from hydra._internal.config_repository import IConfigRepository
+from hydra._internal.config_repository import CachingConfigRepository, ConfigRepository
+from hydra._internal.defaults_list import create_defaults_list
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.default_element import ResultDefault
-from hydra.errors import HydraException, MissingConfigException, OverrideParseException
-from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf, open_dict
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from evenstep.config.settings import Job
-from evenstep.config.validation import default_values, validate
+from evenstep.config.validation import default_values
 from evenstep.errors import UsageError, choices
-from evenstep.launch.sources import CHOOSABLE
+from evenstep.launch.overrides import REQUIRED, apply, merged, parse
+from evenstep.launch.sources import CHOOSABLE, PRIMARY
 from evenstep.launch.switching import switch_kind
 
-_NOTES = "_notes_"
-_ASSIGNMENT = re.compile(r"(\+{0,2})([^=~+]+)=(.*)", re.DOTALL)
+Tree = dict[str, Any]
 
 
-class Loader(ConfigLoaderImpl):
+@dataclass(frozen=True)
+class Composition:
+    tree: Tree
+    """With the schema's defaults filled in, so that interpolations can refer to them."""
+    notes: dict[str, str]
+    """By the key that each is about."""
+    configures_hydra: bool
+
+
+class Composer:
     def __init__(self, search_path: ConfigSearchPath) -> None:
-        super().__init__(search_path)
-        self._notes: dict[str, str] = {}
-        self._switched: list[str] = []
-        self._unswitched: list[ResultDefault] = []
+        self._repository = CachingConfigRepository(ConfigRepository(search_path))
+        self._files: dict[str, Tree] = {}
+        self._by_choices: dict[tuple[str, ...], Composition] = {}
+        self._is_group: dict[str, bool] = {}
 
-    def load_configuration(
-        self,
-        config_name: str | None,
-        overrides: list[str],
-        run_mode: RunMode,
-        from_shell: bool = True,
-        validate_sweep_overrides: bool = True,
-    ) -> DictConfig:
-        overrides = [self._with_right_prefix(override) for override in overrides]
-        kept = [override for override in overrides if _key(override) not in CHOOSABLE]
-        self._notes = {}
-        self._switched = [_key(override) for override in overrides if override not in kept]
-        if self._switched:
-            self._unswitched = self.compute_defaults_list(
-                config_name, kept, RunMode.MULTIRUN
-            ).defaults
-        config = super().load_configuration(
-            config_name, overrides, run_mode, from_shell, validate_sweep_overrides
-        )
-        self._fill_in_defaults(config)
-        return config
+    def compose(self, overrides: Sequence[str]) -> Composition:
+        chosen, values, for_hydra = self.sort(overrides)
+        if (key := tuple(chosen)) not in self._by_choices:
+            with explaining_errors():
+                self._by_choices[key] = self._from_files(chosen)
+        base = self._by_choices[key]
+        tree, notes = merged(None, base.tree), dict(base.notes)
+        for override in map(parse, values):
+            apply(tree, override)
+            notes.pop(override.key_or_group, None)
+        for name, default in default_values(tree).items():
+            if not isinstance(default, dict):
+                tree.setdefault(name, default)
+            elif isinstance(given := tree.get(name) or {}, dict):
+                tree[name] = given | {k: v for k, v in default.items() if k not in given}
+        return Composition(tree, notes, base.configures_hydra or bool(for_hydra))
 
-    def _with_right_prefix(self, override: str) -> str:
-        """Hydra wants a `+` exactly where no file has the key. Here the schema judges keys."""
-        if not (match := _ASSIGNMENT.fullmatch(override)) or re.match(r"hydra[./]", match[2]):
-            return override
-        _, key, value = match.groups()
-        if key in CHOOSABLE and not value.startswith("{"):
-            return f"{key}={value}"
-        if key == "experiment":
-            return f"+{key}={value}"
-        is_group = key not in CHOOSABLE and self.repository.group_exists(key.partition("@")[0])
-        return override if is_group else f"++{key}={value}"
+    def sort(self, overrides: Sequence[str]) -> tuple[list[str], list[str], list[str]]:
+        """Into choices of files, values of settings, and values of Hydra's own."""
+        chosen: dict[str, str] = {}
+        values, for_hydra = [], []
+        for text in overrides:
+            override = parse(text)
+            key = override.key_or_group
+            if key.startswith("hydra."):
+                for_hydra.append(text)
+            elif not self.is_group(key) or isinstance(override.value(), dict):
+                values.append(text)
+            elif key in (*CHOOSABLE, "experiment") and not override.is_delete():
+                chosen[key] = "+" * (key == "experiment") + text.lstrip("+")
+            else:
+                chosen[override.get_key_element()] = text
+        return list(chosen.values()), values, for_hydra
 
-    def _compose_config_from_defaults_list(
-        self, defaults: list[ResultDefault], repo: IConfigRepository
-    ) -> DictConfig:
-        compose = super()._compose_config_from_defaults_list
-        config = compose(defaults, repo)
+    def is_group(self, key: str) -> bool:
+        if key not in self._is_group:
+            self._is_group[key] = key != "hydra" and self._repository.group_exists(key)
+        return self._is_group[key]
 
-        def node(group: str, files: list[ResultDefault]) -> dict[str, Any]:
-            found = _plain(compose([f for f in files if not _is_in(f, "hydra")], repo)).get(group)
-            return found if isinstance(found, dict) else {}
+    def _from_files(self, chosen: list[str]) -> Composition:
+        files = self._list_files(chosen)
+        tree, notes = self._merge(files), dict[str, str]()
+        if switched := [key for text in chosen if (key := parse(text).key_or_group) in CHOOSABLE]:
+            others = [text for text in chosen if parse(text).key_or_group not in switched]
+            before = self._merge(self._list_files(others, skip_missing=True))
+            for group in switched:
+                own = self._merge([file for file in files if _group_of(file) == group])
+                nodes = [part.get(group) for part in (before, own, tree)]
+                if all(isinstance(node, dict) for node in nodes):
+                    tree[group], found = switch_kind(group, *nodes)  # type: ignore[arg-type]
+                    notes |= found
+        experiments = [file for file in files if _group_of(file) == "experiment"]
+        if experiments and "name" not in tree:
+            # The one that was asked for, not one that it extends.
+            asked = next((f for f in experiments if f.parent == PRIMARY), experiments[-1])
+            tree["name"] = str(asked.config_path).removeprefix("experiment/")
+        own_files = [file for file in files if file.config_path != PRIMARY]
+        configures_hydra = "hydra" in self._merge(own_files) or any("hydra/" in c for c in chosen)
+        tree.pop("hydra", None)
+        return Composition(tree, notes, configures_hydra)
 
-        for group in self._switched:
-            chosen = node(group, [file for file in defaults if _is_in(file, group)])
-            before, merged = node(group, self._unswitched), node(group, defaults)
-            if chosen:
-                config[group], notes = switch_kind(group, before, chosen, merged)
-                self._notes |= notes
-        return config
+    def _list_files(self, chosen: list[str], skip_missing: bool = False) -> list[ResultDefault]:
+        overrides = [parse(text) for text in chosen]
+        for override in overrides:
+            if override.is_sweep_override():
+                apply({}, override)  # Raises, with the explanation.
+        found = create_defaults_list(self._repository, PRIMARY, overrides, True, skip_missing)
+        return [file for file in found.defaults if _group_of(file) != "hydra"]
 
-    def _fill_in_defaults(self, config: DictConfig) -> None:
-        """So that interpolations can refer to them, and `--cfg job` shows them."""
-        tree = {key: _plain(config._get_node(key)) for key in map(str, config) if key != "hydra"}
-        defaults = default_values(tree)
-        defaults["name"] = config.hydra.runtime.choices.get("experiment") or defaults["name"]
-        given = {_key(override) for override in config.hydra.overrides.task}
-        with open_dict(config):
-            for key, default in defaults.items():
-                if not isinstance(default, dict):
-                    config[key] = tree.get(key, default)
-                elif isinstance(tree.get(key), dict | None):
-                    config[key] = (tree.get(key) or {}) | _missing(default, tree.get(key) or {})
-            if notes := [text for key, text in self._notes.items() if key not in given]:
-                config[_NOTES] = notes
+    def _merge(self, files: list[ResultDefault]) -> Tree:
+        tree: Tree = {}
+        for file in files:
+            content = self._read(str(file.config_path))
+            for name in reversed(file.package.split(".")) if file.package else ():
+                content = {name: content}
+            tree = merged(tree, content)
+        return tree
+
+    def _read(self, path: str) -> Tree:
+        if path not in self._files:
+            loaded = self._repository.load_config(path)
+            content = OmegaConf.to_container(loaded.config) if loaded else {}
+            assert isinstance(content, dict)
+            self._files[path] = {str(k): v for k, v in content.items() if k != "defaults"}
+        return self._files[path]
 
 
-def to_job(config: DictConfig, arguments: list[str]) -> Job:
-    with explaining_errors():
-        tree = OmegaConf.to_container(config, resolve=True)
-    assert isinstance(tree, dict)
-    notes = tree.pop(_NOTES, ())
-    return Job(validate(_without_gaps(tree)), tuple(arguments), tuple(notes))
+def resolve(tree: Tree) -> Tree:
+    """Replace the interpolations, and refuse any value that is still required."""
+    if "${" in repr(tree):
+        with explaining_errors():
+            resolved: Any = OmegaConf.to_container(OmegaConf.create(tree), resolve=True)
+        tree = resolved
+    _refuse_gaps(tree, "")
+    return tree
 
 
 @contextmanager
@@ -119,12 +151,7 @@ def explaining_errors() -> Iterator[None]:
         hint = choices(name, error.options)
         hint += " For files of your own, add --config-dir DIR." * (group == "experiment")
         raise UsageError(f"{group}={name}: there is no such {group}. {hint}") from None
-    except OverrideParseException as error:
-        raise UsageError(
-            f"{error.override}: this is not of the form key=value. Write lists as [1,2], and "
-            "quote text with special characters twice, as in \"key='a (b)'\"."
-        ) from None
-    except (HydraException, OmegaConfBaseException) as error:
+    except (HydraException, OmegaConfBaseException, ValueError) as error:
         raise UsageError(_first_lines(error)) from None
     except RecursionError:
         raise UsageError(
@@ -142,27 +169,14 @@ def _first_lines(error: BaseException) -> str:
     return ": ".join(filter(None, [context.rstrip(":."), cause.full_key, problem]))
 
 
-def _key(override: str) -> str:
-    return override.lstrip("+").partition("=")[0]
+def _group_of(file: ResultDefault) -> str:
+    group, slash, _ = str(file.config_path).partition("/")
+    return group if slash else ""
 
 
-def _is_in(file: ResultDefault, group: str) -> bool:
-    return (file.config_path or "").startswith(f"{group}/")
-
-
-def _plain(node: Any) -> Any:
-    return OmegaConf.to_container(node) if OmegaConf.is_config(node) else node._value()
-
-
-def _missing(defaults: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in defaults.items() if key not in given}
-
-
-def _without_gaps(tree: Any, path: str = "") -> Any:
-    """Hydra's `???` marks a value that the user must give."""
-    if tree == "???":
+def _refuse_gaps(tree: Any, path: str) -> None:
+    if tree == REQUIRED:
         example = "my_module.MyClass" if path.endswith("_target_") else "VALUE"
         raise UsageError(f"{path} is missing. Set it, as in {path}={example}.")
-    if isinstance(tree, dict):
-        return {k: _without_gaps(v, f"{path}.{k}".lstrip(".")) for k, v in tree.items()}
-    return tree
+    for key, value in tree.items() if isinstance(tree, dict) else ():
+        _refuse_gaps(value, f"{path}.{key}".lstrip("."))

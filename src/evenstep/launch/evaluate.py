@@ -3,16 +3,15 @@
 import sys
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-from hydra.core.override_parser.overrides_parser import OverridesParser
+from typing import TYPE_CHECKING
 
 from evenstep.config import yaml_files
+from evenstep.config.layout import make_layout
 from evenstep.config.settings import Settings
 from evenstep.config.validation import validate
-from evenstep.errors import UsageError
-from evenstep.launch.compose import explaining_errors
+from evenstep.errors import UsageError, listing
 from evenstep.launch.jobs import run_on_ranks
+from evenstep.launch.overrides import apply, parse
 from evenstep.launch.ranks import Report, settle_hardware, torchrun_seat
 from evenstep.runs.folder import RunFolder
 from evenstep.runs.metrics import Row
@@ -53,34 +52,22 @@ def evaluate_run(path: Path, overrides: list[str], best: bool) -> Row | None:
 
 def _settings_for(folder: RunFolder, overrides: list[str]) -> Settings:
     tree = yaml_files.read_mapping(folder.config)
-    trained_on = validate(tree).hardware
+    trained = validate(tree)
+    micro_batch = make_layout(trained).eval_micro_batch
     # The run's machine may be another, and whatever it started from may be gone.
-    micro_batch = trained_on.eval_micro_batch_size or trained_on.micro_batch_size
-    share = -(-tree["train"]["batch_size"] // ((trained_on.nodes or 1) * (trained_on.devices or 1)))
-    device = "cpu" if trained_on.name == "cpu" else "auto"
-    tree |= {
-        "hardware": {"name": device, "eval_micro_batch_size": micro_batch or share},
-        "init": {},
-    }
-    with explaining_errors():
-        for override in OverridesParser.create().parse_overrides(overrides):
-            _apply(tree, override.key_or_group, override.value(), override.is_sweep_override())
+    tree |= {"hardware": {"name": "cpu" if trained.hardware.name == "cpu" else "auto"}, "init": {}}
+    for override in map(parse, overrides):
+        section, _, name = override.key_or_group.partition(".")
+        if section not in _CHANGEABLE:
+            raise UsageError(f"{override.input_line}: eval can change only {listing(_CHANGEABLE)}.")
+        if name:
+            apply(tree, override)
+        else:
+            kept = tree[section] if section == "hardware" else {}
+            tree[section] = kept | {"name": override.value()}
+    hardware = tree["hardware"]
+    hardware.setdefault("eval_micro_batch_size", hardware.pop("micro_batch_size", micro_batch))
     return settle_hardware(validate(tree), torchrun_seat())
-
-
-def _apply(tree: dict[str, Any], key: str, value: Any, is_sweep: bool) -> None:
-    section, _, name = key.partition(".")
-    if section not in _CHANGEABLE or is_sweep:
-        raise UsageError(f"{key}: eval takes single values of {', '.join(_CHANGEABLE)} only.")
-    if not name:
-        tree[section] = {**(tree[section] if section == "hardware" else {}), "name": value}
-        return
-    node, (*parents, last) = tree[section], name.split(".")
-    for parent in parents:
-        node = node.setdefault(parent, {})
-    node[last] = value
-    if key == "hardware.micro_batch_size":
-        node["eval_micro_batch_size"] = node.pop(last)
 
 
 def _score(

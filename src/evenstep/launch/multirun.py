@@ -6,10 +6,12 @@ from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
+from evenstep.config.settings import Job
+from evenstep.config.validation import validate
 from evenstep.launch.app import App, import_from_working_folder
-from evenstep.launch.compose import explaining_errors, to_job
+from evenstep.launch.compose import explaining_errors
 from evenstep.launch.jobs import check_launch, run_job
 from evenstep.launch.sources import PRIMARY
 from evenstep.runs.result import Status
@@ -23,7 +25,10 @@ class JobFailedError(Exception):
 class HydraTask:
     def __call__(self, config: DictConfig) -> float | None:
         import_from_working_folder()
-        job = to_job(config, list(HydraConfig.get().overrides.task))
+        job = Job(
+            validate(OmegaConf.to_container(config, resolve=True)),
+            tuple(HydraConfig.get().overrides.task),
+        )
         outcome = run_job(job, isolate=True)
         if outcome.ending.status is Status.FAILED:
             raise JobFailedError(outcome.ending.reason)
@@ -34,13 +39,13 @@ class HydraTask:
 
 
 def multirun(app: App) -> int:
-    config = app.compose(RunMode.MULTIRUN)
+    config = app.hydra_config(app.overrides, RunMode.MULTIRUN)
     with explaining_errors():
         overrides = OverridesParser.create(app.loader).parse_overrides(
             list(config.hydra.overrides.task)
         )
         for point in BasicSweeper.split_arguments(overrides, None)[0]:
-            check_launch(app.job(app.loader.load_sweep_config(config, point), point))
+            check_launch(app.job(point))
     try:
         app.hydra.multirun(PRIMARY, HydraTask(), app.overrides)
     except JobFailedError:

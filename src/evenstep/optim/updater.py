@@ -63,7 +63,7 @@ class TorchUpdater:
                 tensor.detach().copy_(values)
 
     def state(self) -> dict[str, Any]:
-        parameters, groups, extras = {}, {}, {}
+        parameters, groups, extras = {}, {}, dict[str, Any]()
         for optimizer in self._optimizers:
             saved, tensors = dict(optimizer.state_dict()), _tensors_of(optimizer)
             for index, state in saved.pop("state").items():

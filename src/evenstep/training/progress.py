@@ -31,8 +31,10 @@ class Progress:
 
     @classmethod
     def from_saved(cls, saved: dict[str, Any]) -> Self:
-        nested = {"cursor": Cursor(**saved["cursor"]), "plateau": PlateauState(**saved["plateau"])}
-        return cls(**saved | nested)
+        progress = cls(**saved)
+        progress.cursor = Cursor(**saved["cursor"])
+        progress.plateau = PlateauState(**saved["plateau"])
+        return progress
 
     def to_saved(self) -> dict[str, Any]:
         return asdict(self)

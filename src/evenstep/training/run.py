@@ -70,10 +70,12 @@ class Run:
     def _take_folder(self, cleanup: ExitStack) -> tuple[RunFolder, Ending | None]:
         claim = self._claim = Claim(self._job.settings, self._experiment.fingerprints)
         cleanup.callback(claim.release)
-        if result := claim.outcome():
+        result = claim.outcome()
+        if not result or not claim.folder.config.exists():
+            claim.folder.write_settings(self._job.settings, self._experiment.run_id)
+        if result:
             summary.report_skip(self._job.settings, claim.folder, result)
             return claim.folder, Ending(result.status, result.reason)
-        claim.folder.write_settings(self._job.settings, self._experiment.run_id)
         return claim.folder, None
 
     def _train(self, folder: RunFolder) -> Ending:
@@ -113,7 +115,7 @@ class Run:
         elif origin := self._experiment.origin:
             init, weights = self._job.settings.init, read_tensors(origin.weights)
             if init.load != ("progress",):
-                check_fit(f"init.path={init.path}", weights, engine.model.state_dict())
+                check_fit(f"init.path={init.path}", weights, engine.bare_state())
             if "model" in init.load:
                 engine.load_weights(weights)
             if origin.checkpoint and "optimizer" in init.load:

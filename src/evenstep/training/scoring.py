@@ -35,7 +35,7 @@ def score(settings: Settings, source: Path, result: Result | None, world: World)
         log.warning("The code of a _target_ has changed since the run was trained.")
 
     engine, weights = experiment.build_engine(world), read_tensors(origin.weights)
-    check_fit(origin.weights, weights, engine.model.state_dict())
+    check_fit(origin.weights, weights, engine.bare_state())
     engine.load_weights(weights)
     log.info("Evaluating %s", origin.weights)
     loader = Loader(experiment.plan.layout, world.rank, settings.hardware.workers)

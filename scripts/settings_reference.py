@@ -1,0 +1,92 @@
+"""Write docs/settings.md from the schema. A test fails if the page is out of date."""
+
+import ast
+import inspect
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
+from pathlib import Path
+
+from evenstep.config.fields import Section
+from evenstep.config.optimizers import ParameterGroup
+from evenstep.config.schedulers import Phase
+from evenstep.config.settings import GROUPS, SECTIONS, Settings
+from evenstep.config.validation import show
+from evenstep.launch import BUILT_IN_CONF
+
+PAGE = Path(__file__).resolve().parents[1] / "docs" / "settings.md"
+
+_INTRODUCTION = """\
+# Settings
+
+Every setting with its default. `scripts/settings_reference.py` writes this page from the schema.
+A group is chosen with `optimizer=sgd`, and a setting is set with `optimizer.lr=0.1`. Optimizer
+arguments without a description mean what they mean in torch.
+"""
+_ENTRIES = {
+    "optimizer": ("optimizer.groups", ParameterGroup),
+    "scheduler": ("scheduler.phases", Phase),
+}
+_HEAD = ("| Setting | Default | Meaning |", "|---|---|---|")
+
+
+def page() -> str:
+    top = [name for name in Settings.model_fields if name not in {*GROUPS, *SECTIONS}]
+    lines = [_INTRODUCTION, "## Top level\n", *_HEAD, *(_row("", n, Settings) for n in top), ""]
+    for name, section in SECTIONS.items():
+        lines += [f"## {name}\n", *_table(name, section)]
+    for group, kinds in GROUPS.items():
+        lines += [f"## {group}\n", *_choices(group, kinds), *_kind_table(group, kinds)]
+        if group in _ENTRIES:
+            key, entry = _ENTRIES[group]
+            lines += [f"Each entry of `{key}`:\n", *_table("", entry)]
+    return "\n".join(lines)
+
+
+def _table(prefix: str, section: type[Section]) -> list[str]:
+    return [*_HEAD, *(_row(prefix, name, section) for name in section.model_fields), ""]
+
+
+def _choices(group: str, kinds: Mapping[str, type[Section]]) -> Iterator[str]:
+    yield from ("| Choice | What it is |", "|---|---|")
+    for kind in kinds:
+        lines = (BUILT_IN_CONF / group / f"{kind}.yaml").read_text().splitlines()
+        comment = " ".join(line[2:] for line in lines if line.startswith("# "))
+        yield f"| `{group}={kind}` | {comment} |"
+    yield ""
+
+
+def _kind_table(group: str, kinds: Mapping[str, type[Section]]) -> Iterator[str]:
+    owners: dict[str, dict[str, list[str]]] = {}
+    for kind, section in kinds.items():
+        for name in section.model_fields:
+            if name != "name":
+                owners.setdefault(name, {}).setdefault(_row(group, name, section), []).append(kind)
+    if owners:
+        yield from (f"{_HEAD[0]} For |", f"{_HEAD[1]}---|")
+        for row, names in (item for rows in owners.values() for item in rows.items()):
+            yield f"{row} {'all' if len(names) == len(kinds) else ', '.join(names)} |"
+        yield ""
+
+
+def _row(prefix: str, name: str, section: type[Section]) -> str:
+    field = section.model_fields[name]
+    key = ".".join(filter(None, [prefix, field.alias or name]))
+    default = "required" if field.is_required() else f"`{show(field.default)}`"
+    bases = [base for base in section.__mro__ if issubclass(base, Section)]
+    meaning = next((text for base in bases if (text := _docstrings(base).get(name))), "")
+    return f"| `{key}` | {default} | {meaning} |"
+
+
+def _docstrings(section: type[Section]) -> dict[str, str]:
+    found = {}
+    (definition,) = ast.parse(inspect.getsource(section)).body
+    assert isinstance(definition, ast.ClassDef)
+    for pair in pairwise(definition.body):
+        match pair:
+            case ast.AnnAssign(target=ast.Name(id=name)), ast.Expr(ast.Constant(str(text))):
+                found[name] = " ".join(text.split())
+    return found
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
