@@ -12,9 +12,10 @@ defaults:
   - hardware: auto
   - wandb: auto
   - override hydra/job_logging: none
+  - override hydra/launcher: evenstep
 
 hydra:
   output_subdir: null
   sweep:
-    dir: ${root}/${name}/.sweeps/${now:%Y-%m-%d_%H-%M-%S}
+    dir: ${root}/${name}/.launches/${now:%Y-%m-%d_%H-%M-%S}
     subdir: ""

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from pathlib import Path
 
+from evenstep.compose import BUILT_IN_CONF
 from evenstep.config.fields import Section
 from evenstep.config.optimizers import ParameterGroup
 from evenstep.config.schedulers import Phase
 from evenstep.config.settings import GROUPS, SECTIONS, Settings
 from evenstep.config.validation import show
-from evenstep.launch import BUILT_IN_CONF
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "settings.md"
 
@@ -22,7 +22,7 @@ Every setting with its default. `scripts/settings_reference.py` writes this page
 A group is chosen with `optimizer=sgd`, and a setting is set with `optimizer.lr=0.1`. Optimizer
 arguments without a description mean what they mean in torch.
 """
-_ENTRIES = {
+_ENTRIES: dict[str, tuple[str, type[Section]]] = {
     "optimizer": ("optimizer.groups", ParameterGroup),
     "scheduler": ("scheduler.phases", Phase),
 }

@@ -5,9 +5,10 @@ import os
 
 # Before torch is imported. Tests that need a GPU start a new process with this restored.
 os.environ.setdefault("TEST_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
-for name in [name for name in os.environ if name.startswith("WANDB_")]:
+for name in [name for name in os.environ if name.startswith(("WANDB_", "SLURM_", "SBATCH_"))]:
     del os.environ[name]
 os.environ.update(
+    SLURM_CONF=os.devnull,  # No test can reach a real cluster.
     CUDA_VISIBLE_DEVICES="",
     OMP_NUM_THREADS="1",
     TORCH_CPP_LOG_LEVEL="ERROR",
@@ -19,9 +20,11 @@ import pytest
 import torch._dynamo  # noqa: F401
 from hypothesis import settings
 
+import evenstep.launch.multirun
 import evenstep.launch.single
 import evenstep.training.run  # noqa: F401
-from evenstep.launch.app import App
+from evenstep.compose.app import App
+from tests.support.cluster import Cluster
 from tests.support.lab import Lab
 from tests.support.wandb_server import WandbServer
 
@@ -46,3 +49,13 @@ def wandb_server(lab):
     with WandbServer() as server:
         lab.env |= {"WANDB_BASE_URL": server.url, "WANDB_API_KEY": "k" * 40}
         yield server
+
+
+@pytest.fixture
+def cluster(lab):
+    """Where the variable is set, as in .ci/run, a cluster that is not up fails the tests."""
+    if not (folder := os.environ.get("EVENSTEP_TEST_SLURM")):
+        pytest.skip("needs the Slurm that .ci/run starts; see docs/architecture.md")
+    cluster = Cluster(lab, folder)
+    yield cluster
+    cluster.close()

@@ -6,7 +6,7 @@ from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
 from torch.nn.functional import cross_entropy
 
-from evenstep.launch import BUILT_IN_CONF
+from evenstep.compose import BUILT_IN_CONF
 from tests.support.datasets import TEXT, write_fashion
 
 

@@ -11,6 +11,8 @@ from typing import Final
 
 PAUSE_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
+LOOPBACK = "127.0.0.1"
+
 START_METHOD: Final = "fork" if sys.platform == "linux" else "spawn"
 """A forked process need not import torch again, but macOS's system libraries do not survive it."""
 

@@ -1,9 +1,9 @@
 import pytest
 
+from evenstep.compose import BUILT_IN_CONF
 from evenstep.config.settings import GROUPS
 from evenstep.config.validation import validate
 from evenstep.errors import UsageError
-from evenstep.launch import BUILT_IN_CONF
 from tests.support.settings import make_settings
 
 

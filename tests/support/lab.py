@@ -215,6 +215,12 @@ class Lab:
     def plan(self, *arguments):
         return self.evenstep("plan", *arguments, "--json").json
 
+    def status(self, path=""):
+        return self.evenstep("status", path, "--json").json
+
+    def statuses(self):
+        return sorted(entry["status"] for entry in self.status())
+
     def refused(self, *arguments, **options):
         """The message of a command that exits with 2, without a traceback and leaving nothing."""
         before = sorted(self.path.rglob("*"))
@@ -230,6 +236,9 @@ class Lab:
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_bytes(content if isinstance(content, bytes) else content.encode())
         return file
+
+    def legs(self):
+        return sum(len(run.result["legs"]) for run in self.runs())
 
     def execute(self, *command, env=None, code=0):
         """A process that starts from nothing."""

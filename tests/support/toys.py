@@ -30,6 +30,8 @@ IDS = (
     f"{_choose('Traced', 'ids')} task=regression train.batch_size=10 train.duration=20 log.every=1"
 )
 SCRIPTED = f"{_choose('Scripted', 'ids')} task=regression train.batch_size=10 eval.every=1"
+MISHAP = f"{IDS} model._target_={PREFIX}.Mishap"
+GATED = f"{IDS} model._target_={PREFIX}.Gated"
 GIVEN = f"{_choose('Offset', 'given')} train.duration=1"
 
 
@@ -70,6 +72,8 @@ class Faults:
             return output * torch.nan
         if action == "overflow":
             output.register_hook(lambda gradient: gradient * torch.inf)
+        elif action == "hold":
+            _hold_until_signalled()
         elif action == "wait":
             Path("waiting").touch()
             while not Path("go").exists():
@@ -77,6 +81,17 @@ class Faults:
         else:
             os.kill(os.getpid(), getattr(signal, action))
         return output
+
+
+def _hold_until_signalled():
+    """Only in a Slurm job's first allocation."""
+    if not int(os.environ.get("SLURM_RESTART_COUNT", 0)):
+        reader, writer = os.pipe()
+        os.set_blocking(writer, False)
+        signal.set_wakeup_fd(writer)
+        Path("waiting").touch()
+        while os.read(reader, 1)[0] in (signal.SIGCONT, signal.SIGCHLD):
+            pass
 
 
 class Tagger(nn.Module):
@@ -178,6 +193,40 @@ class Scripted(nn.Module):
             self.steps += 1
             return self.weight * torch.ones_like(x)
         return torch.full_like(x, self.losses[max(0, self.steps - 1)] ** 0.5)
+
+
+class Mishap(Traced):
+    """What befalls it is a setting, so that it can differ between the jobs of a sweep."""
+
+    def __init__(self, fate="none"):
+        super().__init__()
+        self.fate = fate
+
+    def forward(self, x):
+        if self.fate == "raises" and not Path("mended").exists():
+            raise RuntimeError("the toy broke")
+        if self.fate.startswith("SIG"):
+            os.kill(os.getpid(), getattr(signal, self.fate))
+        return super().forward(x) * (torch.nan if self.fate == "diverges" else 1)
+
+
+class Gated(Traced):
+    """Says where it runs, and goes on once a file of its name exists."""
+
+    def __init__(self, gate):
+        super().__init__()
+        where = [os.environ["CUDA_VISIBLE_DEVICES"], sorted(os.sched_getaffinity(0)), os.getpid()]
+        Path(f".{gate}").write_text(json.dumps(where))
+        Path(f".{gate}").rename(f"{gate}.started")
+        while not Path(f"{gate}.go").exists():
+            time.sleep(0.01)
+
+
+class Graded(Scripted):
+    """Its validation loss is given by its setting and the seed."""
+
+    def __init__(self, by_seed):
+        super().__init__([by_seed[torch.initial_seed()]] * 100)
 
 
 class Offset(nn.Module):

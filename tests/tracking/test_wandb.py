@@ -95,15 +95,35 @@ def test_offline_legs_share_one_id(lab):
     assert files == {f"run-{run.result['wandb_id']}.wandb"}
 
 
-def test_three_jobs_of_which_the_second_raises(lab, wandb_server):
-    code = "import torch\ndef make(n): return torch.nn.Linear(1, 1 // (n - 2) * 0 + 1)"
-    lab.write("mine.py", code)
-    lab.evenstep("run -m", toys.IDS, "model._target_=mine.make +model.n=1,2,3", code=1)
+def test_three_jobs_of_which_the_second_raises_are_one_group_and_all_closed(lab, wandb_server):
+    lab.evenstep("run -m", toys.MISHAP, "+model.fate=first,raises,third", code=1)
     closed = {
-        wandb_server.config(identifier)["model"]["n"]: (run["complete"], run["exitcode"])
+        wandb_server.config(identifier)["model"]["fate"]: (run["complete"], run["exitcode"])
         for identifier, run in wandb_server.runs.items()
     }
-    assert closed == {1: (True, 0), 2: (True, 1), 3: (True, 0)}
+    assert closed == {"first": (True, 0), "raises": (True, 1), "third": (True, 0)}
+    assert {run["groupName"] for run in wandb_server.runs.values()} == {"default-model.fate"}
+
+
+def test_three_offline_legs_become_one_run_after_sync(lab, wandb_server):
+    command = f"{toys.IDS} wandb=offline train.duration=30 train.stop_after=10"
+    for _ in range(2):
+        run = lab.train(command)
+    assert "Uploaded 1 run" in lab.evenstep("sync run").out
+    lab.train(command)
+    for uploaded in ("1 run", "0 runs"):
+        assert f"Uploaded {uploaded}" in lab.evenstep("sync .").out
+    assert list(wandb_server.runs) == [run.result["wandb_id"]]
+    assert own_keys(wandb_server.history(run.result["wandb_id"])) == run.rows()
+    assert steps(run.rows()) == list(range(1, 31))
+
+
+def test_sync_without_a_login_fails_and_can_be_repeated(lab, wandb_server):
+    lab.train(toys.IDS, "wandb=offline")
+    key = lab.env.pop("WANDB_API_KEY")
+    assert "wandb login" in lab.evenstep("sync run", code=1).err
+    lab.evenstep("sync run", env={"WANDB_API_KEY": key})
+    assert len(wandb_server.runs) == 1
 
 
 def test_an_absent_wandb_costs_a_warning(lab):

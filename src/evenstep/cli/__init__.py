@@ -5,11 +5,15 @@ from importlib import import_module
 
 import evenstep
 from evenstep.errors import UsageError, choices
+from evenstep.tracking.logs import log_to_console
 
 COMMANDS = {
     "run": "train an experiment, or go on with it",
     "plan": "show an experiment's arithmetic, and train nothing",
     "eval": "evaluate a run, given its folder",
+    "status": "show where runs stand",
+    "cancel": "take runs out of their queue, and pause those that are running",
+    "sync": "upload what runs logged offline to W&B",
 }
 
 _BAD_USAGE = 2
@@ -28,6 +32,7 @@ def main(argv: list[str] | None = None) -> int:
         if command not in COMMANDS:
             hint = f"Did you mean: evenstep run {command}" if "=" in command else None
             raise UsageError(f"{command} is not a command. {hint or choices(command, COMMANDS)}")
+        log_to_console()
         return int(import_module(f"evenstep.cli.{command}").main(arguments))
     except UsageError as error:
         print(f"Error: {error}", file=sys.stderr)

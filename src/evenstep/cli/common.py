@@ -13,7 +13,7 @@ from evenstep.cli import COMMANDS
 def make_parser(command: str) -> ArgumentParser:
     return ArgumentParser(
         f"evenstep {command}",
-        description=f"{COMMANDS[command].capitalize()}.",
+        description=f"{COMMANDS[command][0].upper()}{COMMANDS[command][1:]}.",
         formatter_class=RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )

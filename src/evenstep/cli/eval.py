@@ -16,7 +16,7 @@ def main(argv: list[str]) -> int:
     add_json(parser)
     arguments = parser.parse_intermixed_args(argv)
 
-    from evenstep.launch.app import import_from_working_folder
+    from evenstep.compose.app import import_from_working_folder
     from evenstep.launch.evaluate import evaluate_run
     from evenstep.runs.files import strict_json
     from evenstep.tracking.logs import format_number

@@ -4,51 +4,52 @@ from typing import TYPE_CHECKING, Any
 from evenstep.cli.common import add_json, add_overrides, make_parser, stdout_to_stderr
 
 if TYPE_CHECKING:
-    from evenstep.training.experiment import Experiment
+    from evenstep.compose.app import App
 
 
 def main(argv: list[str]) -> int:
     parser = make_parser("plan")
     add_overrides(parser)
+    parser.add_argument("-m", "--multirun", action="store_true", help="preview a sweep's jobs")
     add_json(parser)
     arguments = parser.parse_intermixed_args(argv)
 
+    from evenstep.compose.app import App
+    from evenstep.compose.overrides import parse
+
+    app = App(arguments.overrides, arguments.config_dir)
+    has_lists = any(parse(text).is_sweep_override() for text in app.overrides)
+    is_sweep = arguments.multirun or has_lists or app.asks_for_sweep()
+    with stdout_to_stderr():
+        numbers, words = _plan_sweep(app) if is_sweep else _plan_run(app)
+    print(json.dumps(numbers, indent=2) if arguments.json else words)
+    return 0
+
+
+def _plan_run(app: "App") -> tuple[Any, str]:
     from evenstep.config.layout import make_layout
     from evenstep.config.wording import describe
-    from evenstep.launch.app import App
     from evenstep.runs.claim import folder_of
     from evenstep.tracking.logs import labelled
 
-    app = App(arguments.overrides, arguments.config_dir)
     job = app.job(app.overrides)
     make_layout(job.settings)
-    with stdout_to_stderr():
-        from evenstep.training.experiment import prepare
 
-        experiment = prepare(job.settings)
+    from evenstep.training.experiment import Preparer
+
+    experiment = Preparer().prepare(job.settings)
+    experiment.check_patterns()
     notes = [*job.notes, *experiment.cautions()]
-    if arguments.json:
-        print(json.dumps(_numbers(experiment) | {"notes": notes}, indent=2))
-        return 0
     folder = folder_of(job.settings, experiment.run_id)
     result = folder.read_result()
     state = f" ({result.status} at step {result.step:,})" if result else ""
     lines = describe(job.settings, experiment.plan) | {"folder": folder.shown() + state}
-    print(labelled(f"{job.settings.name}, run {experiment.run_id}", lines))
-    for note in notes:
-        print(f"Note: {note}")
-    return 0
+    words = labelled(f"{job.settings.name}, run {experiment.run_id}", lines)
+    numbers = experiment.plan.numbers() | {"run_id": experiment.run_id, "notes": notes}
+    return numbers, "\n".join([words, *(f"Note: {note}" for note in notes)])
 
 
-def _numbers(experiment: "Experiment") -> dict[str, Any]:
-    plan = experiment.plan
-    return {
-        "steps": plan.steps,
-        "steps_per_epoch": plan.epoch.steps,
-        "global_batch": plan.epoch.batch,
-        "micro_batch": plan.layout.micro_batch,
-        "accumulation": plan.layout.accumulation,
-        "data_parallel": plan.layout.data_parallel,
-        "warmup_steps": plan.warmup_steps,
-        "run_id": experiment.run_id,
-    }
+def _plan_sweep(app: "App") -> tuple[Any, str]:
+    from evenstep.launch.preview import preview
+
+    return preview(app)

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 from evenstep.cli.common import add_overrides, make_parser
 
 if TYPE_CHECKING:
-    from evenstep.launch.app import App
+    from evenstep.compose.app import App
 
 
 def main(argv: list[str]) -> int:
@@ -13,22 +13,27 @@ def main(argv: list[str]) -> int:
         parser.epilog = _list_groups()
     arguments = parser.parse_intermixed_args(argv)
 
-    from hydra.types import RunMode
-
-    from evenstep.launch.app import App
-    from evenstep.launch.single import run_once
-    from evenstep.runs.result import Status
+    from evenstep.compose.app import App
 
     app = App(arguments.overrides, arguments.config_dir)
     if arguments.cfg or arguments.info:
         return _show(app, arguments)
-    config = app.hydra_config_if_set(app.overrides)
-    if arguments.multirun or (config and config.hydra.mode == RunMode.MULTIRUN):
-        from evenstep.launch.multirun import multirun
+    if arguments.multirun or app.asks_for_sweep():
+        return _multirun(app, is_single=False)
+    job = app.job(app.overrides)
+    if job.settings.hardware.name.startswith("slurm"):
+        return _multirun(app, is_single=True)
 
-        return multirun(app)
-    outcome = run_once(app.job(app.overrides), config)
-    return 0 if outcome.ending.status in (Status.FINISHED, Status.PAUSED) else 1
+    from evenstep.launch.single import run_once
+
+    ending = run_once(job, app.hydra_config_if_set(app.overrides)).ending
+    return 0 if ending.status in ("finished", "paused") else 1
+
+
+def _multirun(app: "App", is_single: bool) -> int:
+    from evenstep.launch.multirun import multirun
+
+    return multirun(app, is_single)
 
 
 def _parser() -> ArgumentParser:
@@ -45,8 +50,8 @@ def _parser() -> ArgumentParser:
 
 
 def _show(app: "App", arguments: Namespace) -> int:
-    from evenstep.launch.compose import explaining_errors
-    from evenstep.launch.sources import PRIMARY
+    from evenstep.compose.composer import explaining_errors
+    from evenstep.compose.sources import PRIMARY
 
     with explaining_errors():
         if arguments.cfg:
@@ -60,11 +65,13 @@ def _show(app: "App", arguments: Namespace) -> int:
 def _list_groups() -> str:
     import textwrap
 
-    from evenstep.launch import BUILT_IN_CONF
+    from evenstep.compose import BUILT_IN_CONF, BUILT_IN_SWEEPS
 
     lines = ["built-in choices:"]
     for group in sorted(path for path in BUILT_IN_CONF.iterdir() if path.is_dir()):
         names = ", ".join(sorted(file.stem for file in group.glob("*.yaml")))
         label = f"  {'+' * (group.name == 'experiment')}{group.name}=".ljust(16)
         lines.append(textwrap.fill(names, 80, initial_indent=label, subsequent_indent=" " * 16))
+    sweeps = ", ".join(sorted(file.stem for file in BUILT_IN_SWEEPS.glob("*.yaml")))
+    lines.append(f"  {'+sweep=':<14}{sweeps}")
     return "\n".join([*lines, "", "Add --cfg job to a command to see all of its settings."])

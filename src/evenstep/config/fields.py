@@ -1,6 +1,7 @@
 """The base class and the field types that every section of the settings is built from."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
@@ -147,6 +148,24 @@ def _refuse_wall_time(duration: Duration) -> Duration:
     return duration
 
 
+def _read_wall_time(value: object) -> Duration:
+    """Also in Slurm's form with days. Slurm reads 30 as minutes, which would be steps here."""
+    days, dash, clock = str(value).partition("-")
+    has_days = bool(dash) and days.isdecimal() and clock.count(":") == 2
+    with suppress(ValueError):
+        duration = Duration.parse(clock if has_days else value)
+        seconds = duration.amount + (86400 * int(days) if has_days else 0)
+        if duration.is_wall_time and seconds:
+            return Duration(seconds, Unit.SECONDS)
+    raise ValueError("write a time with a unit, such as 30min, 12h, 12:00:00 or 1-00:00:00")
+
+
+def _refuse_line_breaks(text: str) -> str:
+    if not text.isprintable():
+        raise ValueError("this must be one line of plain text")
+    return text
+
+
 def _store_duration(duration: Duration) -> int | str:
     whole_steps = duration.unit is Unit.STEPS and duration.amount.denominator == 1
     return int(duration.amount) if whole_steps else str(duration)
@@ -170,6 +189,7 @@ NonNegative = Annotated[Float, Field(ge=0)]
 Positive = Annotated[Float, Field(gt=0)]
 BelowOne = Annotated[Float, Field(ge=0, lt=1)]
 AbsolutePath = Annotated[str, AfterValidator(_absolute)]
+OneLine = Annotated[str, AfterValidator(_refuse_line_breaks)]
 OrOff = Annotated[T | None, BeforeValidator(_off_is_none)]
 Several = Annotated[tuple[T, ...], BeforeValidator(_one_is_a_list)]
 Rate = Annotated[
@@ -180,6 +200,7 @@ _Duration = Annotated[Duration, PlainValidator(Duration.parse), PlainSerializer(
 LengthOrZero = Annotated[_Duration, AfterValidator(_refuse_wall_time)]
 Length = Annotated[LengthOrZero, AfterValidator(_refuse_zero)]
 LengthOrTime = Annotated[_Duration, AfterValidator(_refuse_zero)]
+WallTime = Annotated[Duration, PlainValidator(_read_wall_time), PlainSerializer(str)]
 
 
 def written(default: object) -> Any:

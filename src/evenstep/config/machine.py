@@ -1,12 +1,35 @@
 """The `precision`, `parallel` and `hardware` groups."""
 
+import re
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, ValidatorFunctionWrapHandler, field_validator, model_validator
 
-from evenstep.config.fields import BadSettingError, BuiltIn, Count, Float, PositiveInt
+from evenstep.config.fields import (
+    BadSettingError,
+    BuiltIn,
+    Count,
+    Float,
+    OneLine,
+    PositiveInt,
+    Several,
+    WallTime,
+)
 
 Scale = Annotated[Float, Field(gt=0, le=2.0**64)]
+
+_MANAGED_OPTIONS = {
+    **{key: f"Use hardware.{key}" for key in ("partition", "account", "qos", "time", "nodes")},
+    **{key: f"Use hardware.{key}" for key in ("constraint", "comment")},
+    **dict.fromkeys(("ntasks", "ntasks-per-node"), "Use hardware.devices"),
+    **dict.fromkeys(("job-name", "output", "error", "open-mode"), "Remove it"),
+    "cpus-per-task": "Use hardware.threads and hardware.workers",
+    "mem": "Use hardware.memory",
+    "array": "Use hardware.jobs_at_once",
+    "signal": "Use hardware.time_to_save",
+    "wait": "Use hardware.wait",
+    "no-requeue": "Use hardware.max_requeues",
+}
 
 
 class Precision(BuiltIn):
@@ -63,7 +86,64 @@ class Hardware(BuiltIn):
     workers: Annotated[Count, Field(le=256)] = 0
     """Data-loading processes for each device."""
     threads: Annotated[PositiveInt, Field(le=1024)] | None = None
-    """CPU threads for each device. By default the cores are shared out evenly."""
+    """CPU threads for each device. By default the cores are shared out evenly; on Slurm, 1."""
+    jobs_at_once: PositiveInt | None = None
+    """The most jobs of a sweep that run together. By default as many as fit."""
+
+    @property
+    def device(self) -> str:
+        """`cpu`, `gpu` or `auto`."""
+        return self.name.removeprefix("slurm_")
+
+
+class Slurm(Hardware):
+    partition: OneLine | None = None
+    account: OneLine | None = None
+    qos: OneLine | None = None
+    time: WallTime | None = None
+    """The limit of one allocation, such as `12h` or `1-00:00:00`. By default the partition's."""
+    memory: str | None = None
+    """For each node, such as `64G`."""
+    constraint: OneLine | None = None
+    comment: OneLine | None = None
+    setup: Several[str] = ()
+    """Shell lines that run before the job, such as `module load cuda`."""
+    sbatch: dict[str, bool | OneLine] = Field(default={})
+    """More sbatch options, such as `{exclude: node7, exclusive: true}`."""
+    time_to_save: WallTime | None = None
+    """How long before the limit the job is told to save. By default 2 minutes, or a quarter."""
+    max_requeues: Count = 100
+    """How often a job may requeue itself."""
+    wait: bool = False
+    """Return only when the jobs have ended."""
+
+    @field_validator("memory", mode="before")
+    @classmethod
+    def _read_memory(cls, value: object) -> object:
+        text = str(value).upper().replace(" ", "").removesuffix("B")
+        if value is not None and not re.fullmatch(r"0|[0-9]+[KMGT]", text):
+            raise ValueError("write a whole number with a unit, such as 64G or 500M")
+        return None if value is None else text
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.time and self.time_to_save and self.time_to_save.amount >= self.time.amount:
+            reason = f"it must be shorter than hardware.time={self.time}"
+            raise BadSettingError("time_to_save", str(self.time_to_save), reason)
+        for option, value in self.sbatch.items():
+            name = option.lstrip("-").replace("_", "-")
+            if not re.fullmatch(r"[a-z][a-z-]+", name):
+                reason = "write the long name of an option, such as mail-type"
+                raise BadSettingError(f"sbatch.{option}", value, reason)
+            if name in _MANAGED_OPTIONS:
+                reason = f"Evenstep sets this option. {_MANAGED_OPTIONS[name]}"
+                raise BadSettingError(f"sbatch.{option}", value, reason)
+        return self
+
+
+class SlurmGPU(Slurm):
+    gpu_type: Annotated[str, Field(pattern=r"^[\w.-]+$")] | None = None
+    """As in `--gres=gpu:TYPE:N`."""
 
 
 PRECISIONS: dict[str, type[Precision]] = {
@@ -76,4 +156,10 @@ PRECISIONS: dict[str, type[Precision]] = {
     "fp64": Precision,
 }
 PARALLEL: dict[str, type[Parallel]] = {"ddp": Parallel}
-HARDWARE: dict[str, type[Hardware]] = {"auto": Hardware, "cpu": Hardware, "gpu": Hardware}
+HARDWARE: dict[str, type[Hardware]] = {
+    "auto": Hardware,
+    "cpu": Hardware,
+    "gpu": Hardware,
+    "slurm_cpu": Slurm,
+    "slurm_gpu": SlurmGPU,
+}

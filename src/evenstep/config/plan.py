@@ -76,6 +76,18 @@ class Plan:
     checkpoint_every: Interval
     stop_after: Interval
 
+    def numbers(self) -> dict[str, int]:
+        """As `evenstep plan --json` gives them."""
+        return {
+            "steps": self.steps,
+            "steps_per_epoch": self.epoch.steps,
+            "global_batch": self.epoch.batch,
+            "micro_batch": self.layout.micro_batch,
+            "accumulation": self.layout.accumulation,
+            "data_parallel": self.layout.data_parallel,
+            "warmup_steps": self.warmup_steps,
+        }
+
 
 def make_plan(settings: Settings, data: DataSize) -> Plan:
     layout, epoch = make_layout(settings), _make_epoch(settings, data)

@@ -1,13 +1,19 @@
 """All the settings of one run, frozen and typed."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, SerializeAsAny, field_validator, model_validator
 
-from evenstep.config.fields import AbsolutePath, BadSettingError, Section, Seed, Unhashed
+from evenstep.config.fields import (
+    AbsolutePath,
+    BadSettingError,
+    PositiveInt,
+    Section,
+    Seed,
+    Unhashed,
+)
 from evenstep.config.machine import (
     HARDWARE,
     PARALLEL,
@@ -44,8 +50,10 @@ SECTIONS: dict[str, type[Section]] = {
     "wandb": Wandb,
 }
 
-PLACEMENT = ("root", "run_dir", "fresh")
-"""Settings that say where a run goes. Its folder does not record them, so that it can be moved."""
+PLACEMENT = ("root", "run_dir", "fresh", "max_jobs")
+"""Settings about starting runs. A folder does not record them, so that it can be moved."""
+
+MAX_JOBS = 2000
 
 _SMALLEST_FP16 = 6e-8
 
@@ -85,6 +93,8 @@ class Settings(Section):
     """One run's folder. By default `<root>/<name>/<run id>`."""
     fresh: Annotated[bool, Unhashed] = False
     """Run again in a sibling folder although this run exists."""
+    max_jobs: Annotated[PositiveInt, Unhashed] = MAX_JOBS
+    """A larger sweep is refused."""
 
     model: Annotated[SerializeAsAny[Section], _group("model")]
     data: Annotated[SerializeAsAny[Section], _group("data")]
@@ -153,13 +163,3 @@ class Settings(Section):
             reason = "this is 0 in fp16. Use 1e-4, or precision.master_weights=true"
             raise BadSettingError("optimizer.eps", eps, reason)
         return self
-
-
-@dataclass(frozen=True)
-class Job:
-    """Settings, and how the user arrived at them."""
-
-    settings: Settings
-    arguments: tuple[str, ...] = ()
-    """What to pass to `evenstep run` to get these settings."""
-    notes: tuple[str, ...] = ()

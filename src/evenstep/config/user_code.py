@@ -1,11 +1,12 @@
-"""A fingerprint of the source behind the user's own `_target_`s, taken without running it."""
+"""The source behind the user's own `_target_`s, found without running it."""
 
 import ast
 import hashlib
 import json
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
@@ -18,26 +19,47 @@ _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 _DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 
 
-def code_fingerprint(settings: Settings) -> str | None:
-    """Covers the targets' modules and the user's modules that they import, but no library.
+@dataclass(frozen=True)
+class Module:
+    file: str | None
+    """None for a folder without an `__init__.py`."""
+    source: bytes
+    package_folders: tuple[str, ...] | None
 
-    Comments, docstrings and formatting do not count.
-    """
-    pending = list(_targets(settings.stored()))
-    if isinstance(settings.task, CustomTask):
-        pending += settings.task.metrics.values()
-    seen: set[str] = set()
-    modules: dict[str, Any] = {}
+
+@dataclass(frozen=True)
+class Snapshot:
+    modules: dict[str, Module]
+    fingerprint: str | None
+    """Comments, docstrings and formatting do not count."""
+
+
+def take_snapshot(targets: Iterable[str]) -> Snapshot:
+    """The targets' modules and the user's modules that they import, but no library."""
+    pending, seen = list(targets), set[str]()
+    modules: dict[str, Module] = {}
+    structures: dict[str, Any] = {}
     while pending:
         if (dotted := pending.pop()) in seen:
             continue
         seen.add(dotted)
         for spec in _own_modules(dotted):
-            if spec.name not in modules and (tree := _parse(spec)):
-                modules[spec.name] = _structure(tree)
+            folders = spec.submodule_search_locations
+            in_folders = None if folders is None else tuple(folders)
+            if spec.origin is None:
+                modules[spec.name] = Module(None, b"", in_folders)
+            elif spec.name not in modules and (parsed := _parse(spec.origin)):
+                source, tree = parsed
+                modules[spec.name] = Module(spec.origin, source, in_folders)
+                structures[spec.name] = _structure(tree)
                 pending += _imports(tree, spec.parent or "")
-    text = json.dumps(modules, sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()[:16] if modules else None
+    digest = hashlib.sha256(json.dumps(structures, sort_keys=True).encode()).hexdigest()
+    return Snapshot(modules, digest[:16] if structures else None)
+
+
+def targets_of(settings: Settings) -> frozenset[str]:
+    metrics = settings.task.metrics.values() if isinstance(settings.task, CustomTask) else ()
+    return frozenset([*_targets(settings.stored()), *metrics])
 
 
 def _targets(tree: object) -> Iterator[str]:
@@ -76,11 +98,12 @@ def _is_library(spec: ModuleSpec) -> bool:
     return in_stdlib or not _LIBRARY_FOLDERS.isdisjoint(path.parts)
 
 
-def _parse(spec: ModuleSpec) -> ast.Module | None:
-    if not spec.origin or not spec.origin.endswith(".py"):
+def _parse(file: str) -> tuple[bytes, ast.Module] | None:
+    if not file.endswith(".py"):
         return None
     try:
-        return ast.parse(Path(spec.origin).read_bytes())
+        source = Path(file).read_bytes()
+        return source, ast.parse(source)
     except (OSError, SyntaxError, ValueError):
         return None  # If the run needs this module, importing it will say what is wrong.
 

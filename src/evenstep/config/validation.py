@@ -3,14 +3,16 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from evenstep.config.fields import BadSettingError
+from evenstep.config.fields import BadSettingError, Section
 from evenstep.config.settings import GROUPS, SECTIONS, Settings, kind_of
 from evenstep.errors import UsageError, closest, listing
+
+S = TypeVar("S", bound=Section)
 
 _NUMBER = r"\s*(?:[+-]?(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?|None)\s*"
 _PYTHON_TUPLE = re.compile(rf"\((?:{_NUMBER},)+(?:{_NUMBER}|\s*)\)")
@@ -30,8 +32,12 @@ def validate(tree: Mapping[str, Any]) -> Settings:
     for section in SECTIONS:
         if tree.get(section) is None:
             tree[section] = {}
+    return validate_as(Settings, tree)
+
+
+def validate_as(schema: type[S], tree: Mapping[str, Any]) -> S:
     try:
-        return Settings.model_validate(tree)
+        return schema.model_validate(tree)
     except ValidationError as error:
         messages = [text for details in error.errors() for text in _explain(details, tree)]
         raise UsageError("\n".join(dict.fromkeys(messages))) from None

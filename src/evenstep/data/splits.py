@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -46,7 +47,7 @@ class Data:
             input_is_tokens=_token_count(inputs) is not None,
             target_shape=_sample_shape(targets),
             target_is_integer=isinstance(targets, Tensor) and not targets.is_floating_point(),
-            count_classes=self._count_classes,
+            count_classes=cache(self._count_classes),
         )
 
     def _count_classes(self) -> int:

@@ -2,16 +2,18 @@
 
 import os
 import re
+import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 import torch
 import torch.distributed as dist
 
 from evenstep.config.machine import Hardware
 from evenstep.errors import UsageError
-from evenstep.processes import Seat
+from evenstep.processes import LOOPBACK, Seat
 
 T = TypeVar("T")
 
@@ -68,7 +70,7 @@ def join(seat: Seat, hardware: Hardware) -> World:
     if seat.size > 1:
         # Flags and objects travel by gloo on GPUs too, so that they do not wait for kernels.
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, seat.rendezvous, world_size=seat.size, rank=seat.rank)
+        dist.init_process_group(backend, world_size=seat.size, rank=seat.rank, **_meeting(seat))
     return World(seat.rank, seat.size, device)
 
 
@@ -83,11 +85,26 @@ def is_peer_failure(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and bool(_PEER_IS_GONE.search(str(error)))
 
 
+def _meeting(seat: Seat) -> dict[str, Any]:
+    address = urlsplit(seat.rendezvous)
+    if address.hostname != LOOPBACK or address.port is None:
+        return {"init_method": seat.rendezvous}
+    # Given only an address, torch would listen on every interface.
+    is_host = seat.rank == 0
+    listener = socket.create_server((LOOPBACK, address.port)).detach() if is_host else None
+    make_store = dist.TCPStore  # type: ignore[attr-defined]
+    return {
+        "store": make_store(LOOPBACK, address.port, seat.size, is_host, master_listen_fd=listener)
+    }
+
+
 def _choose_device(seat: Seat, hardware: Hardware) -> torch.device:
-    gpus = 0 if hardware.name == "cpu" else torch.cuda.device_count()
-    if hardware.name == "gpu" and not gpus:
+    gpus = 0 if hardware.device == "cpu" else torch.cuda.device_count()
+    if hardware.device == "gpu" and not gpus:
         why = "sees none" if torch.version.cuda or torch.version.hip else "was built without CUDA"
-        raise UsageError(f"hardware=gpu needs a GPU, and this torch {why}. Use hardware=cpu.")
+        raise UsageError(
+            f"hardware={hardware.name} needs a GPU, and this torch {why}. Use hardware={hardware.name[:-3]}cpu."
+        )
     if gpus and seat.local_size > gpus:
         raise UsageError(
             f"hardware.devices={seat.local_size}: this machine shows {gpus} GPU(s). "

@@ -5,14 +5,15 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from evenstep.compose.overrides import apply, parse
 from evenstep.config import yaml_files
 from evenstep.config.layout import make_layout
 from evenstep.config.settings import Settings
 from evenstep.config.validation import validate
 from evenstep.errors import UsageError, listing
 from evenstep.launch.jobs import run_on_ranks
-from evenstep.launch.overrides import apply, parse
-from evenstep.launch.ranks import Report, settle_hardware, torchrun_seat
+from evenstep.launch.ranks import Report
+from evenstep.launch.seats import given_seat, settle_hardware
 from evenstep.runs.folder import RunFolder
 from evenstep.runs.metrics import Row
 from evenstep.runs.result import Ending, Result, Status
@@ -55,7 +56,10 @@ def _settings_for(folder: RunFolder, overrides: list[str]) -> Settings:
     trained = validate(tree)
     micro_batch = make_layout(trained).eval_micro_batch
     # The run's machine may be another, and whatever it started from may be gone.
-    tree |= {"hardware": {"name": "cpu" if trained.hardware.name == "cpu" else "auto"}, "init": {}}
+    tree |= {
+        "hardware": {"name": "cpu" if trained.hardware.device == "cpu" else "auto"},
+        "init": {},
+    }
     for override in map(parse, overrides):
         section, _, name = override.key_or_group.partition(".")
         if section not in _CHANGEABLE:
@@ -67,7 +71,7 @@ def _settings_for(folder: RunFolder, overrides: list[str]) -> Settings:
             tree[section] = kept | {"name": override.value()}
     hardware = tree["hardware"]
     hardware.setdefault("eval_micro_batch_size", hardware.pop("micro_batch_size", micro_batch))
-    return settle_hardware(validate(tree), torchrun_seat())
+    return settle_hardware(validate(tree), given_seat())
 
 
 def _score(

@@ -1,5 +1,6 @@
 """Runs one job to its end, in this process or in ranks of its own."""
 
+import gc
 import logging
 import os
 import time
@@ -10,11 +11,12 @@ from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from evenstep.config.job import Job
 from evenstep.config.layout import make_layout
 from evenstep.config.machine import Hardware
-from evenstep.config.settings import Job
 from evenstep.errors import UsageError
-from evenstep.launch.ranks import LocalRanks, Report, settle_hardware, torchrun_seat
+from evenstep.launch.ranks import LocalRanks, Report
+from evenstep.launch.seats import given_seat, settle_hardware
 from evenstep.launch.signals import PauseSignals
 from evenstep.processes import Seat
 from evenstep.runs.folder import RunFolder
@@ -42,7 +44,7 @@ class Outcome:
 
 def check_launch(job: Job) -> Job:
     """The checks that need to know the number of ranks. Nothing heavy is imported yet."""
-    settings = settle_hardware(job.settings, torchrun_seat())
+    settings = settle_hardware(job.settings, given_seat())
     make_layout(settings)
     return replace(job, settings=settings)
 
@@ -59,20 +61,34 @@ def run_on_ranks(
 
     Unless the task is `pausable`, signals end it as they would any program.
     """
-    seat, ranks = torchrun_seat(), LocalRanks(hardware.devices or 1)
-    if ranks.count > 1:
-        # Hides DDP's remark that looking for unused parameters found none.
-        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    seat, ranks = given_seat(), LocalRanks(hardware.devices or 1)
+    if seat or ranks.count > 1:
+        _set_up_torch()
     signals = PauseSignals(ranks.forward)
     with signals if pausable else nullcontext():
         if seat or (ranks.count == 1 and not isolate):
             _work(task, hardware, signals, seat or Seat(), ranks.reports.append)
         else:
-            # Imported once here, for all ranks. The first optimizer would import torch._dynamo.
-            for module in ("evenstep.training.run", "torch._dynamo"):
-                import_module(module)
+            warm_up()
             ranks.run(partial(_work_as_child, task, hardware), signals.received)
     return _conclude(ranks, signals.received)
+
+
+def warm_up() -> None:
+    """Import once what every process forked from this one would import."""
+    _set_up_torch()
+    # The first optimizer would import torch._dynamo, which takes as long as torch does.
+    for module in ("evenstep.training.run", "torch._dynamo"):
+        import_module(module)
+    # Or else each child's garbage collector would touch, and so copy, all of these pages.
+    gc.freeze()
+
+
+def _set_up_torch() -> None:
+    # Hides DDP's remark that looking for unused parameters found none.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    # The usual way to ask for a GPU starts the driver, which a forked child then cannot use.
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 
 
 def _train(
@@ -85,7 +101,7 @@ def _train(
 
 def _work_as_child(task: Task, hardware: Hardware, seat: Seat, report: Report) -> bool:
     # Never restored: a late signal must not reach the parent's handlers, which a fork inherits.
-    signals = PauseSignals(counts_ctrl_c=False).__enter__()
+    signals = PauseSignals().__enter__()
     return _work(task, hardware, signals, seat, report)
 
 
@@ -125,7 +141,7 @@ def _conclude(ranks: LocalRanks, signals: list[int]) -> Outcome:
     outcome = Outcome(Ending(Status.FAILED, cause) if cause else endings[0], ranks.reports, signals)
     folder = outcome.folder
     if cause and folder:
-        folder.record_death(cause)
+        folder.record_failure(cause)
     if ranks.death:
         with log_to_file(folder.log, 0) if folder and folder.log.exists() else nullcontext():
             log.error("The run failed: %s.", ranks.death)

@@ -1,53 +1,87 @@
-"""`-m`: Hydra's sweepers and launchers, with every point validated before the first starts."""
+"""`-m`, and a single run that goes to Slurm."""
 
-from dataclasses import dataclass
+import logging
+from functools import partial
 
-from hydra._internal.core_plugins.basic_sweeper import BasicSweeper
+from hydra._internal.callbacks import Callbacks
 from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 
-from evenstep.config.settings import Job
-from evenstep.config.validation import validate
-from evenstep.launch.app import App, import_from_working_folder
-from evenstep.launch.compose import explaining_errors
-from evenstep.launch.jobs import check_launch, run_job
-from evenstep.launch.sources import PRIMARY
+from evenstep.compose.app import App
+from evenstep.compose.composer import explaining_errors
+from evenstep.compose.sources import PRIMARY
+from evenstep.errors import UsageError
+from evenstep.launch.conclusion import conclude
+from evenstep.launch.dispatcher import Dispatcher
+from evenstep.launch.launcher import SweeperTask
+from evenstep.launch.points import place
+from evenstep.launch.seats import given_seat
+from evenstep.launch.stock import run_with_stock_launcher
+from evenstep.launch.trials import Trials
+from evenstep.launch.worker import JobFailedError
 from evenstep.runs.result import Status
+from evenstep.runs.status import survey
+from evenstep.sweep.definition import Sweep, define_sweep, names_a_sweep
+
+log = logging.getLogger(__name__)
 
 
-class JobFailedError(Exception):
-    pass
-
-
-@dataclass
-class HydraTask:
-    def __call__(self, config: DictConfig) -> float | None:
-        import_from_working_folder()
-        job = Job(
-            validate(OmegaConf.to_container(config, resolve=True)),
-            tuple(HydraConfig.get().overrides.task),
-        )
-        outcome = run_job(job, isolate=True)
-        if outcome.ending.status is Status.FAILED:
-            raise JobFailedError(outcome.ending.reason)
-        if outcome.signals:
-            raise SystemExit(0)
-        result = outcome.folder.read_result() if outcome.folder else None
-        return result.metrics.get(job.settings.eval.metric) if result else None
-
-
-def multirun(app: App) -> int:
-    config = app.hydra_config(app.overrides, RunMode.MULTIRUN)
+def multirun(app: App, is_single: bool = False) -> int:
+    """The exit code."""
+    if given_seat():
+        raise UsageError("Sweeps and Slurm jobs start their own ranks. Leave torchrun or srun out.")
+    config = None if names_a_sweep(app.overrides) else app.hydra_config_if_set(app.overrides)
+    if config and config.hydra.runtime.choices["hydra/sweeper"] != "basic":
+        return _hand_over_to_sweeper(app)
+    sweep, config = read_sweep(app)
+    if config is None:
+        return _run(app, sweep, None, is_single)
     with explaining_errors():
-        overrides = OverridesParser.create(app.loader).parse_overrides(
-            list(config.hydra.overrides.task)
-        )
-        for point in BasicSweeper.split_arguments(overrides, None)[0]:
-            check_launch(app.job(point))
+        HydraConfig.instance().set_config(config)
+        callbacks = Callbacks(config)
+    callbacks.on_multirun_start(config=config, config_name=PRIMARY)
+    is_ours = config.hydra.runtime.choices["hydra/launcher"] == "evenstep"
+    code = _run(app, sweep, None if is_ours else config, is_single)
+    callbacks.on_multirun_end(config=config, config_name=PRIMARY)
+    return code
+
+
+def read_sweep(app: App) -> tuple[Sweep, DictConfig | None]:
+    """With Hydra's config, if the user has set something of Hydra's own."""
+    sweep = define_sweep(app)
+    config = app.hydra_config_if_set(list(sweep.fixed))
+    if config is not None:
+        if (sweeper := config.hydra.runtime.choices["hydra/sweeper"]) != "basic":
+            raise UsageError(f"hydra/sweeper={sweeper} chooses its own points. Leave it out here.")
+        params = config.hydra.sweeper.params or {}
+        sweep = define_sweep(app, [f"{key}={values}" for key, values in params.items()])
+    return sweep, config
+
+
+def _run(app: App, sweep: Sweep, stock_config: DictConfig | None, is_single: bool) -> int:
+    stock = partial(run_with_stock_launcher, app, stock_config) if stock_config else None
+    dispatcher = Dispatcher(sweep.size(), stock)
+    if sweep.search or sweep.halving:
+        trials = Trials(app, sweep, dispatcher)
+        trials.run()
+        placement, is_complete = trials.placement, trials.is_complete
+        states = survey([point.folder for point in placement.points], needs_slurm=False)
+    else:
+        placement = place(app, sweep, sweep.choices())
+        for note in dict.fromkeys(note for point in placement.points for note in point.job.notes):
+            log.info("Note: %s", note)
+        states = dispatcher.run(placement.points) if placement.points else []
+        is_complete = all(state.status.is_final or state.status.is_active for state in states)
+    conclude(placement, states, is_complete)
+    bad = {Status.FAILED, Status.DIVERGED} if is_single else {Status.FAILED}
+    return int(bool(placement.crashed or placement.refused or bad & {s.status for s in states}))
+
+
+def _hand_over_to_sweeper(app: App) -> int:
+    """Another sweeper chooses the points, and calls a launcher with them."""
     try:
-        app.hydra.multirun(PRIMARY, HydraTask(), app.overrides)
-    except JobFailedError:
+        app.hydra.multirun(PRIMARY, SweeperTask(app), app.overrides)
+    except JobFailedError as error:
+        log.error("A job failed: %s", error)
         return 1
     return 0

@@ -1,4 +1,4 @@
-"""Starts a job's ranks on this machine, or takes the seat that torchrun has given this process."""
+"""Starts a job's ranks on this machine, and watches over them."""
 
 import multiprocessing
 import os
@@ -6,16 +6,16 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from evenstep.config.settings import Settings
-from evenstep.errors import UsageError
-from evenstep.processes import PAUSE_SIGNALS, START_METHOD, Seat, exit_with_parent
+from evenstep.launch.seats import talk_over_loopback
+from evenstep.launch.signals import signals_held
+from evenstep.processes import START_METHOD, Seat, exit_with_parent
 
 Report = Callable[[Any], None]
 Work = Callable[[Seat, Report], bool]
@@ -23,31 +23,6 @@ Work = Callable[[Seat, Report], bool]
 
 _GRACE_SECONDS = 10.0
 """How long the others may take to notice a rank's failure and record it."""
-
-
-def torchrun_seat() -> Seat | None:
-    names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR")
-    if not all(name in os.environ for name in names):
-        return None
-    rank, size, local_rank = (int(os.environ[name]) for name in names[:3])
-    return Seat(rank, size, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", size)))
-
-
-def settle_hardware(settings: Settings, seat: Seat | None) -> Settings:
-    """Fill in `hardware.nodes` and `hardware.devices` with what will really run."""
-    hardware = settings.hardware
-    actual = {"nodes": 1, "devices": hardware.devices or 1}
-    if seat:
-        actual = {"nodes": seat.size // seat.local_size, "devices": seat.local_size}
-    for key, count in actual.items():
-        if (asked := getattr(hardware, key)) not in (None, count):
-            fix = (
-                f"torchrun started {count}. Leave the setting out, or make the two agree"
-                if seat
-                else f"start the command on each node with torchrun --nnodes={asked}"
-            )
-            raise UsageError(f"hardware.{key}={asked}: {fix}.")
-    return settings.model_copy(update={"hardware": hardware.model_copy(update=actual)})
 
 
 @dataclass
@@ -65,7 +40,7 @@ class LocalRanks:
         pipes: list[Connection] = []
         with tempfile.TemporaryDirectory(prefix="evenstep-") as folder:
             try:
-                with _signals_held():
+                with signals_held():
                     for rank in range(self.count):
                         seat = Seat(rank, self.count, rank, self.count, f"file://{folder}/store")
                         receiver, sender = context.Pipe(duplex=False)
@@ -101,7 +76,7 @@ class LocalRanks:
                 if code:
                     deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
                 if code not in (0, _FAILED) and not self.death:
-                    self.death = _describe_death(rank, code)
+                    self.death = describe_death(f"rank {rank}", code)
 
     def _receive(self, pipes: list[Connection]) -> None:
         for pipe in list(pipes):
@@ -118,25 +93,14 @@ _FAILED = 86
 
 def _be_rank(work: Work, seat: Seat, pipe: Connection) -> None:
     exit_with_parent()
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
+    talk_over_loopback()
     sys.exit(0 if work(seat, pipe.send) else _FAILED)
 
 
-@contextmanager
-def _signals_held() -> Iterator[None]:
-    """Children inherit the mask, and lift it once their own handlers are in place."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, PAUSE_SIGNALS)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
-def _describe_death(rank: int, code: int) -> str:
+def describe_death(who: str, code: int) -> str:
     if code > 0:
-        return f"rank {rank} exited with code {code}"
+        return f"{who} exited with code {code}"
     hint = ", which is how the system ends a process when memory runs out" * (
         -code == signal.SIGKILL
     )
-    return f"rank {rank} was killed by {signal.Signals(-code).name}{hint}"
+    return f"{who} was killed by {signal.Signals(-code).name}{hint}"

@@ -1,10 +1,11 @@
 """A signal sets a flag. The loop sees it at the next step boundary, saves and pauses."""
 
+import multiprocessing
 import os
 import signal
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any, Self
 
@@ -17,11 +18,10 @@ _SHOW_CURSOR = "\x1b[?25h"
 
 
 class PauseSignals:
-    def __init__(
-        self, on_signal: Callable[[int], None] = lambda _: None, counts_ctrl_c: bool = True
-    ) -> None:
-        """A rank sees each Ctrl-C twice, once through its parent, so only the parent counts."""
-        self._on_signal, self._counts_ctrl_c = on_signal, counts_ctrl_c
+    def __init__(self, on_signal: Callable[[int], None] = lambda _: None) -> None:
+        self._on_signal = on_signal
+        # A child sees each Ctrl-C twice, once through its parent, so only the parent counts.
+        self._counts_ctrl_c = multiprocessing.parent_process() is None
         self._previous: dict[int, Any] = {}
         self.received: list[int] = []
 
@@ -49,6 +49,16 @@ class PauseSignals:
         if number not in self.received:
             self.received.append(number)
         self._on_signal(number)
+
+
+@contextmanager
+def signals_held() -> Iterator[None]:
+    """Children inherit the mask, and lift it once their own handlers are in place."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, PAUSE_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def _say(message: str) -> None:

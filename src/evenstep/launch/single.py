@@ -6,9 +6,9 @@ from hydra._internal.callbacks import Callbacks
 from hydra.core.utils import JobReturn, JobStatus, env_override
 from omegaconf import DictConfig, OmegaConf
 
-from evenstep.config.settings import Job
+from evenstep.compose.sources import PRIMARY
+from evenstep.config.job import Job
 from evenstep.launch.jobs import Outcome, run_job
-from evenstep.launch.sources import PRIMARY
 
 log = logging.getLogger(__name__)
 

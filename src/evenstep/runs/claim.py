@@ -3,15 +3,15 @@
 import itertools
 import shlex
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from evenstep.config.identity import Fingerprints, deciding_settings, differences, run_id
 from evenstep.config.settings import Settings
 from evenstep.errors import UsageError, listing
 from evenstep.runs.folder import RunFolder
-from evenstep.runs.lock import RunLock
-from evenstep.runs.result import Result, Status
+from evenstep.runs.lock import Lock
 
 
 def folder_of(settings: Settings, identifier: str) -> RunFolder:
@@ -22,34 +22,20 @@ class Claim:
     """The right to write to one run folder."""
 
     def __init__(self, settings: Settings, fingerprints: Fingerprints) -> None:
-        identifier = run_id(settings, fingerprints)
-        self.folder = folder_of(settings, identifier)
-        key = "run_dir" if settings.run_dir else "root"
-        try:
+        self.folder = folder_of(settings, run_id(settings, fingerprints))
+        with explaining_unwritable(settings):
             if settings.fresh:
-                self.folder = _unused_sibling(self.folder)
+                self.folder = _take_sibling(self.folder)
+            check_vacant(self.folder, settings, fingerprints)
             path = self.folder.path
             self._created = [folder for folder in (path, *path.parents) if not folder.exists()]
             path.mkdir(parents=True, exist_ok=True)
-            self._lock = RunLock(self.folder.lock)
-        except OSError as error:
-            raise UsageError(
-                f"{key}={getattr(settings, key)}: {self.folder.path} cannot be written "
-                f"({error.strerror}). Choose another place."
-            ) from None
+            self._lock = Lock(self.folder.lock, f"The run in {self.folder.shown()}")
         self.is_new = not self.folder.contents()
-        if not self.is_new and self.folder.owner() != identifier:
-            if self.folder.owner() is None:
-                self.folder.lock.unlink()
-            self.release()
-            raise UsageError(_explain_occupied(self.folder, settings, fingerprints))
-
-    def outcome(self) -> Result | None:
-        """The result, if the run has nothing left to do."""
-        result = self.folder.read_result()
-        if result and result.status is Status.FINISHED and self.folder.weights.exists():
-            return result
-        return result if result and result.status is Status.DIVERGED else None
+        if not self.is_new:
+            check_vacant(self.folder, settings, fingerprints)  # Another may have been quicker.
+        for leftover in path.glob(".*.partial"):
+            leftover.unlink(missing_ok=True)
 
     def discard(self) -> None:
         """Remove all that this start has made. Only for a folder that was new."""
@@ -63,15 +49,38 @@ class Claim:
         self._lock.release()
 
 
-def _unused_sibling(folder: RunFolder) -> RunFolder:
+def check_vacant(folder: RunFolder, settings: Settings, fingerprints: Fingerprints) -> None:
+    """Refuse a folder that holds anything but this run."""
+    if folder.contents() and folder.owner() != run_id(settings, fingerprints):
+        raise UsageError(_explain_occupied(folder, settings, fingerprints))
+
+
+def unused_sibling(folder: RunFolder) -> RunFolder:
+    """The folder itself, if no run is in it."""
     if not folder.contents() and not folder.lock.exists():
         return folder
-    for number in itertools.count(2):
-        sibling = folder.path.with_name(f"{folder.path.name}-{number}")
+    siblings = (folder.path.with_name(f"{folder.path.name}-{n}") for n in itertools.count(2))
+    return RunFolder(next(sibling for sibling in siblings if not sibling.exists()))
+
+
+@contextmanager
+def explaining_unwritable(settings: Settings) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        key = "run_dir" if settings.run_dir else "root"
+        raise UsageError(
+            f"{key}={getattr(settings, key)}: {error.filename} cannot be written "
+            f"({error.strerror}). Choose another place."
+        ) from None
+
+
+def _take_sibling(folder: RunFolder) -> RunFolder:
+    while (sibling := unused_sibling(folder)) != folder:
         with suppress(FileExistsError):
-            sibling.mkdir()
+            sibling.path.mkdir()
             break
-    return RunFolder(sibling)
+    return sibling
 
 
 def _explain_occupied(folder: RunFolder, settings: Settings, now: Fingerprints) -> str:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import os
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,7 +14,8 @@ from typing import Any
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a path to write to, and then put that file in the place of `path`."""
-    draft = path.with_name(f".{path.name}.partial")
+    # A name of its own, since several ranks may report a failure at once.
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
         yield draft
         sync(draft)

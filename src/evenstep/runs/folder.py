@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from evenstep.config import yaml_files
+from evenstep.config.job import Submission
 from evenstep.config.settings import Settings
 from evenstep.config.validation import validate
 from evenstep.runs.files import write_text
-from evenstep.runs.result import Result, Status
+from evenstep.runs.result import Result, Status, new_wandb_id
 
 _HEADER = "# The settings of Evenstep run "
 
@@ -45,6 +46,10 @@ class RunFolder:
     def lock(self) -> Path:
         return self.path / ".lock"
 
+    @property
+    def ticket(self) -> Path:
+        return self.path / "ticket.json"
+
     def contents(self) -> list[Path]:
         """Those of a run's files that exist."""
         names = (self.config, self.metrics, self.result, self.checkpoints, self.weights, self.log)
@@ -54,9 +59,27 @@ class RunFolder:
         """The id of the run that lives here. Two files tell it, in case one is damaged."""
         if result := self.read_result():
             return result.run_id
-        text = yaml_files.read_text(self.config) if self.config.is_file() else ""
-        header = re.match(rf"{_HEADER}(\w+)\s", text)
+        return self._id_in_config()
+
+    def is_evensteps(self) -> bool:
+        return bool(self._id_in_config()) or (self.result.exists() and self.lock.exists())
+
+    def _id_in_config(self) -> str | None:
+        try:
+            with self.config.open("rb") as file:
+                header = re.search(rf"{_HEADER}(\w+)\s", file.read(100).decode(errors="replace"))
+        except OSError:
+            return None
         return header[1] if header else None
+
+    def final_result(self) -> Result | None:
+        """The result, if the run has nothing left to do."""
+        result = self.read_result()
+        return result if result and self.is_complete(result) else None
+
+    def is_complete(self, result: Result) -> bool:
+        is_finished = result.status is Status.FINISHED and self.weights.exists()
+        return is_finished or result.status is Status.DIVERGED
 
     def read_result(self) -> Result | None:
         return Result.read(self.result)
@@ -67,14 +90,25 @@ class RunFolder:
     def write_settings(self, settings: Settings, run_id: str) -> None:
         write_text(self.config, f"{_HEADER}{run_id}\n{yaml_files.dump(settings.stored())}")
 
-    def record_death(self, reason: str) -> None:
-        """Mark the run as failed on behalf of processes that could not do so themselves."""
+    def record_failure(self, reason: str, submission: Submission | None = None) -> None:
+        """On behalf of a main rank that could not. A queued job may not even have begun."""
         result = self.read_result()
-        if result and result.status in (Status.RUNNING, Status.FAILED):
+        if submission and not result:
+            result = Result(
+                run_id=submission.run_id,
+                steps=submission.plan.steps,
+                data_fingerprint=submission.fingerprints.data,
+                wandb_id=new_wandb_id(submission.run_id),
+            )
+        if result and not result.status.is_final and (submission or result.status != Status.PAUSED):
             result.status, result.reason = Status.FAILED, reason
             result.write(self.result)
 
     def shown(self) -> str:
-        """The path as short as it can be typed."""
-        here = Path.cwd()
-        return str(self.path.relative_to(here) if self.path.is_relative_to(here) else self.path)
+        return shown(self.path)
+
+
+def shown(path: Path) -> str:
+    """The path as short as it can be typed."""
+    here = Path.cwd()
+    return str(path.relative_to(here) if path.is_relative_to(here) else path)

@@ -36,11 +36,27 @@ def read_rows(path: Path) -> Iterator[Row]:
         return
     with path.open("rb") as lines:
         for number, line in enumerate(lines, start=1):
-            try:
-                row = json.loads(line)
-            except ValueError:
-                row = None
-            if isinstance(row, dict) and isinstance(row.get("step"), int):
+            if row := _parse(line):
                 yield row
             elif line.endswith(b"\n"):  # An unfinished last line is what a kill leaves behind.
                 log.warning("Line %d of %s is damaged, and is left out.", number, path)
+
+
+def last_training_row(path: Path) -> Row | None:
+    """Reads only the end of the file."""
+    try:
+        with path.open("rb") as file:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - 8192))
+            lines = file.read().splitlines()
+    except OSError:
+        return None
+    rows = filter(None, map(_parse, reversed(lines)))
+    return next((row for row in rows if "train/loss" in row), None)
+
+
+def _parse(line: bytes) -> Row | None:
+    try:
+        row = json.loads(line)
+    except ValueError:
+        return None
+    return row if isinstance(row, dict) and isinstance(row.get("step"), int) else None

@@ -1,5 +1,6 @@
 """Which code a run was made with."""
 
+import os
 import platform
 import subprocess
 
@@ -18,3 +19,9 @@ def git_commit() -> str | None:
     except (OSError, subprocess.SubprocessError):
         return None
     return answer.stdout.strip()
+
+
+def slurm_job_id() -> str | None:
+    if array := os.environ.get("SLURM_ARRAY_JOB_ID"):
+        return f"{array}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    return os.environ.get("SLURM_JOB_ID")

@@ -1,6 +1,7 @@
 """result.json: where a run stands."""
 
 import json
+import secrets
 from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -19,6 +20,17 @@ class Status(StrEnum):
     FINISHED = "finished"
     DIVERGED = "diverged"
     FAILED = "failed"
+    # These two are never stored. They follow from the lock and the ticket.
+    QUEUED = "queued"
+    INTERRUPTED = "interrupted"
+
+    @property
+    def is_final(self) -> bool:
+        return self in (Status.FINISHED, Status.DIVERGED)
+
+    @property
+    def is_active(self) -> bool:
+        return self in (Status.QUEUED, Status.RUNNING)
 
 
 class Ending(NamedTuple):
@@ -46,6 +58,7 @@ class Leg(_Record):
     first_step: int
     last_step: int
     host: str
+    slurm_job: str | None
     device: str
     parallel: str
     nodes: int
@@ -91,6 +104,11 @@ class Result(_Record):
 
     def write(self, path: Path) -> None:
         write_text(path, strict_json(self.model_dump(), indent=2) + "\n")
+
+
+def new_wandb_id(run_id: str) -> str:
+    """Not the run id: two folders can share that, and W&B never frees the id of a deleted run."""
+    return f"{run_id}-{secrets.token_hex(4)}"
 
 
 def check_format(path: Path, found: int, newest_known: int) -> None:

@@ -2,8 +2,6 @@
 
 import logging
 import math
-import os
-import sys
 import time
 from collections import deque
 from contextlib import suppress
@@ -11,7 +9,7 @@ from contextlib import suppress
 from evenstep.config.plan import Plan
 from evenstep.config.wording import clock
 from evenstep.runs.metrics import Row
-from evenstep.tracking.logs import FILE_ONLY, format_metrics, format_number
+from evenstep.tracking.logs import FILE_ONLY, format_metrics, format_number, is_terminal
 
 log = logging.getLogger(__name__)
 
@@ -24,8 +22,7 @@ class Display:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._marks: deque[tuple[float, float, float]] = deque(maxlen=_PACE_WINDOW)
-        is_terminal = sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
-        self._bar = _Bar(plan.steps) if is_terminal else None
+        self._bar = _Bar(plan.steps) if is_terminal() else None
 
     def step(self, row: Row, is_recorded: bool) -> None:
         """Called on every step."""

@@ -1,5 +1,6 @@
 """Where the `evenstep` logger's messages go: the console and the run's log.txt."""
 
+import faulthandler
 import logging
 import os
 import sys
@@ -58,13 +59,31 @@ def log_to_file(path: Path, rank: int) -> Iterator[None]:
     handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
     handler.setLevel(logging.ERROR if rank else logging.INFO)
     handler.setFormatter(_FileFormatter(path.parent, rank))
-    LOGGER.addHandler(handler)
+    before = LOGGER.handlers[:]
+    console_is_this_file = os.path.samestat(os.fstat(2), path.stat())
+    LOGGER.handlers[:] = [handler] if console_is_this_file else [*before, handler]
     try:
         yield
     finally:
-        LOGGER.removeHandler(handler)
+        LOGGER.handlers[:] = before
         with suppress(OSError):
             handler.close()
+
+
+def capture_output(path: Path) -> None:
+    """Send all that this process prints to `path`, a crash's last words included."""
+    with path.open("ab") as file:
+        for descriptor in (1, 2):
+            os.dup2(file.fileno(), descriptor)
+    sys.stdout, sys.stderr = (
+        os.fdopen(descriptor, "w", 1, "utf-8", "backslashreplace", closefd=False)
+        for descriptor in (1, 2)
+    )
+    faulthandler.enable()
+
+
+def is_terminal() -> bool:
+    return sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
 
 
 def labelled(title: str, lines: Mapping[str, str]) -> str:

@@ -3,16 +3,19 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
+import torch
 from torch import nn
 
 from evenstep.checkpoint.origin import Origin, find_origin
+from evenstep.config.fields import Section
 from evenstep.config.identity import Fingerprints, run_id
 from evenstep.config.plan import Plan, make_plan
+from evenstep.config.procedure import Init
 from evenstep.config.settings import Settings
-from evenstep.config.user_code import code_fingerprint
+from evenstep.config.user_code import Snapshot, take_snapshot, targets_of
 from evenstep.config.wording import cautions
 from evenstep.data import load_data
 from evenstep.data.splits import Data
@@ -21,7 +24,7 @@ from evenstep.engine.world import World
 from evenstep.errors import UsageError
 from evenstep.models import model_factory
 from evenstep.optim.build import build_updater, check_target
-from evenstep.optim.groups import freeze
+from evenstep.optim.groups import freeze, group_names
 from evenstep.protocols import Task
 from evenstep.seeding import seed_all
 from evenstep.tasks import build_task
@@ -35,6 +38,7 @@ class Experiment:
     task: Task
     make_model: Callable[[], nn.Module]
     origin: Origin | None
+    code: Snapshot
     fingerprints: Fingerprints
 
     @property
@@ -50,6 +54,21 @@ class Experiment:
                 "which are seeded for each sample."
             )
 
+    def check_patterns(self) -> None:
+        """Try the optimizer's name patterns on a model that takes no memory."""
+        optimizer = self.settings.optimizer
+        if not (optimizer.freeze or optimizer.groups or getattr(optimizer, "adamw_for", ())):
+            return
+        try:
+            with torch.device("meta"):
+                model = self.make_model()
+        except Exception:
+            return  # Not every model can be built so. The run will check the real one.
+        freeze(model, optimizer.freeze)
+        group_names(
+            model, {n: p for n, p in model.named_parameters() if p.requires_grad}, optimizer
+        )
+
     def build_engine(self, world: World) -> Engine:
         seed_all(self.settings.seed, world.device)
         model = self.make_model()
@@ -60,27 +79,42 @@ class Experiment:
         return Engine(model, self.task, make_updater, self.settings, world, usual_weight)
 
 
-def prepare(settings: Settings) -> Experiment:
-    """Find every mistake that can be found without allocating the model."""
-    code = code_fingerprint(settings)
-    check_target(settings.optimizer)
-    origin = _find_origin(settings)
-    data = load_data(settings.data)
-    plan = make_plan(settings, data.size)
-    task = build_task(settings.task, data.spec)
-    if task.metric_names:
-        settings.eval.check_metric([f"val/{name}" for name in task.metric_names])
-    make_model = model_factory(settings.model, settings.task, data.spec)
-    if origin and origin.checkpoint and "progress" in settings.init.load:
-        _check_steps_are_left(settings, plan, done=origin.checkpoint.progress()["step"])
-    fingerprints = Fingerprints(data.fingerprint, code, origin.fingerprint() if origin else None)
-    return Experiment(settings, data, plan, task, make_model, origin, fingerprints)
+class Preparer:
+    """Remembers what the points of a sweep have in common: above all, their data."""
+
+    def __init__(self) -> None:
+        self._data: tuple[Section, Data] | None = None
+        self._snapshot = cache(take_snapshot)
+        self._origin = cache(_find_origin)
+
+    def prepare(self, settings: Settings, code: Snapshot | None = None) -> Experiment:
+        """Find every mistake that can be found without allocating the model."""
+        code = code or self._snapshot(targets_of(settings))
+        check_target(settings.optimizer)
+        origin, weights_id = self._origin(settings.init)
+        data = self._load(settings.data)
+        plan = make_plan(settings, data.size)
+        task = build_task(settings.task, data.spec)
+        if task.metric_names:
+            settings.eval.check_metric([f"val/{name}" for name in task.metric_names])
+        make_model = model_factory(settings.model, settings.task, data.spec)
+        if origin and origin.checkpoint and "progress" in settings.init.load:
+            _check_steps_are_left(settings, plan, done=origin.checkpoint.progress()["step"])
+        fingerprints = Fingerprints(data.fingerprint, code.fingerprint, weights_id)
+        return Experiment(settings, data, plan, task, make_model, origin, code, fingerprints)
+
+    def _load(self, settings: Section) -> Data:
+        if self._data is None or self._data[0] != settings:
+            self._data = None  # Two data sets may not fit in memory.
+            self._data = settings, load_data(settings)
+        return self._data[1]
 
 
-def _find_origin(settings: Settings) -> Origin | None:
-    if not (path := settings.init.path):
-        return None
-    return find_origin(f"init.path={path}", Path(path), settings.init.load != ("model",))
+def _find_origin(init: Init) -> tuple[Origin | None, str | None]:
+    if not init.path:
+        return None, None
+    origin = find_origin(f"init.path={init.path}", Path(init.path), init.load != ("model",))
+    return origin, origin.fingerprint()
 
 
 def _check_steps_are_left(settings: Settings, plan: Plan, done: int) -> None:

@@ -1,17 +1,16 @@
 """The entry in result.json for each start of a run."""
 
-import secrets
 import socket
 from datetime import UTC, datetime
 from pathlib import Path
 
 import torch
 
-from evenstep.config.settings import PLACEMENT, Job
+from evenstep.config.job import Job, recorded_arguments
 from evenstep.engine.world import World
 from evenstep.runs.folder import RunFolder
-from evenstep.runs.provenance import git_commit, versions
-from evenstep.runs.result import Leg, Result
+from evenstep.runs.provenance import git_commit, slurm_job_id, versions
+from evenstep.runs.result import Leg, Result, new_wandb_id
 from evenstep.training.experiment import Experiment
 
 
@@ -24,6 +23,7 @@ def begin_leg(
         first_step=step,
         last_step=step,
         host=socket.gethostname(),
+        slurm_job=slurm_job_id(),
         device=torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         parallel=job.settings.parallel.name,
         nodes=layout.nodes,
@@ -44,9 +44,8 @@ def begin_leg(
         init_fingerprint=fingerprints.init,
         versions=leg.versions,
         commit=leg.commit,
-        arguments=[a for a in job.arguments if a.lstrip("+").partition("=")[0] not in PLACEMENT],
+        arguments=list(recorded_arguments(job)),
         workdir=str(Path.cwd()) if fingerprints.code else None,
-        # Not the run id: two folders can share that, and W&B never frees the id of a deleted run.
-        wandb_id=earlier.wandb_id if earlier else f"{experiment.run_id}-{secrets.token_hex(4)}",
+        wandb_id=earlier.wandb_id if earlier else new_wandb_id(experiment.run_id),
         legs=[*(earlier.legs if earlier else []), leg],
     )

@@ -78,17 +78,28 @@ class Loop:
         return result
 
     def validation_is_due(self) -> bool:
-        step, every = self.progress.step, self.plan.eval_every
+        step = self.progress.step
         if not self.plan.data.val or self.progress.validated_step == step:
             return False
-        if step == self.progress.first_step:
-            return self.settings.eval.at_start
-        return step == self.plan.steps or (every is not None and step % every == 0)
+        if self.timing.pause_at is not None and step >= self.timing.pause_at:
+            return True
+        return self.settings.eval.at_start if step == self.progress.first_step else self.is_judged()
+
+    def is_judged(self) -> bool:
+        """Whether a validation here counts for the best, early stopping and a plateau.
+
+        A baseline and a search's look do not, since they must not change the result.
+        """
+        step, every = self.progress.step, self.plan.eval_every
+        is_regular = step == self.plan.steps or (every is not None and step % every == 0)
+        return is_regular and step > self.progress.first_step
 
     def validate(self) -> None:
         """If a signal cuts it short, it stays due, and the resumed run starts with it."""
         if metrics := self.evaluate("val"):
-            self.progress.observe_validation(metrics, self.settings)
+            self.progress.validated_step = self.progress.step
+            if self.is_judged():
+                self.progress.judge(metrics[self.settings.eval.metric], self.settings)
             self.recorder.evaluation(self.progress, "val", metrics)
 
     def evaluate(self, split: str) -> Row | None:
@@ -97,7 +108,7 @@ class Loop:
     def may_stop_early(self) -> bool:
         """Whether the validation that comes next could be the last."""
         is_last_chance = self.progress.stale_validations + 1 == self.settings.eval.patience
-        return is_last_chance and self.validation_is_due()
+        return is_last_chance and self.is_judged()
 
     def has_stopped_early(self) -> bool:
         return self.progress.stale_validations == self.settings.eval.patience

@@ -50,12 +50,9 @@ class Progress:
         self.seconds += seconds
         self.cursor = cursor
 
-    def observe_validation(self, metrics: Row, settings: Settings) -> None:
-        self.validated_step = self.step
-        if self.step == self.first_step:
-            return  # If the baseline counted, eval.at_start would change the result.
+    def judge(self, value: float, settings: Settings) -> None:
+        """Take in this step's value of `eval.metric`."""
         sign = -1 if settings.eval.higher_is_better else 1
-        value = metrics[settings.eval.metric]
         cost = sign * value if math.isfinite(value) else math.inf
         if cost < (math.inf if self.best_value is None else sign * self.best_value):
             self.best_step, self.best_value = self.step, value

@@ -8,7 +8,7 @@ from evenstep.engine.engine import Engine
 from evenstep.runs.files import replacing, sha256
 from evenstep.runs.folder import RunFolder
 from evenstep.runs.metrics import MetricsFile, Row
-from evenstep.runs.result import Best, Ending, Result
+from evenstep.runs.result import PEER_FAILED, Best, Ending, Result
 from evenstep.tracking.display import Display
 from evenstep.tracking.logs import FILE_ONLY
 from evenstep.tracking.wandb_mirror import WandbMirror
@@ -88,6 +88,8 @@ class MainRecorder(Recorder):
     def end(self, progress: Progress, ending: Ending) -> None:
         self._display.close()
         self._result.status, self._result.reason = ending
+        if ending.reason == PEER_FAILED and (recorded := self._folder.read_result()):
+            self._result.reason = recorded.reason or ending.reason
         try:
             self._metrics.close()
             self._write_result(progress)

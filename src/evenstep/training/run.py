@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from evenstep.checkpoint.checkpoint import Checkpoint
 from evenstep.checkpoint.store import CheckpointStore
 from evenstep.checkpoint.tensors import check_fit, read_tensors
-from evenstep.config.settings import Job
+from evenstep.config.job import Job
 from evenstep.data.loading import Loader
 from evenstep.engine.engine import Engine
 from evenstep.engine.world import World, is_peer_failure
@@ -19,7 +19,7 @@ from evenstep.runs.result import PEER_FAILED, Ending, Status
 from evenstep.tracking.logs import FILE_ONLY, log_to_file
 from evenstep.training import summary
 from evenstep.training.evaluation import check_custom_metric
-from evenstep.training.experiment import prepare
+from evenstep.training.experiment import Preparer
 from evenstep.training.legs import begin_leg
 from evenstep.training.loop import Loop
 from evenstep.training.progress import Progress
@@ -42,7 +42,12 @@ class Launcher:
 class Run:
     def __init__(self, job: Job, world: World, launcher: Launcher) -> None:
         self._job, self._world, self._launcher = job, world, launcher
-        self._experiment = prepare(job.settings)
+        submission = job.submission
+        self._experiment = Preparer().prepare(job.settings, submission.code if submission else None)
+        if submission and submission.run_id != self._experiment.run_id:
+            same_data = submission.fingerprints.data == self._experiment.fingerprints.data
+            changed = "init.path" if submission.fingerprints.init and same_data else "The data"
+            raise UsageError(f"{changed} has changed since this job was queued. Launch it again.")
         if len(set(world.gather(self._experiment.run_id))) > 1:
             raise UsageError("The ranks see different data or code. Give every node the same.")
         self._claim: Claim | None = None
@@ -62,6 +67,9 @@ class Run:
                 raise
             except (Exception, SystemExit) as error:
                 ending = report_failure(error, self._world.rank, self._world.size)
+                if not self._world.is_main and ending.reason != PEER_FAILED:
+                    # The main rank may be killed before it hears of this.
+                    folder.record_failure(str(ending.reason))
             self._recorder.end(self._progress, ending)
             if self._world.is_main and (result := folder.read_result()):
                 summary.conclude(self._job.settings, folder, result)
@@ -70,7 +78,7 @@ class Run:
     def _take_folder(self, cleanup: ExitStack) -> tuple[RunFolder, Ending | None]:
         claim = self._claim = Claim(self._job.settings, self._experiment.fingerprints)
         cleanup.callback(claim.release)
-        result = claim.outcome()
+        result = claim.folder.final_result()
         if not result or not claim.folder.config.exists():
             claim.folder.write_settings(self._job.settings, self._experiment.run_id)
         if result:
@@ -97,7 +105,8 @@ class Run:
         log.info("%s at step %s, training %s parameters.", verb, f"{progress.step:,}", size)
 
         started, signal = self._launcher.started, self._launcher.signal
-        timing = Timing(experiment.plan, world, progress.step, started, signal)
+        pause_at = self._job.submission.pause_at if self._job.submission else None
+        timing = Timing(experiment.plan, world, progress.step, started, signal, pause_at)
         return Loop(experiment, engine, loader, progress, timing, self._recorder).run()
 
     def _starting_progress(self, checkpoint: Checkpoint | None) -> Progress:

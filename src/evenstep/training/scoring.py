@@ -13,7 +13,7 @@ from evenstep.errors import UsageError
 from evenstep.runs.metrics import Row
 from evenstep.runs.result import Result
 from evenstep.training.evaluation import evaluate
-from evenstep.training.experiment import prepare
+from evenstep.training.experiment import Preparer
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ def score(settings: Settings, source: Path, result: Result | None, world: World)
     origin = world.ask_main(lambda: find_origin(str(source), source, needs_checkpoint=False))
     # Nothing is trained, so any number of ranks will do, whatever the batch size.
     train = {"batch_size": world.size, "remainder": "keep", "duration": Duration.parse(10**18)}
-    experiment = prepare(
+    experiment = Preparer().prepare(
         settings.model_copy(update={"train": settings.train.model_copy(update=train)})
     )
     splits = [split for split in experiment.data.splits if split != "train"]

@@ -4,7 +4,8 @@ import logging
 import shlex
 
 from evenstep.config.identity import differences
-from evenstep.config.settings import Job, Settings
+from evenstep.config.job import Job
+from evenstep.config.settings import Settings
 from evenstep.config.wording import clock, counted, describe
 from evenstep.errors import UsageError
 from evenstep.runs.folder import RunFolder

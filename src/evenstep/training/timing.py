@@ -16,10 +16,16 @@ class Agreement(NamedTuple):
 
 class Timing:
     def __init__(
-        self, plan: Plan, world: World, step: int, started: float, signal: Callable[[], str | None]
+        self,
+        plan: Plan,
+        world: World,
+        step: int,
+        started: float,
+        signal: Callable[[], str | None],
+        pause_at: int | None,
     ) -> None:
         """`started` is the monotonic time of this start; `signal` names one that has arrived."""
-        self.signal = signal
+        self.signal, self.pause_at = signal, pause_at
         self._world, self._first_step, self._started = world, step, started
         self._stop_after = plan.stop_after
         self._logging = _Metronome(plan.log_every)
@@ -36,7 +42,9 @@ class Timing:
             self.signal() is not None, done > 0 and is_over, done > 0 and self._saving.tick(step)
         )
         if signalled:
-            return Agreement(self.signal() or "a signal to another rank", save)
+            return Agreement(next(filter(None, self._world.gather(self.signal()))), save)
+        if self.pause_at is not None and step >= self.pause_at:
+            return Agreement("to be compared with the other trials of a search", save)
         return Agreement("train.stop_after" if is_over else None, save)
 
     def _is_past(self, seconds: float | None) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from evenstep.errors import UsageError
@@ -30,6 +30,19 @@ def parse(text: str) -> Override:
 @functools.cache
 def _parser() -> OverridesParser:
     return OverridesParser.create()
+
+
+def spell(value: object) -> str:
+    """The text after the `=` that parses to `value`."""
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{key}:{spell(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return f"[{','.join(map(spell, value))}]"
+    if not isinstance(value, str):
+        return "null" if value is None else repr(value).lower()
+    if re.fullmatch(r"[\w./%*+-]+", value, re.ASCII) and parse(f"key={value}").value() == value:
+        return value
+    return QuotedString(value, Quote.single).with_quotes()
 
 
 def apply(tree: dict[str, Any], override: Override) -> None:
@@ -66,7 +79,7 @@ def _get(node: Any, key: Any) -> Any:
     return node[key] if isinstance(node, list) else node.get(key)
 
 
-def _key_in(node: Any, name: str, override: Override) -> str | int:
+def _key_in(node: Any, name: str, override: Override) -> Any:
     if not isinstance(node, list):
         return name
     if not name.isdigit() or int(name) >= len(node):

@@ -5,8 +5,8 @@ from hydra.core.config_search_path import ConfigSearchPath
 from hydra.types import RunMode
 from omegaconf import DictConfig, open_dict
 
-from evenstep.launch.compose import Composer
-from evenstep.launch.overrides import parse
+from evenstep.compose.composer import Composer
+from evenstep.compose.overrides import parse
 
 
 class Loader(ConfigLoaderImpl):

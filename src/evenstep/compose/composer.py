@@ -17,11 +17,11 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from evenstep.compose.overrides import REQUIRED, apply, merged, parse
+from evenstep.compose.sources import CHOOSABLE, PRIMARY
+from evenstep.compose.switching import switch_kind
 from evenstep.config.validation import default_values
 from evenstep.errors import UsageError, choices
-from evenstep.launch.overrides import REQUIRED, apply, merged, parse
-from evenstep.launch.sources import CHOOSABLE, PRIMARY
-from evenstep.launch.switching import switch_kind
 
 Tree = dict[str, Any]
 

@@ -1,6 +1,7 @@
 """The Hydra application: one command line, composed and then run once or many times."""
 
 import sys
+from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
 
@@ -11,14 +12,13 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from evenstep.config.settings import Job
+from evenstep.compose.composer import explaining_errors, resolve
+from evenstep.compose.loader import Loader
+from evenstep.compose.overrides import parse
+from evenstep.compose.sources import PRIMARY, search_path
+from evenstep.config.job import Job
 from evenstep.config.validation import validate
 from evenstep.errors import UsageError
-from evenstep.launch.compose import explaining_errors, resolve
-from evenstep.launch.loader import Loader
-from evenstep.launch.overrides import parse
-from evenstep.launch.sources import PRIMARY, search_path
-from evenstep.tracking.logs import log_to_console
 
 
 class App:
@@ -27,8 +27,7 @@ class App:
             if not folder.is_dir():
                 raise UsageError(f"--config-dir {folder}: there is no such folder.")
         import_from_working_folder()
-        log_to_console()
-        self.overrides = overrides
+        self.overrides, self.config_dirs = overrides, config_dirs
         self._flags = [word for folder in config_dirs for word in ("--config-dir", str(folder))]
         version.setbase("1.3")
         self.loader = Loader(search_path([*config_dirs, *_searchpath(overrides), *_working_conf()]))
@@ -43,6 +42,20 @@ class App:
         settings = validate(resolve(composition.tree))
         return Job(settings, (*self._flags, *overrides), tuple(composition.notes.values()))
 
+    def asks_for_sweep(self) -> bool:
+        """Without `-m`. Stock Hydra would ignore a launcher then, and run the job here."""
+        if any(parse(text).key_or_group == "sweep" for text in self.overrides):
+            return True
+        config = self.hydra_config_if_set(self.overrides)
+        return config is not None and (
+            config.hydra.mode == RunMode.MULTIRUN
+            or config.hydra.runtime.choices["hydra/launcher"] != "evenstep"
+        )
+
+    def without_flags(self, arguments: Sequence[str]) -> Sequence[str]:
+        """The overrides among a job's arguments."""
+        return arguments[len(self._flags) :]
+
     def hydra_config(self, overrides: list[str], mode: RunMode = RunMode.RUN) -> DictConfig:
         """The whole config as Hydra would hand it to an application. This is slow."""
         with explaining_errors():
@@ -52,7 +65,7 @@ class App:
         """None unless the user's files or overrides have set something of Hydra's own."""
         fixed = [text for text in overrides if not parse(text).is_sweep_override()]
         is_set = self.loader.composer.compose(fixed).configures_hydra
-        return self.hydra_config(overrides, RunMode.MULTIRUN) if is_set else None
+        return self.hydra_config(fixed, RunMode.MULTIRUN) if is_set else None
 
 
 def import_from_working_folder() -> None:

@@ -12,10 +12,10 @@ from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from evenstep.compose import BUILT_IN_CONF
 from evenstep.config import yaml_files
 from evenstep.config.settings import GROUPS
 from evenstep.errors import UsageError
-from evenstep.launch import BUILT_IN_CONF
 
 PRIMARY = "config"
 CHOOSABLE = (*GROUPS, "wandb")

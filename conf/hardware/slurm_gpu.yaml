@@ -1,0 +1,2 @@
+# Slurm jobs with one task for each GPU.
+name: slurm_gpu

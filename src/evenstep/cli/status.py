@@ -1,0 +1,70 @@
+import json
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from evenstep.cli.common import add_json, make_parser, stdout_to_stderr
+
+if TYPE_CHECKING:
+    from evenstep.runs.status import RunState
+
+
+def main(argv: list[str]) -> int:
+    parser = make_parser("status")
+    parser.add_argument(
+        "path",
+        nargs="?",
+        type=Path,
+        metavar="PATH",
+        help="a run or a folder of runs; default: runs",
+    )
+    add_json(parser)
+    arguments = parser.parse_args(argv)
+
+    from evenstep.runs.status import find_runs, survey
+    from evenstep.tracking.board import tally
+
+    path = arguments.path or Path("runs")
+    with stdout_to_stderr():
+        folders = find_runs(path) if arguments.path or path.exists() else []
+        states = survey(folders, needs_slurm=False)
+    if arguments.json:
+        rows = [
+            {"run_dir": str(s.folder.path), "status": s.status, "step": s.step, "detail": s.detail}
+            for s in states
+        ]
+        print(json.dumps(rows, indent=2))
+    elif states:
+        print(_table(states))
+        print(f"{tally(Counter(state.status for state in states))}.")
+    else:
+        print(f"There are no runs in {path}.")
+    return 0
+
+
+def _table(states: list["RunState"]) -> str:
+    arguments = [state.arguments for state in states]
+    known = [set(given) for given in arguments if given]
+    common = set.intersection(*known) if len(known) > 1 else set()
+    rows = [("run", "status", "step", "settings", "")]
+    for state, given in zip(states, arguments, strict=True):
+        steps = f"/{state.result.steps:,}" if state.result else ""
+        own = " ".join(text.lstrip("+") for text in given if text not in common)
+        rows.append(
+            (state.folder.shown(), state.status, f"{state.step:,}{steps}", own, _remark(state))
+        )
+    widths = [max(len(row[column]) for row in rows) for column in range(4)]
+    lines = (
+        f"{run:<{widths[0]}}  {status:<{widths[1]}}  {step:>{widths[2]}}  {own:<{widths[3]}}  {remark}"
+        for run, status, step, own, remark in rows
+    )
+    return "\n".join(line.rstrip() for line in lines)
+
+
+def _remark(state: "RunState") -> str:
+    from evenstep.tracking.logs import format_number
+
+    result = state.result
+    if state.status == "finished" and result and result.best:
+        return f"{result.best.metric} {format_number(result.metrics.get(result.best.metric))}"
+    return (state.detail or "").partition("\n")[0]

@@ -1,0 +1,59 @@
+"""`evenstep plan` for a sweep: its jobs and where each stands. Nothing is started or written."""
+
+from typing import Any
+
+from evenstep.compose.app import App
+from evenstep.config.wording import counted
+from evenstep.errors import UsageError
+from evenstep.launch.dispatcher import overview
+from evenstep.launch.multirun import read_sweep
+from evenstep.launch.points import Placement, place
+from evenstep.launch.trials import check_trials
+from evenstep.runs.status import survey
+from evenstep.sweep.definition import Sweep
+from evenstep.sweep.ranges import Range
+
+
+def preview(app: App) -> tuple[Any, str]:
+    """As a JSON value, and in words."""
+    sweep, _ = read_sweep(app)
+    is_adaptive = sweep.search or sweep.halving
+    placement = check_trials(app, sweep) if is_adaptive else place(app, sweep, sweep.choices())
+    for text in placement.crashed.values():
+        raise UsageError(f"A job's own code fails before it can be planned:\n{text.rstrip()}")
+    numbers, lines = _search(sweep) if sweep.search else _grid(placement)
+    if halving := sweep.halving:
+        rungs = ", ".join(map(str, halving.rungs))
+        lines.append(f"At {rungs} of the run, the best 1 in {halving.factor:g} go on.")
+    notes = dict.fromkeys(note for point in placement.points for note in point.job.notes)
+    return numbers, "\n".join([*lines, *(f"Note: {note}" for note in notes)])
+
+
+def _grid(placement: Placement) -> tuple[Any, list[str]]:
+    points = placement.points
+    states = survey([point.folder for point in points], needs_slurm=False)
+    jobs, lines, width = [], [], max(len(point.label) for point in points)
+    for point, state in zip(points, states, strict=True):
+        plan, status = point.submission.plan, state.status if point.folder.contents() else "new"
+        place = {"run_id": point.submission.run_id, "run_dir": str(point.folder.path)}
+        jobs.append({"overrides": point.choice, **plan.numbers(), **place, "status": status})
+        steps = counted(plan.steps, "step")
+        lines.append(f"{point.label:<{width}}  {steps:>12}  {point.folder.shown()}  {status}")
+    total = counted(sum(point.submission.plan.steps for point in points), "step")
+    return jobs, [*lines, f"{overview(states)} In full, they have {total}."]
+
+
+def _search(sweep: Sweep) -> tuple[Any, list[str]]:
+    assert sweep.search
+    trials, seeds = sweep.search.trials, len(sweep.choices())
+    lines = [
+        f"A {sweep.search.method} search: {counted(trials, 'trial')} × {counted(seeds, 'seed')} "
+        f"= {counted(sweep.size(), 'job')}, over"
+    ]
+    for key, span in sweep.space.items():
+        if isinstance(span, Range):
+            kind = "whole numbers" if span.is_integer else "numbers"
+            lines.append(f"  {key}: {kind} from {span.low:g} to {span.high:g}" + ", log" * span.log)
+        else:
+            lines.append(f"  {key}: {', '.join(span)}")
+    return {"method": sweep.search.method, "trials": trials, "jobs": sweep.size()}, lines

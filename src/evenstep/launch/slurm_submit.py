@@ -1,0 +1,138 @@
+"""Submits jobs through submitit, as one array for each set of resources."""
+
+import logging
+import math
+import os
+import re
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from evenstep.config.machine import Slurm, SlurmGPU
+from evenstep.config.wording import counted
+from evenstep.errors import UsageError
+from evenstep.launch.points import Point
+from evenstep.launch.slurm_job import SlurmTask
+from evenstep.runs import slurm
+
+log = logging.getLogger(__name__)
+
+_TIME_TO_SAVE_SECONDS = 120
+_DEFAULT_MAX_ARRAY_SIZE = 1001
+_GPU_OPTIONS = {"gres", "gpus", "gpus-per-node"}
+_OF_THE_ENCLOSING_JOB = re.compile(
+    r"(SLURMD?|SRUN|SUBMITIT)_(?!CONF|JWT|CLUSTERS).*|MASTER_(ADDR|PORT)|(LOCAL_)?(RANK|WORLD_SIZE)"
+)
+
+
+def check_slurm(hardware: Slurm) -> None:
+    if not (shutil.which("sbatch") and shutil.which("srun")):
+        raise UsageError(
+            f"hardware={hardware.name}: Slurm's sbatch and srun are not on this machine. "
+            f"Run this on a login node, or use hardware={hardware.device}."
+        )
+
+
+def submit(points: Sequence[Point], launch: Path) -> None:
+    """Each point's folder must hold the ticket of this launch."""
+    arrays: dict[str, list[Point]] = {}
+    for point in points:
+        arrays.setdefault(repr(_parameters(point)), []).append(point)
+    limit = _max_array_size() if len(points) > 1 else 1
+    with _outside_any_job():
+        for members in arrays.values():
+            for start in range(0, len(members), limit):
+                _submit_array(members[start : start + limit], launch)
+
+
+def _submit_array(points: Sequence[Point], launch: Path) -> None:
+    import submitit
+
+    name = re.sub(r"[^\w.-]", "_", points[0].job.settings.name)[:40] + "." + launch.name[-6:]
+    parameters = _parameters(points[0])
+    parameters["array_parallelism"] = parameters["array_parallelism"] or len(points)
+    executor = submitit.SlurmExecutor(launch)
+    executor.update_parameters(job_name=name, **parameters)
+    try:
+        jobs = executor.submit_array([_task_for(point) for point in points])
+    except submitit.core.utils.FailedJobError as error:
+        reasons = "\n".join(re.findall(r"sbatch: .*", str(error))) or str(error).strip()
+        raise slurm.SlurmError(f"Slurm refused {_describe(parameters)}:\n{reasons}") from None
+    for point, job in zip(points, jobs, strict=True):
+        in_slurm = {"slurm_id": job.job_id, "slurm_name": name, "slurm_user": str(os.getuid())}
+        point.ticket_for(launch).model_copy(update=in_slurm).write(point.folder)
+    identifier = jobs[0].job_id.partition("_")[0]
+    count = counted(len(points), "job")
+    log.info("Submitted %s as Slurm job %s: %s.", count, identifier, _describe(parameters))
+
+
+def _parameters(point: Point) -> dict[str, Any]:
+    hardware = point.job.settings.hardware
+    assert isinstance(hardware, Slurm)
+    devices, cpus = hardware.devices or 1, (hardware.threads or 1) + hardware.workers
+    extra = {key.lstrip("-").replace("_", "-"): value for key, value in hardware.sbatch.items()}
+    gres = None
+    if isinstance(hardware, SlurmGPU) and not _GPU_OPTIONS & extra.keys():
+        gres = ":".join(filter(None, ["gpu", hardware.gpu_type, str(devices)]))
+    time_to_save = min(
+        _TIME_TO_SAVE_SECONDS, hardware.time.amount / 4 if hardware.time else math.inf
+    )
+    return {
+        "nodes": hardware.nodes or 1,
+        "ntasks_per_node": devices,
+        "cpus_per_task": cpus,
+        "gres": gres,
+        "mem": hardware.memory,
+        "time": math.ceil(hardware.time.amount / 60) if hardware.time else None,
+        **{key: getattr(hardware, key) for key in ("partition", "account", "qos", "constraint")},
+        "comment": hardware.comment,
+        "array_parallelism": hardware.jobs_at_once,
+        "signal_delay_s": math.ceil(
+            hardware.time_to_save.amount if hardware.time_to_save else time_to_save
+        ),
+        "setup": list(hardware.setup) or None,
+        "additional_parameters": {
+            "requeue": True,
+            **{k: v for k, v in extra.items() if v is not False},
+        },
+        "stderr_to_stdout": True,
+        "wckey": None,
+        # Since Slurm 22.05, srun does not inherit --cpus-per-task.
+        "srun_args": ["--kill-on-bad-exit=1", f"--cpus-per-task={cpus}"],
+    }
+
+
+def _task_for(point: Point) -> SlurmTask:
+    # Or else torch would take its thread count from the node, which may differ after a requeue.
+    return SlurmTask(point.with_hardware(threads=point.job.settings.hardware.threads or 1).job)
+
+
+def _describe(parameters: dict[str, Any]) -> str:
+    parts = [
+        f"{counted(parameters['nodes'], 'node')} × {counted(parameters['ntasks_per_node'], 'task')}"
+    ]
+    names = ("gres", "mem", "partition", "account", "qos", "constraint")
+    parts += [f"{name} {parameters[name]}" for name in names if parameters[name]]
+    return ", ".join(parts + [f"{parameters['time']} min"] * bool(parameters["time"]))
+
+
+def _max_array_size() -> int:
+    with suppress(slurm.SlurmError, KeyError, ValueError):
+        return max(1, int(slurm.show("config")["MaxArraySize"]))
+    return _DEFAULT_MAX_ARRAY_SIZE
+
+
+@contextmanager
+def _outside_any_job() -> Iterator[None]:
+    """A job submitted from inside another would inherit its sizes.
+
+    submitit's `clean_env` also removes SLURM_CONF, and so could submit to another cluster.
+    """
+    names = [name for name in os.environ if _OF_THE_ENCLOSING_JOB.fullmatch(name)]
+    hidden = {name: os.environ.pop(name) for name in names if "SLURM_JOB_ID" in names}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)

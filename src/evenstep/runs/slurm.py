@@ -1,0 +1,60 @@
+"""Questions to Slurm."""
+
+import re
+import subprocess
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from evenstep.errors import UsageError
+from evenstep.runs.ticket import Ticket
+
+_TIMEOUT_SECONDS = 60
+_FAILED = {"FAILED", "OUT_OF_MEMORY", "BOOT_FAIL"}
+_ENDED = {*_FAILED, "COMPLETED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "PREEMPTED", "DEADLINE"}
+
+
+class SlurmError(UsageError):
+    pass
+
+
+class SlurmJob(NamedTuple):
+    state: str
+    reason: str
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state in _ENDED
+
+    @property
+    def has_failed(self) -> bool:
+        return self.state in _FAILED
+
+
+def call(*command: str) -> str:
+    try:
+        answer = subprocess.run(command, capture_output=True, text=True, timeout=_TIMEOUT_SECONDS)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise SlurmError(f"{command[0]} cannot be run here: {error}.") from None
+    if answer.returncode:
+        raise SlurmError(f"{command[0]} failed: {answer.stderr.strip()}")
+    return answer.stdout
+
+
+def look_up(tickets: Iterable[Ticket]) -> dict[Ticket, SlurmJob]:
+    """With one question for all. Slurm forgets a job some minutes after its end."""
+    wanted = {(ticket.slurm_id, ticket.slurm_name): ticket for ticket in tickets if ticket.slurm_id}
+    if not wanted:
+        return {}
+    users = ",".join(sorted({str(ticket.slurm_user) for ticket in wanted.values()}))
+    options = ("--noheader", "--all", "--array", "--states=all", "--format=%i|%T|%j|%r")
+    found = {}
+    for line in call("squeue", f"--user={users}", *options).splitlines():
+        identifier, state, name, reason = [*line.strip().split("|", 3), "", "", ""][:4]
+        if ticket := wanted.get((identifier, name)):
+            found[ticket] = SlurmJob(state, reason)
+    return found
+
+
+def show(*subject: str) -> dict[str, str]:
+    """The fields of `scontrol show`."""
+    return dict(re.findall(r"(\w+) *= ?(\S*)", call("scontrol", "show", *subject)))

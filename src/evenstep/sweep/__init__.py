@@ -1,0 +1,1 @@
+"""Which points a sweep has: from its file, its grid and its search."""

@@ -1,0 +1,137 @@
+"""One sweep, from its file and the command line together."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+
+from evenstep.compose.app import App
+from evenstep.compose.overrides import parse, spell
+from evenstep.config.settings import MAX_JOBS
+from evenstep.errors import UsageError
+from evenstep.sweep import grid
+from evenstep.sweep.files import (
+    Halving,
+    Search,
+    SweepFile,
+    find_sweep,
+    read_sweep_file,
+    sweep_folders,
+)
+from evenstep.sweep.grid import Axis, Choice
+from evenstep.sweep.ranges import Range, is_range, read_range
+
+Space = dict[str, Range | list[str]]
+
+
+@dataclass(frozen=True)
+class Sweep:
+    name: str | None
+    """Its file's."""
+    fixed: tuple[str, ...]
+    axes: Sequence[Axis]
+    search: Search | None
+    space: Space
+    halving: Halving | None
+
+    def size(self) -> int:
+        return grid.size_of(self.axes) * (self.search.trials if self.search else 1)
+
+    def choices(self) -> list[Choice]:
+        return list(grid.expand(self.axes))
+
+    def overrides(self, choice: Choice) -> list[str]:
+        chosen = {_name(text) for text in choice}
+        return [*(text for text in self.fixed if _name(text) not in chosen), *choice]
+
+
+def names_a_sweep(overrides: Sequence[str]) -> bool:
+    return any(_name(text) == "sweep" for text in overrides)
+
+
+def define_sweep(app: App, hydra_params: Sequence[str] = ()) -> Sweep:
+    """`hydra_params` are those of `hydra.sweeper.params`, which the command line overrides too."""
+    given = {_name(text): text for text in (*hydra_params, *app.overrides)}
+    name = str(parse(given.pop("sweep")).value()) if "sweep" in given else None
+    path = find_sweep(name, sweep_folders(app.config_dirs)) if name else None
+    file = read_sweep_file(path) if path else SweepFile()
+    is_group = app.loader.composer.is_group
+    try:
+        own_axes = grid.axes_from_file(file.grid, is_group)
+        space = dict(_read_space(file.search.space)) if file.search else {}
+    except UsageError as error:
+        raise UsageError(f"In {path}: {error}") from None
+
+    # A single choice of a group stays an axis, to keep the grid that the file has for it.
+    branching = {axis.name for axis in own_axes if axis.branches}
+    swept = [
+        key for key, text in given.items() if key in branching or parse(text).is_sweep_override()
+    ]
+    parser = OverridesParser.create(app.loader)
+    given_axes = [grid.axis_from_override(parse(given.pop(key)), parser) for key in swept]
+    own_fixed = [f"+experiment={file.experiment}"] * bool(file.experiment)
+    own_fixed += _flatten(file.settings)
+    sweep = Sweep(
+        name=Path(name).stem if name else None,
+        fixed=tuple(({_name(text): text for text in own_fixed} | given).values()),
+        axes=grid.overridden(own_axes, given_axes, set(given)),
+        search=file.search,
+        space={key: values for key, values in space.items() if key not in given},
+        halving=file.halving,
+    )
+    _check(sweep)
+    return sweep
+
+
+def _check(sweep: Sweep) -> None:
+    if sweep.search and (others := [axis.name for axis in sweep.axes if axis.name != "seed"]):
+        raise UsageError(
+            f"{others[0]} has several values, but beside a search only seed may. "
+            "Move it into search.space, or give it one value."
+        )
+    if sweep.search and not sweep.space:
+        raise UsageError("The command line fixes all of search.space. Leave something to search.")
+    if sweep.search and (text := next((t for t in sweep.fixed if _is_one_off(t)), None)):
+        raise UsageError(f"{text}: a search must find its runs again. Set another root instead.")
+    limits = [parse(text).value() for text in sweep.fixed if _name(text) == "max_jobs"]
+    limit = limits[-1] if limits and isinstance(limits[-1], int | float) else MAX_JOBS
+    if (size := sweep.size()) > limit:
+        raise UsageError(
+            f"This sweep has {size:,} jobs, and max_jobs is {limit:,}. "
+            f"Make it smaller, or add max_jobs={size}."
+        )
+
+
+def _is_one_off(override: str) -> bool:
+    return _name(override) in ("fresh", "run_dir") and bool(parse(override).value())
+
+
+def _flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    for name, value in tree.items():
+        key = f"{prefix}{name}"
+        if isinstance(value, Mapping) and value:
+            yield from _flatten(value, f"{key}.")
+        else:
+            yield f"{key}={spell(value)}"
+
+
+def _read_space(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, node in tree.items():
+        key = f"{prefix}{name}"
+        if is_range(node):
+            span = read_range(key, node)
+            yield key, [spell(value) for value in span.values()] if span.count else span
+        elif isinstance(node, Mapping):
+            yield from _read_space(node, f"{key}.")
+        elif isinstance(node, list) and node:
+            yield key, list(dict.fromkeys(map(spell, node)))
+        else:
+            raise UsageError(
+                f"search.space: give {key} a list, or a range such as {{from: 0, to: 1}}."
+            )
+
+
+def _name(override: str) -> str:
+    return override.partition("=")[0].lstrip("+")

@@ -1,0 +1,130 @@
+"""Grids: every combination of their axes' values. A choice may bring axes of its own."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, RangeSweep
+
+from evenstep.compose.overrides import spell
+from evenstep.config.settings import Settings
+from evenstep.errors import UsageError
+from evenstep.sweep.ranges import is_range, read_range
+
+Choice = tuple[str, ...]
+"""One value for each axis, as overrides."""
+
+
+@dataclass(frozen=True)
+class Axis:
+    key: str
+    count: int
+    values: Callable[[], Iterable[str]]
+    """Not a list, so that a sweep of a billion jobs is refused before it fills the memory."""
+    branches: Mapping[str, Sequence["Axis"]] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return self.key.lstrip("+")
+
+    def size(self) -> int:
+        if not self.branches:
+            return self.count
+        return sum(size_of(self.branches.get(value, ())) for value in self.values())
+
+    def choices(self) -> Iterator[Choice]:
+        for value in self.values():
+            for rest in expand(self.branches.get(value, ())):
+                yield (f"{self.key}={value}", *rest)
+
+
+def size_of(axes: Sequence[Axis]) -> int:
+    return math.prod(axis.size() for axis in axes)
+
+
+def expand(axes: Sequence[Axis]) -> Iterator[Choice]:
+    for parts in itertools.product(*(axis.choices() for axis in axes)):
+        yield tuple(itertools.chain.from_iterable(parts))
+
+
+def overridden(axes: Sequence[Axis], given: Sequence[Axis], fixed: set[str]) -> list[Axis]:
+    """The command line's axes and `fixed` keys take the place of a file's."""
+    by_name = {axis.name: axis for axis in given}
+    result = []
+    for axis in axes:
+        if axis.name in by_name or axis.name not in fixed:
+            branches = _without(axis, fixed | by_name.keys()).branches
+            result.append(replace(by_name.pop(axis.name, axis), branches=branches))
+    return [*result, *by_name.values()]
+
+
+def _without(axis: Axis, names: set[str]) -> Axis:
+    branches = {
+        value: [_without(inner, names) for inner in axes if inner.name not in names]
+        for value, axes in axis.branches.items()
+    }
+    return replace(axis, branches=branches)
+
+
+def axis_from_override(override: Override, parser: OverridesParser) -> Axis:
+    key, text = override.get_key_element(), str(override.input_line)
+    if not override.is_sweep_override():
+        return _listed(key, [override.get_value_element_as_str()])
+    if override.is_hydra_override() or not override.is_discrete_sweep():
+        raise UsageError(f"{text} cannot be swept. List values of a setting, as in seed=0,1,2.")
+    sweep = override.value()
+    if isinstance(sweep, RangeSweep):
+        length = (sweep.stop or 0) - (sweep.start or 0)
+        count = math.ceil(length / sweep.step) if sweep.step else 0
+        if count > 0:
+            return Axis(key, count, override.sweep_string_iterator)
+        raise UsageError(f"{text} has no values.")
+    # Parsed again by a parser that can list a group's files, for glob(*).
+    return _listed(key, list(parser.parse_overrides([text])[0].sweep_string_iterator()))
+
+
+def axes_from_file(
+    grid: Mapping[str, Any], is_group: Callable[[str], bool], group: str = ""
+) -> list[Axis]:
+    """Under a choice of `group`, a bare key such as `lr` is one of that group's."""
+    axes = []
+    for name, node in grid.items():
+        name = str(name).lstrip("+")
+        is_bare = "." not in name and name not in Settings.model_fields and not is_group(name)
+        axes += _read_axes(f"{group}.{name}" if group and is_bare else name, node, is_group)
+    return axes
+
+
+def _read_axes(key: str, node: Any, is_group: Callable[[str], bool]) -> list[Axis]:
+    if is_range(node):
+        span = read_range(key, node)
+        if not span.count:
+            raise UsageError(
+                f"The range of {key} needs a count, as in {{from: 1, to: 8, count: 4}}."
+            )
+        return [Axis(key, span.count, lambda: dict.fromkeys(map(spell, span.values())))]
+    if not isinstance(node, Mapping):
+        if isinstance(node, str) and "," in node:
+            raise UsageError(f"{key}: write the values as a list, as in [{node}].")
+        return [
+            _listed(key, [spell(value) for value in (node if isinstance(node, list) else [node])])
+        ]
+    branches = {
+        str(name): axes_from_file(inner or {}, is_group, group=key)
+        for name, inner in node.items()
+        if is_group(key) and isinstance(inner, Mapping | None) and not is_range(inner)
+    }
+    axes = [replace(_listed(key, list(branches)), branches=branches)] if branches else []
+    for name in (name for name in node if str(name) not in branches):
+        axes += _read_axes(f"{key}.{name}", node[name], is_group)
+    return axes
+
+
+def _listed(key: str, values: list[str]) -> Axis:
+    if not values:
+        raise UsageError(f"{key} has no values to sweep. List some, as in [1, 2].")
+    values = list(dict.fromkeys(values))
+    return Axis(key, len(values), lambda: values)

@@ -1,0 +1,160 @@
+"""Random and TPE search, with Optuna.
+
+A journal holds the trials that were drawn. Each start goes through all of their rounds again, which
+costs nothing where the runs are done, and then draws more.
+"""
+
+import logging
+import math
+import os
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+from evenstep.compose.overrides import spell
+from evenstep.errors import UsageError
+from evenstep.runs.folder import shown
+from evenstep.runs.lock import Lock
+from evenstep.sweep.definition import Space
+from evenstep.sweep.files import Search
+from evenstep.sweep.grid import Choice
+from evenstep.sweep.halving import WHOLE, Scores
+from evenstep.sweep.ranges import Range
+
+log = logging.getLogger(__name__)
+
+Race = Callable[[Sequence[Choice]], dict[Choice, tuple[Fraction, Scores]]]
+
+_TPE_ROUND = 4
+
+
+def corners(space: Space) -> list[Choice]:
+    """A few points that, between them, have every listed value and both ends of every range."""
+    values = {
+        key: [spell(span.tidy(end)) for end in (span.low, span.high)]
+        if isinstance(span, Range)
+        else span
+        for key, span in space.items()
+    }
+    count = max(map(len, values.values()))
+    return [
+        tuple(f"{key}={v[min(n, len(v) - 1)]}" for key, v in values.items()) for n in range(count)
+    ]
+
+
+def require_optuna() -> Any:
+    try:
+        import optuna
+    except ImportError:
+        raise UsageError(
+            "A search needs Optuna. Install Evenstep's extra `search`, or run: pip install optuna"
+        ) from None
+    optuna.logging.set_verbosity(logging.ERROR)
+    return optuna
+
+
+class Study:
+    def __init__(self, settings: Search, space: Space, higher_is_better: bool) -> None:
+        self._optuna = require_optuna()
+        self._settings, self._space, self._higher_is_better = settings, space, higher_is_better
+
+    def run(self, journal: Path, race: Race) -> None:
+        with self._open(journal) as study:
+            for number, trials in enumerate(self._rounds(study), start=1):
+                first, last = (trial.user_attrs["index"] + 1 for trial in (trials[0], trials[-1]))
+                log.info(
+                    "Round %d: trials %d to %d of %d.", number, first, last, self._settings.trials
+                )
+                choices = [tuple(trial.user_attrs["overrides"]) for trial in trials]
+                reached = race(choices)
+                for trial, choice in zip(trials, choices, strict=True):
+                    if not trial.state.is_finished():
+                        self._tell(study, trial, *reached[choice])
+
+    @contextmanager
+    def _open(self, journal: Path) -> Iterator[Any]:
+        journal.parent.mkdir(parents=True, exist_ok=True)
+        lock = Lock(journal.with_name(f".{journal.name}.lock"), f"The search in {shown(journal)}")
+        try:
+            if journal.exists():  # A kill may have left half a line, which Optuna would append to.
+                os.truncate(journal, journal.read_bytes().rfind(b"\n") + 1)
+            storages = self._optuna.storages
+            backend = storages.journal.JournalFileBackend(str(journal), _AlreadyLocked())
+            try:
+                study = self._optuna.create_study(
+                    study_name="search",
+                    storage=storages.JournalStorage(backend),
+                    direction="maximize" if self._higher_is_better else "minimize",
+                    load_if_exists=True,
+                )
+            except (ValueError, KeyError):
+                raise UsageError(
+                    f"{shown(journal)} is damaged. Remove it: the search then draws its trials "
+                    "again, and finds their runs done."
+                ) from None
+            yield study
+        finally:
+            lock.release()
+
+    def _rounds(self, study: Any) -> Iterator[list[Any]]:
+        wanted = self._settings.trials
+        size = self._settings.round or (_TPE_ROUND if self._settings.method == "tpe" else wanted)
+        start = 0
+        while start < wanted:
+            # A trial without these attributes was cut short while it was being drawn.
+            drawn = [trial for trial in study.trials if "round" in trial.user_attrs]
+            begun = [trial for trial in drawn if trial.user_attrs["round"] == start]
+            if not any(trial.state.is_finished() for trial in begun):
+                for index in range(start + len(begun), min(start + size, wanted)):
+                    self._draw(study, index, start)
+            trials = [trial for trial in study.trials if trial.user_attrs.get("round") == start]
+            yield trials
+            start += len(trials)
+
+    def _draw(self, study: Any, index: int, round_start: int) -> None:
+        # A sampler for each trial, since the journal does not hold a sampler's random state.
+        seed, samplers = (self._settings.seed * 1_000_003 + index) % 2**32, self._optuna.samplers
+        if self._settings.method == "random":
+            study.sampler = samplers.RandomSampler(seed)
+        else:
+            blind = min(10, max(2, self._settings.trials // 3))
+            study.sampler = samplers.TPESampler(seed=seed, n_startup_trials=blind)
+        trial = study.ask()
+        overrides = [f"{key}={_suggest(trial, key, span)}" for key, span in self._space.items()]
+        for name, value in {"overrides": overrides, "index": index, "round": round_start}.items():
+            trial.set_user_attr(name, value)
+
+    def _tell(self, study: Any, trial: Any, share: Fraction, scores: Scores) -> None:
+        states = self._optuna.trial.TrialState
+        values = [value for value in scores.values if value is not None]
+        if scores.has_failed:
+            study.tell(trial.number, state=states.FAIL)
+        elif len(values) < len(scores.values):
+            study.tell(trial.number, -math.inf if self._higher_is_better else math.inf)
+        elif share == WHOLE:
+            study.tell(trial.number, statistics.fmean(values))
+        else:
+            live = self._optuna.Trial(study, trial._trial_id)
+            live.report(statistics.fmean(values), step=int(share * 1000))
+            study.tell(trial.number, state=states.PRUNED)
+
+
+def _suggest(trial: Any, key: str, span: Range | list[str]) -> str:
+    if not isinstance(span, Range):
+        return str(trial.suggest_categorical(key, span))
+    if span.is_integer:
+        return spell(trial.suggest_int(key, int(span.low), int(span.high), log=span.log))
+    return spell(span.tidy(trial.suggest_float(key, span.low, span.high, log=span.log)))
+
+
+class _AlreadyLocked:
+    """Optuna's own lock is a file that a killed process would leave behind."""
+
+    def acquire(self) -> bool:
+        return True
+
+    def release(self) -> None:
+        pass

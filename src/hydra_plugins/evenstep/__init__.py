@@ -1,0 +1,1 @@
+"""Registers `hydra/launcher=evenstep`. Hydra accepts launchers from no other namespace."""

@@ -1,0 +1,27 @@
+from collections.abc import Sequence
+from typing import Any
+
+from hydra.core.config_store import ConfigStore
+from hydra.core.utils import JobReturn
+from hydra.plugins.launcher import Launcher
+from omegaconf import DictConfig
+
+ConfigStore.instance().store(
+    group="hydra/launcher",
+    name="evenstep",
+    node={"_target_": f"{__name__}.EvenstepLauncher"},
+    provider="evenstep",
+)
+
+
+class EvenstepLauncher(Launcher):
+    def setup(self, *, hydra_context: Any, task_function: Any, config: DictConfig) -> None:
+        self._app, self._config = task_function.app, config
+
+    def launch(
+        self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
+    ) -> list[JobReturn]:
+        # Hydra imports this module in every application that is installed beside Evenstep.
+        from evenstep.launch.launcher import launch_for_sweeper
+
+        return launch_for_sweeper(self._app, job_overrides, self._config)
