@@ -9,7 +9,7 @@ demo: $(VENV)/.core
 	$(BIN)/python run.py +experiment=digits
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest --numprocesses 2
+	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

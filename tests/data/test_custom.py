@@ -33,6 +33,7 @@ def triples(): return {"train": [(1.0, 2.0, 3.0)]}
 def unseeded(): return {"train": Unseeded()}
 def ragged(): return {"train": Ragged()}
 def padded(): return {"train": Padded()}
+def padded_split(): return {"train": random_split(Padded(), [15, 5])[0]}
 def split(): return dict(zip(["train", "val"], random_split(PAIRS, [15, 5])))
 def named(): return {"train": [({"x": np.ones(1)}, 0.0)] * 20}
 """
@@ -59,7 +60,7 @@ def test_data_of_the_wrong_form_is_explained(lab, target, expected):
     assert expected in lab.refused("run", toys.IDS, f"data._target_=mine.{target}")
 
 
-@pytest.mark.parametrize("target", ["padded", "named"])
+@pytest.mark.parametrize("target", ["padded", "padded_split", "named"])
 def test_own_collation_and_dict_inputs(lab, target):
     assert lab.train(toys.IDS, f"data._target_=mine.{target}").state == ("finished", 20)
 

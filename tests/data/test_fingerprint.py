@@ -32,6 +32,10 @@ def of(dataset):
         lambda x: Subset(Holder(x), range(8)),
         lambda x: ConcatDataset([Holder(x), Holder(x)]),
         lambda x: Holder(x, path=object()),
+        lambda x: Holder(torch.zeros(9), base=TensorDataset(x, x)),
+        lambda x: Holder(torch.zeros(9), encodings={"ids": x}),
+        lambda x: Holder(torch.zeros(9), labels=x.tolist()),
+        lambda x: Subset(Holder(torch.zeros(9), fingerprint=str(x)), range(8)),
     ],
 )
 def test_one_value_in_the_middle_counts(wrap):
@@ -43,6 +47,13 @@ def test_a_data_set_may_state_its_own():
     first, second = torch.zeros(3), torch.ones(3)
     assert of(Holder(first, fingerprint="v1")) == of(Holder(second, fingerprint="v1"))
     assert of(Holder(first, fingerprint="v1")) != of(Holder(first, fingerprint="v2"))
+
+
+def test_where_files_lie_and_single_values_do_not_count():
+    first, second = (
+        of(Holder(torch.zeros(3), files=[f"/scratch/{job}/a.png"], job=job)) for job in (1, 2)
+    )
+    assert first == second
 
 
 def test_a_huge_array_is_sampled_from_end_to_end(monkeypatch):

@@ -85,3 +85,12 @@ def test_loading_weights_runs_no_code(lab):
     lab.write("weights.pt", pickle.dumps(Payload()))
     assert "not an intact file" in lab.refused("run", toys.NOISY, "init.path=weights.pt")
     assert not (lab.path / "ran").exists()
+
+
+def test_a_run_goes_on_after_its_origin_is_gone(lab):
+    first = lab.train(toys.NOISY, into="first")
+    command = f"{toys.NOISY} train.duration=20 init.path=first init.load=all"
+    unbroken = lab.train(command, into="unbroken")
+    lab.train(command, "train.stop_after=3")
+    first.path.rename(lab.path / "moved")
+    lab.train(command).assert_identical_to(unbroken)

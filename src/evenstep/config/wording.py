@@ -51,6 +51,8 @@ def cautions(settings: Settings, plan: Plan) -> Iterator[str]:
         yield f"The rate's drop at step {plan.schedule_steps[-1]:,} comes after {run}."
     if isinstance(scheduler, Phases) and plan.warmup_steps + sum(plan.schedule_steps) > plan.steps:
         yield f"scheduler.phases outlast {run}, and are cut short."
+    if settings.validation_steers and (plan.eval_every or 0) >= plan.steps:
+        yield f"eval.every={settings.eval.every} outlasts {run}, so no validation can steer it."
     if not plan.data.val and (settings.eval.every or settings.eval.at_start):
         yield "The data has no val split, so eval.every and eval.at_start have nothing to evaluate."
 

@@ -6,7 +6,7 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch.utils.data import TensorDataset, default_collate
+from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate
 
 from evenstep.data.arrays import Arrays
 from evenstep.errors import UsageError
@@ -27,6 +27,15 @@ def is_in_memory(dataset: Indexed) -> bool:
     return type(dataset) in (Arrays, TensorDataset)
 
 
+def own_attribute(dataset: object, name: str) -> Any:
+    """Also of the data set behind a `random_split` or a concatenation. None if there is none."""
+    if (found := getattr(dataset, name, None)) is not None:
+        return found
+    if isinstance(dataset, Subset):
+        return own_attribute(dataset.dataset, name)
+    return own_attribute(dataset.datasets[0], name) if isinstance(dataset, ConcatDataset) else None
+
+
 def load_sample(dataset: Indexed, index: int, seed: int) -> Any:
     """A sample's augmentation depends on its seed and index, not on the process that loads it."""
     seed_host(derive_seed(seed, index))
@@ -40,7 +49,7 @@ def load_batch(dataset: Indexed, indices: Indices, seed: int) -> tuple[Any, Any]
 
 
 def collate(dataset: Indexed, samples: list[Any]) -> tuple[Any, Any]:
-    if own_collate := getattr(dataset, "collate_fn", None):
+    if own_collate := own_attribute(dataset, "collate_fn"):
         return _pair(own_collate(samples))
     try:
         return _pair(default_collate(samples))

@@ -6,24 +6,24 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import ConcatDataset, Subset
+from torch.utils.data import Dataset, Subset
 
-from evenstep.data.batches import Indexed
+from evenstep.data.batches import Indexed, own_attribute
 
 _WHOLE_UP_TO_BYTES = 256 << 20
 """Of a larger array, evenly spaced rows of this total size are read."""
+_WHOLE_UP_TO_ITEMS = 1_000_000
+_DEEPEST = 8
 
 
 def fingerprint(dataset: Indexed, probes: list[Any]) -> bytes:
-    """Covers the length, the arrays that the data set holds, and a few samples.
+    """Covers the length, the arrays and lists that the data set holds, and a few samples.
 
     A data set that knows better says so with a `fingerprint` attribute.
     """
+    has_own = bool(own_attribute(dataset, "fingerprint"))
     digest = hashlib.sha256(str(len(dataset)).encode())
-    if own := getattr(dataset, "fingerprint", None):
-        _feed(digest, str(own() if callable(own) else own))
-    else:
-        _feed(digest, [_held_arrays(dataset), probes])
+    _feed(digest, [_content(dataset), [] if has_own else probes])
     return digest.digest()
 
 
@@ -33,16 +33,27 @@ def digest_of(value: object) -> bytes:
     return digest.digest()
 
 
-def _held_arrays(dataset: object) -> object:
-    if isinstance(dataset, list | tuple):
-        return dataset
-    if isinstance(dataset, Subset):
-        return [np.asarray(dataset.indices), _held_arrays(dataset.dataset)]
-    if isinstance(dataset, ConcatDataset):
-        return [_held_arrays(part) for part in dataset.datasets]
-    attributes = getattr(dataset, "__dict__", {}).values()
-    values = [item for held in attributes for item in (held if type(held) is tuple else [held])]
-    return [value for value in values if isinstance(value, torch.Tensor | np.ndarray)]
+def _content(holder: object, depth: int = 0) -> list[object]:
+    """The arrays and lists inside a data set, and inside those that it wraps.
+
+    Single values are left out, since they may be a process id or a time.
+    """
+    if isinstance(holder, Subset):
+        return [np.asarray(holder.indices), _content(holder.dataset, depth)]
+    if isinstance(holder, torch.Tensor | np.ndarray):
+        return [holder]
+    if isinstance(holder, list | tuple):
+        is_nested = any(isinstance(item, Dataset) for item in holder[:1])
+        every = 1 + len(holder) // _WHOLE_UP_TO_ITEMS
+        return [_content(item, depth) for item in holder] if is_nested else [holder[::every]]
+    if depth > _DEEPEST or not (depth == 0 or isinstance(holder, Mapping | Dataset)):
+        return []
+    if not isinstance(holder, Mapping) and (own := getattr(holder, "fingerprint", None)):
+        return [str(own() if callable(own) else own)]
+    values = (
+        holder.values() if isinstance(holder, Mapping) else getattr(holder, "__dict__", {}).values()
+    )
+    return [_content(value, depth + 1) for value in values]
 
 
 def _feed(digest: "hashlib._Hash", value: object) -> None:
@@ -54,6 +65,8 @@ def _feed(digest: "hashlib._Hash", value: object) -> None:
     elif isinstance(value, list | tuple):
         for item in value:
             _feed(digest, item)
+    elif isinstance(value, str) and value.startswith("/") and "\n" not in value:
+        _feed(digest, value.rpartition("/")[2])  # Where files lie may differ from node to node.
     elif isinstance(value, str | bytes | int | float | np.generic):
         digest.update(f"{value!s},".encode(errors="replace"))
     # Other objects are left out: their text may hold an address that differs at each start.

@@ -1,5 +1,6 @@
 """One rank's share of each batch, loaded here or by workers."""
 
+import pickle
 import signal
 from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ Request = TypeVar("Request")
 Loaded = TypeVar("Loaded")
 
 _EVALUATION_SEED = 0
+_SHARED_UP_TO = 4
 
 
 @dataclass(frozen=True)
@@ -50,10 +52,9 @@ class Loader:
         size, ranks, micro = len(batch.indices), self.layout.data_parallel, self.layout.micro_batch
         first, last = (-(-size * rank // ranks) for rank in (self.rank, self.rank + 1))
         share = batch.indices[first:last]
-        micro_batches = [
-            _load_micro_batch(dataset, share[start : start + micro], batch.seed)
-            for start in range(0, len(share), micro)
-        ]
+        # Even parts, since a short batch's last part could be one sample, which batch norm refuses.
+        parts = np.array_split(share, -(-len(share) // micro)) if len(share) else []
+        micro_batches = [_load_micro_batch(dataset, part, batch.seed) for part in parts]
         if not micro_batches:
             stand_in = load_batch(dataset, batch.indices[:micro], batch.seed)
             micro_batches = [MicroBatch(*stand_in, size=0)]
@@ -79,7 +80,7 @@ class Loader:
             for loaded in iterator:
                 if isinstance(loaded, UsageError):
                     raise loaded
-                yield loaded
+                yield pickle.loads(loaded) if isinstance(loaded, bytes) else loaded
         finally:
             # Left to the garbage collector, a traceback could keep the workers alive until exit,
             # where Python would wait for ever for them to heed the SIGTERM that they ignore.
@@ -96,9 +97,12 @@ class _Requests(Dataset[Any], Generic[Request]):
 
     def __getitem__(self, request: Request) -> Any:
         try:
-            return self.load(request)
+            loaded = self.load(request)
         except UsageError as error:
             return error  # Raised here, torch would put a traceback into its message.
+        # A tensor in shared memory holds a file descriptor, and too many of them hang the loader.
+        is_large = isinstance(loaded, StepBatch) and len(loaded.micro_batches) > _SHARED_UP_TO
+        return pickle.dumps(loaded) if is_large else loaded
 
 
 def _unchanged(loaded: Any) -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from evenstep.config.plan import DataSize
-from evenstep.data.batches import Indexed, collate, load_batch, load_sample
+from evenstep.data.batches import Indexed, collate, load_batch, load_sample, own_attribute
 from evenstep.data.fingerprint import digest_of, fingerprint
 from evenstep.protocols import SampleSpec
 
@@ -52,7 +52,8 @@ class Data:
 
     def _count_classes(self) -> int:
         train = self.splits["train"]
-        if count := getattr(train, "num_classes", None) or len(getattr(train, "classes", ())):
+        classes = own_attribute(train, "classes")
+        if count := own_attribute(train, "num_classes") or (classes is not None and len(classes)):
             return int(count)
         if len(train) > 100 * _SCAN_BATCH:
             log.info("Reading all targets. A num_classes attribute on the data set saves this.")

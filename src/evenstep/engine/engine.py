@@ -45,7 +45,9 @@ class Engine:
         self._usual_weight = usual_weight
         precision = settings.precision
         self._numerics = Numerics(precision, world.device)
-        self.model = self._numerics.place_model(model).train()
+        self.model = self._numerics.place_model(model)
+        if not model.training:  # Otherwise, parts that it has put in eval mode stay so.
+            model.train()
         self._replicas = Replicas(self.model, world)
 
         trainable = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
@@ -66,7 +68,7 @@ class Engine:
         loss_sum, weight = self._world.add_up(self._accumulate(micro_batches, scale)).tolist()
         if self._masters:
             self._masters.take_gradients()
-        grads = [tensor.grad for tensor in self._trained.values() if tensor.grad is not None]
+        grads = gradients.values_of(self._trained.values())
 
         to_mean = self._replicas.gradient_divisor / (scale * weight) if weight else 0.0
         loss = loss_sum / weight if weight else 0.0
@@ -87,14 +89,14 @@ class Engine:
         totals = torch.zeros(2, dtype=torch.float64, device=self._world.device)
         for number, batch in enumerate(micro_batches, start=1):
             with self._replicas.accumulating(more_to_come=number < len(micro_batches)):
-                loss, weight = self._task.loss(*self._forward(self._replicas.module, batch))
+                loss, weight = self._task.loss(*self._forward(self._replicas, batch))
                 (loss * (scale if batch.size else 0.0)).backward()
             if batch.size:
                 totals[0] += loss.detach()
                 totals[1] += weight
         return totals
 
-    def _forward(self, module: nn.Module, batch: MicroBatch) -> tuple[Any, Any]:
+    def _forward(self, module: Callable[..., Any], batch: MicroBatch) -> tuple[Any, Any]:
         inputs = self._numerics.place_input(batch.input)
         with self._numerics.autocast():
             output = module(**inputs) if isinstance(inputs, Mapping) else module(inputs)
@@ -174,8 +176,9 @@ class Engine:
         self._updater.load_state(state["updater"])
         if self._loss_scale and state["loss_scale"]:
             self._loss_scale.load(state["loss_scale"])
-        for name in state["weights"].keys() & self._trained.keys() if with_weights else ():
-            self._trained[name].detach().copy_(state["weights"][name])
+        if with_weights:
+            for name in state["weights"].keys() & self._trained.keys():
+                self._trained[name].detach().copy_(state["weights"][name])
         if self._masters:
             self._masters.copy_to_model()
 

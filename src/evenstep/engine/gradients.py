@@ -1,7 +1,19 @@
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
+
+
+def values_of(parameters: Iterable[Tensor]) -> list[Tensor]:
+    """Their gradients; of a sparse one, the stored values. Changing these changes the gradients."""
+    values = []
+    for parameter in parameters:
+        if parameter.grad is not None and parameter.grad.is_sparse:
+            parameter.grad = parameter.grad.coalesce()
+            values.append(parameter.grad._values())
+        elif parameter.grad is not None:
+            values.append(parameter.grad)
+    return values
 
 
 def total_norm(gradients: Sequence[Tensor], order: float) -> float:

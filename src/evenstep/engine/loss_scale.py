@@ -35,7 +35,8 @@ class LossScale:
         state = self.state
         if overflowed:
             can_fall = not self._fixed and state.scale > 1
-            state.scale /= 2 if can_fall else 1
+            if can_fall:
+                state.scale /= 2
             state.clean_steps, state.skipped = 0, state.skipped + 1
             state.hopeless = 0 if can_fall and loss_is_finite else state.hopeless + 1
             return

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Mapping, MutableMapping
 from contextlib import AbstractContextManager, nullcontext
 from copy import copy
+from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 from evenstep.config.machine import Precision
 
@@ -32,6 +34,8 @@ class Numerics:
         return model._apply(lambda tensor: self._place(tensor, self._weights))  # type: ignore[no-any-return]
 
     def place_input(self, value: Any) -> Any:
+        if not isinstance(value, Tensor | Mapping | tuple) and hasattr(value, "to"):
+            value = value.to(self._device)  # A batch class of its own, such as a graph library's.
         return _map_tensors(value, lambda tensor: self._place(tensor, self._weights))
 
     def place_target(self, value: Any) -> Any:
@@ -77,7 +81,17 @@ def _map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
         changed = copy(value) if isinstance(value, MutableMapping) else {}
         changed.update({key: _map_tensors(item, change) for key, item in value.items()})
         return changed
+    if isinstance(value, PackedSequence):  # Its batch sizes must stay on the CPU.
+        parts = ("data", "sorted_indices", "unsorted_indices")
+        return value._replace(
+            **{name: _map_tensors(getattr(value, name), change) for name in parts}
+        )
     if isinstance(value, list | tuple):
         items = [_map_tensors(item, change) for item in value]
         return getattr(type(value), "_make", type(value))(items)
+    if is_dataclass(value) and not isinstance(value, type):
+        names = [field.name for field in fields(value) if field.init]
+        return replace(
+            value, **{name: _map_tensors(getattr(value, name), change) for name in names}
+        )
     return value

@@ -140,7 +140,7 @@ def _conclude(ranks: LocalRanks, signals: list[int]) -> Outcome:
     cause = next(filter(None, causes), None)
     outcome = Outcome(Ending(Status.FAILED, cause) if cause else endings[0], ranks.reports, signals)
     folder = outcome.folder
-    if cause and folder:
+    if cause and cause != PEER_FAILED and folder:
         folder.record_failure(cause)
     if ranks.death:
         with log_to_file(folder.log, 0) if folder and folder.log.exists() else nullcontext():

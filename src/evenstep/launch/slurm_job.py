@@ -28,6 +28,7 @@ class SlurmTask:
     def __call__(self) -> None:
         # For good: submitit's own handlers would requeue in the middle of a step.
         PauseSignals().__enter__()
+        signal.signal(signal.SIGCONT, signal.SIG_DFL)
         folder = RunFolder(Path(str(self.job.settings.run_dir)))
         capture_output(folder.log)
         status, reason = run_submitted(self.job).ending

@@ -13,6 +13,7 @@ from omegaconf import DictConfig
 from evenstep.compose.app import App
 from evenstep.compose.overrides import parse
 from evenstep.config.job import Job
+from evenstep.errors import UsageError
 from evenstep.launch.points import Point
 from evenstep.launch.worker import JobFailedError, run_submitted
 from evenstep.runs.result import Status
@@ -49,6 +50,8 @@ def run_with_stock_launcher(app: App, config: DictConfig, points: Sequence[Point
         launcher.launch(overrides, initial_job_idx=0)
     except SystemExit:
         return False
+    except RuntimeError as error:  # How submitit reports a job that was refused, killed or lost.
+        raise UsageError(f"hydra/launcher gave up: {str(error).strip()}") from None
     return True
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from evenstep.config import problem
 from evenstep.config.fields import BuiltIn, Section, Target
@@ -44,6 +44,21 @@ def model_factory(settings: Section, task: Section, spec: SampleSpec) -> Callabl
         return partial(CNN, image, outputs, **_arguments(settings))
     dense = MLP if isinstance(settings, problem.MLP) else Linear
     return partial(dense, math.prod(inputs), outputs, **_arguments(settings))
+
+
+def check_saveable(model: nn.Module) -> None:
+    """Now, and not at the first checkpoint."""
+    for name, value in model.state_dict(keep_vars=True).items():
+        if not isinstance(value, Tensor):
+            raise UsageError(
+                f"The model's {name} is {type(value).__name__}, and only tensors can be saved. "
+                "Keep that state in a buffer."
+            )
+        if nn.parameter.is_lazy(value):
+            raise UsageError(
+                f"The model's {name} is lazy and has no size yet. Let your _target_ call the "
+                "model once on a batch of zeros, or use layers with fixed sizes."
+            )
 
 
 def _arguments(settings: Section) -> dict[str, Any]:

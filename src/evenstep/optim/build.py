@@ -27,10 +27,19 @@ def _schedule_free(*arguments: Any, **options: Any) -> torch.optim.Optimizer:
     return optimizer
 
 
+def _fused_where_safe(
+    factory: Factory, groups: list[dict[str, Any]], **options: Any
+) -> torch.optim.Optimizer:
+    """The fused kernel ignores strides, and would update the wrong elements of a sliced tensor."""
+    tensors = [tensor for group in groups for tensor in group["params"]]
+    is_safe = all(tensor.is_floating_point() and tensor.is_contiguous() for tensor in tensors)
+    return factory(groups, fused=is_safe or None, **options)
+
+
 _FACTORIES: dict[str, Factory] = {
     "sgd": torch.optim.SGD,
-    "adam": partial(torch.optim.Adam, fused=True),
-    "adamw": partial(torch.optim.AdamW, fused=True),
+    "adam": partial(_fused_where_safe, torch.optim.Adam),
+    "adamw": partial(_fused_where_safe, torch.optim.AdamW),
     "adagrad": torch.optim.Adagrad,
     "rmsprop": torch.optim.RMSprop,
     "adafactor": torch.optim.Adafactor,

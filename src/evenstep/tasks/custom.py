@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from evenstep.config import problem
 from evenstep.config.targets import bind, locate
@@ -43,19 +44,26 @@ class CustomTask:
 
     def loss(self, output: Any, target: Any) -> Total:
         output = _widen(output)
-        if self._module is not None and isinstance(output, Tensor):
-            self._module.to(output.device, output.dtype)
+        if self._module is not None:
+            self._prepare_module(self._module, output)
         return _total(self._setting, self._loss(output, target))
 
+    def _prepare_module(self, module: nn.Module, output: Any) -> None:
+        module.train(torch.is_grad_enabled())
+        leaves = tree_leaves([output, getattr(output, "__dict__", {})])
+        floats = (x for x in leaves if isinstance(x, Tensor) and x.is_floating_point())
+        if (like := next(floats, None)) is not None:
+            module.to(like.device, torch.promote_types(like.dtype, torch.float32))
+
     def measure(self, output: Any, target: Any) -> dict[str, Total]:
-        output = _widen(output)
+        loss, output = self.loss(output, target), _widen(output)
         values = {name: metric(output, target) for name, metric in self._metrics.items()}
         if self._own_metrics:
             values |= self._own_metrics(output, target)
         if reserved := values.keys() & {"loss", "count"}:
             raise UsageError(f"The metric name {reserved.pop()} is taken. Choose another.")
         totals = {name: _total(f"The metric {name}", value) for name, value in values.items()}
-        return {"loss": self.loss(output, target), **totals}
+        return {"loss": loss, **totals}
 
     def summarize(self, means: dict[str, float]) -> dict[str, float]:
         return means

@@ -10,6 +10,7 @@ import os
 import signal
 import sys
 import threading
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -19,6 +20,7 @@ from evenstep.processes import PAUSE_SIGNALS
 
 _POLL_SECONDS = 0.2
 _CONNECT_SECONDS = 10
+_RESEND_SECONDS = 60
 
 
 class Relay:
@@ -27,6 +29,7 @@ class Relay:
         # Opened at once: if the run is killed, its next start puts another file in this place.
         self._record = Path(order["metrics"]).open("rb")  # noqa: SIM115
         self._record.seek(order["offset"])
+        self._marks: deque[int] = deque(maxlen=round(_RESEND_SECONDS / _POLL_SECONDS))
         self._status = "interrupted"
         self._run_has_ended = threading.Event()
         threading.Thread(target=self._await_end, daemon=True).start()
@@ -76,8 +79,12 @@ class Relay:
         run.finish(exit_code=int(self._status not in ("finished", "paused")))
 
     def _rows(self) -> Iterator[dict[str, Any]]:
+        if self._marks:  # A client that died may have taken its latest rows with it.
+            self._record.seek(self._marks[0])
         while True:
             is_last_look = self._run_has_ended.is_set()
+            if os.fstat(self._record.fileno()).st_size > self._record.tell():
+                self._marks.append(self._record.tell())
             while (line := self._record.readline()).endswith(b"\n"):
                 yield {key: value for key, value in json.loads(line).items() if value is not None}
             self._record.seek(-len(line), os.SEEK_CUR)

@@ -25,11 +25,11 @@ def evaluate(
     return {f"{split}/{name}": value for name, value in metrics.items()} if is_whole else None
 
 
-def check_custom_metric(experiment: Experiment, engine: Engine, loader: Loader) -> None:
-    """A custom task's metrics are known only by running it. Better now than after an epoch."""
-    settings, val = experiment.settings.eval, experiment.data.splits.get("val")
-    if experiment.task.metric_names or val is None or settings.metric == "val/loss":
+def rehearse_custom_task(experiment: Experiment, engine: Engine, loader: Loader) -> None:
+    """A custom task's metrics are known only by running them. Better now than after training."""
+    splits = [dataset for split, dataset in experiment.data.splits.items() if split != "train"]
+    if experiment.task.metric_names or not splits:
         return
-    with closing(loader.evaluation(val)) as batches:
+    with closing(loader.evaluation(splits[0])) as batches:
         names = engine.evaluate(itertools.islice(batches, 1)).keys() - {"count"}
-    settings.check_metric([f"val/{name}" for name in sorted(names)])
+    experiment.settings.eval.check_metric([f"val/{name}" for name in sorted(names)])

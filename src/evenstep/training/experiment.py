@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from evenstep.checkpoint.origin import Origin, find_origin
+from evenstep.checkpoint.store import CheckpointStore
 from evenstep.config.fields import Section
 from evenstep.config.identity import Fingerprints, run_id
 from evenstep.config.plan import Plan, make_plan
@@ -22,10 +23,11 @@ from evenstep.data.splits import Data
 from evenstep.engine.engine import Engine
 from evenstep.engine.world import World
 from evenstep.errors import UsageError
-from evenstep.models import model_factory
+from evenstep.models import check_saveable, model_factory
 from evenstep.optim.build import build_updater, check_target
 from evenstep.optim.groups import freeze, group_names
 from evenstep.protocols import Task
+from evenstep.runs.folder import RunFolder
 from evenstep.seeding import seed_all
 from evenstep.tasks import build_task
 
@@ -72,6 +74,7 @@ class Experiment:
     def build_engine(self, world: World) -> Engine:
         seed_all(self.settings.seed, world.device)
         model = self.make_model()
+        check_saveable(model)
         freeze(model, self.settings.optimizer.freeze)
         make_updater = partial(build_updater, self.settings.optimizer, model)
         targets = math.prod(self.data.spec.target_shape or ()) or 1
@@ -91,7 +94,8 @@ class Preparer:
         """Find every mistake that can be found without allocating the model."""
         code = code or self._snapshot(targets_of(settings))
         check_target(settings.optimizer)
-        origin, weights_id = self._origin(settings.init)
+        recorded = _recorded_origin(settings)
+        origin, weights_id = (None, recorded) if recorded else self._origin(settings.init)
         data = self._load(settings.data)
         plan = make_plan(settings, data.size)
         task = build_task(settings.task, data.spec)
@@ -108,6 +112,16 @@ class Preparer:
             self._data = None  # Two data sets may not fit in memory.
             self._data = settings, load_data(settings)
         return self._data[1]
+
+
+def _recorded_origin(settings: Settings) -> str | None:
+    """A run that has a checkpoint of its own can do without an `init.path` that is gone."""
+    if not settings.init.path or Path(settings.init.path).exists() or settings.fresh:
+        return None
+    folder = RunFolder(Path(settings.run_dir)) if settings.run_dir else None
+    result = folder.read_result() if folder else None
+    has_saved = folder and CheckpointStore(folder.checkpoints).newest()
+    return result.init_fingerprint if result and has_saved else None
 
 
 def _find_origin(init: Init) -> tuple[Origin | None, str | None]:

@@ -18,7 +18,7 @@ from evenstep.runs.folder import RunFolder
 from evenstep.runs.result import PEER_FAILED, Ending, Status
 from evenstep.tracking.logs import FILE_ONLY, log_to_file
 from evenstep.training import summary
-from evenstep.training.evaluation import check_custom_metric
+from evenstep.training.evaluation import rehearse_custom_task
 from evenstep.training.experiment import Preparer
 from evenstep.training.legs import begin_leg
 from evenstep.training.loop import Loop
@@ -98,7 +98,7 @@ class Run:
         engine = experiment.build_engine(world)
         self._restore(engine, checkpoint)
         loader = Loader(experiment.plan.layout, world.rank, settings.hardware.workers)
-        check_custom_metric(experiment, engine, loader)
+        rehearse_custom_task(experiment, engine, loader)
         total, trained = engine.parameter_counts()
         size = f"{total:,}" if trained == total else f"{trained:,} of {total:,}"
         verb = "Resuming" if checkpoint else "Starting"

@@ -50,7 +50,9 @@ def conclude(settings: Settings, folder: RunFolder, result: Result) -> None:
         lines["next"] = "Try a lower optimizer.lr, a scheduler.warmup or train.clip_norm=1."
     elif result.status is not Status.FINISHED:
         place = f" with fresh=false run_dir={shlex.quote(folder.shown())}" * settings.fresh
-        lines["next"] = f"The same command{place} goes on from the last checkpoint."
+        has_saved = any(folder.checkpoints.glob("step-*"))
+        then = "goes on from the last checkpoint" if has_saved else "starts it again"
+        lines["next"] = f"The same command{place} {then}."
     log.info(labelled(title, {label: text for label, text in lines.items() if text}))
 
 
@@ -62,5 +64,5 @@ def report_skip(settings: Settings, folder: RunFolder, result: Result) -> None:
     except UsageError:
         before = now = {}
     if changes := differences(before, now):
-        log.info("Note: %s. None of this changes the weights.", "; ".join(changes))
+        log.info("Note: %s. That makes it no other run.", "; ".join(changes))
     log.info("To train it again beside this one, add fresh=true.")
