@@ -58,7 +58,7 @@ def users_code(lab):
 
 
 def test_a_parameter_that_is_a_slice_trains_like_a_dense_one(lab):
-    sliced, dense = (lab.train(f"{DIGITS}Sliced +model.dense={d}", into=d) for d in (False, True))
+    sliced, dense = (lab.train(f"{DIGITS}Sliced +model.dense={d}", into=d) for d in (0, 1))
     sliced.assert_weights_match(dense, tolerance=1e-5)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset, Subset
+from torch.utils.data import Subset
 
 from evenstep.data.batches import Indexed, own_attribute
 
@@ -43,10 +43,10 @@ def _content(holder: object, depth: int = 0) -> list[object]:
     if isinstance(holder, torch.Tensor | np.ndarray):
         return [holder]
     if isinstance(holder, list | tuple):
-        is_nested = any(isinstance(item, Dataset) for item in holder[:1])
+        is_nested = any(map(_is_data_set, holder[:1]))
         every = 1 + len(holder) // _WHOLE_UP_TO_ITEMS
         return [_content(item, depth) for item in holder] if is_nested else [holder[::every]]
-    if depth > _DEEPEST or not (depth == 0 or isinstance(holder, Mapping | Dataset)):
+    if depth > _DEEPEST or not (isinstance(holder, Mapping) or _is_data_set(holder)):
         return []
     if not isinstance(holder, Mapping) and (own := getattr(holder, "fingerprint", None)):
         return [str(own() if callable(own) else own)]
@@ -54,6 +54,11 @@ def _content(holder: object, depth: int = 0) -> list[object]:
         holder.values() if isinstance(holder, Mapping) else getattr(holder, "__dict__", {}).values()
     )
     return [_content(value, depth + 1) for value in values]
+
+
+def _is_data_set(value: object) -> bool:
+    plain = torch.Tensor | np.ndarray | Mapping | list | tuple | str | bytes
+    return hasattr(value, "__getitem__") and not isinstance(value, plain)
 
 
 def _feed(digest: "hashlib._Hash", value: object) -> None:

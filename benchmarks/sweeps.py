@@ -1,0 +1,78 @@
+"""Measures the figures in docs/sweeps.md.
+
+Usage: sweeps.py halving | optimizers | scale SLURM_FOLDER
+
+`scale` submits held jobs to the cluster that tests/support/local-slurm started in SLURM_FOLDER.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+GRID = """\
+experiment: fashion_mlp
+settings: {train.duration: 5epochs, scheduler: cosine, wandb: disabled}
+grid:
+  optimizer.lr: {from: 3e-5, to: 3e-1, count: 9, log: true}
+  optimizer.weight_decay: [0.0, 0.1, 1.0]
+"""
+
+
+def evenstep(folder: Path, command: str) -> float:
+    """The seconds that it took."""
+    started = time.perf_counter()
+    arguments = [sys.executable, "-m", "evenstep", *command.split()]
+    subprocess.run(arguments, cwd=folder, check=True, stdout=subprocess.DEVNULL)
+    return time.perf_counter() - started
+
+
+def results(folder: Path) -> list[dict[str, Any]]:
+    return [json.loads(file.read_text()) for file in folder.rglob("result.json")]
+
+
+def halving(folder: Path) -> None:
+    steps = {}
+    for name, text in {"grid": GRID, "halving": GRID + "halving:\n"}.items():
+        (folder / f"{name}.yaml").write_text(text)
+        evenstep(folder, f"run -m +sweep={name}.yaml root={name}")
+        runs = results(folder / name)
+        best = max(run["metrics"]["val/accuracy"] for run in runs if run["status"] == "finished")
+        steps[name] = sum(run["step"] for run in runs)
+        print(f"{name}: best accuracy {best:.2%} in {steps[name]:,} steps")
+    print(f"halving took {steps['halving'] / steps['grid']:.1%} of the grid's steps")
+
+
+def optimizers(folder: Path) -> None:
+    for mode in ("disabled", "offline"):
+        seconds = evenstep(folder, f"run -m +sweep=optimizers wandb={mode} root={mode}")
+        print(f"+sweep=optimizers with wandb={mode}: {seconds:.0f} s")
+
+
+def scale(folder: Path) -> None:
+    cluster = Path(sys.argv[2])
+    if not (cluster / ".local-slurm").exists():
+        sys.exit(f"{cluster} is not a cluster made for tests.")
+    os.environ["SLURM_CONF"] = str(cluster / "slurm.conf")
+    held = "hardware=slurm_cpu hardware.sbatch.hold=true"
+    seconds = evenstep(folder, f"run -m +experiment=digits seed=range(1000) {held}")
+    print(f"submitting 1,000 jobs: {seconds:.1f} s")
+    print(f"status of 1,000 queued runs: {evenstep(folder, 'status'):.2f} s")
+    evenstep(folder, "cancel runs")
+    evenstep(folder, "run +experiment=digits wandb=disabled run_dir=one")
+    for number in range(1000):
+        shutil.copytree(folder / "one", folder / "many" / str(number), copy_function=os.link)
+    print(f"status of 1,000 finished runs: {evenstep(folder, 'status many'):.2f} s")
+
+
+if __name__ == "__main__":
+    benchmarks = {function.__name__: function for function in (halving, optimizers, scale)}
+    if len(sys.argv) < 2 or sys.argv[1] not in benchmarks:
+        sys.exit(__doc__)
+    with tempfile.TemporaryDirectory() as scratch:
+        benchmarks[sys.argv[1]](Path(scratch))
