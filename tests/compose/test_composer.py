@@ -115,7 +115,7 @@ def test_values_are_what_they_look_like(lab):
 def test_files_as_windows_editors_save_them(lab, encoding):
     experiment(lab, HEADER + BASE, name="clean")
     lab.write(
-        "mine/experiment/x.yml", f"{HEADER}# é\n{BASE}".replace("\n", "\r\n").encode(encoding)
+        "mine/experiment/x.YML", f"{HEADER}# é\n{BASE}".replace("\n", "\r\n").encode(encoding)
     )
     assert lab.plan(MINE) == lab.plan("--config-dir mine +experiment=clean")
 

@@ -17,7 +17,7 @@ def test_plain_lines_outside_a_terminal(lab):
     assert "Finished at step 460 of 460" in run.log
 
 
-def test_a_bar_in_a_terminal(lab):
+def in_a_terminal(lab, command):
     screen, terminal = pty.openpty()
     chunks = []
 
@@ -29,15 +29,29 @@ def test_a_bar_in_a_terminal(lab):
     watcher = threading.Thread(target=watch)
     watcher.start()
     env = {"TERM": "xterm", "COLUMNS": "100"}
-    command = "+experiment=digits train.duration=2000"
-    run = lab.train(command, env=env, before=lambda: os.dup2(terminal, 1))
-    os.close(terminal)
+    try:
+        lab.evenstep(command, env=env, before=lambda: os.dup2(terminal, 1))
+    finally:
+        os.close(terminal)
     watcher.join()
     os.close(screen)
     shown = b"".join(chunks).decode()
-    assert re.search(r"━.*/2,000.*loss .*lr 0.01.*samples/s.*left", shown)
     assert shown.rfind("\x1b[?25h") > shown.rfind("\x1b[?25l"), "the cursor stays hidden"
-    assert "\x1b" not in run.log
+    assert not any("\x1b" in run.log for run in lab.runs())
+    return shown
+
+
+def test_a_bar_in_a_terminal(lab):
+    shown = in_a_terminal(lab, "run +experiment=digits train.duration=2000")
+    assert re.search(r"━.*/2,000.*loss .*lr 0.01.*samples/s.*left", shown)
+
+
+def test_a_live_table_for_a_sweep_in_a_terminal(lab):
+    sweep = "run -m +experiment=digits train.duration=2000 seed=0,1 hardware.jobs_at_once=1"
+    shown = in_a_terminal(lab, sweep)
+    assert re.search(r"seed=0 .*━.*/2,000", shown)
+    assert "1 running, 1 queued" in shown
+    assert "2 finished." in shown
 
 
 def test_a_closed_pipe_does_not_end_the_run(lab):

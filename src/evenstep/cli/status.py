@@ -53,12 +53,9 @@ def _table(states: list["RunState"]) -> str:
         rows.append(
             (state.folder.shown(), state.status, f"{state.step:,}{steps}", own, _remark(state))
         )
-    widths = [max(len(row[column]) for row in rows) for column in range(4)]
-    lines = (
-        f"{run:<{widths[0]}}  {status:<{widths[1]}}  {step:>{widths[2]}}  {own:<{widths[3]}}  {remark}"
-        for run, status, step, own, remark in rows
-    )
-    return "\n".join(line.rstrip() for line in lines)
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    line = "  ".join(f"{{:{side}{width}}}" for side, width in zip("<<><<", widths, strict=True))
+    return "\n".join(line.format(*map(str, row)).rstrip() for row in rows)
 
 
 def _remark(state: "RunState") -> str:

@@ -20,8 +20,6 @@ from evenstep.errors import UsageError
 PRIMARY = "config"
 CHOOSABLE = (*GROUPS, "wandb")
 
-_SUFFIXES = (".yaml", ".yml")
-
 
 def search_path(user_folders: Sequence[Path]) -> ConfigSearchPathImpl:
     """Unlike in stock Hydra, the user's files come first, so a built-in never hides one."""
@@ -72,13 +70,13 @@ class Source(ConfigSource):
             entry for entry in Path(self.path, config_path).iterdir() if entry.name[0] != "."
         ]
         groups = {entry.name for entry in entries if entry.is_dir()}
-        configs = {entry.stem for entry in entries if entry.suffix in _SUFFIXES}
+        configs = {entry.stem for entry in entries if entry.suffix in yaml_files.SUFFIXES}
         by_type = {ObjectType.GROUP: groups, ObjectType.CONFIG: configs}
         return sorted(by_type[results_filter] if results_filter else groups | configs)
 
     def _file(self, config_path: str) -> Path | None:
         stem = config_path.removesuffix(".yaml").removesuffix(".yml")[:240]
-        files = (Path(self.path, stem + suffix) for suffix in _SUFFIXES)
+        files = (Path(self.path, stem + suffix) for suffix in yaml_files.SUFFIXES)
         return next((file for file in files if file.is_file()), None)
 
 

@@ -9,6 +9,7 @@ import yaml
 
 from evenstep.errors import UsageError
 
+SUFFIXES = (".yaml", ".yml", ".YAML", ".YML")
 MAX_BYTES = 1_000_000
 MAX_VALUES = 50_000
 MAX_DEPTH = 30

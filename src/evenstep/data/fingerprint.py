@@ -57,7 +57,7 @@ def _content(holder: object, depth: int = 0) -> list[object]:
 
 
 def _is_data_set(value: object) -> bool:
-    plain = torch.Tensor | np.ndarray | Mapping | list | tuple | str | bytes
+    plain = (torch.Tensor, np.ndarray, Mapping, list, tuple, str, bytes)
     return hasattr(value, "__getitem__") and not isinstance(value, plain)
 
 

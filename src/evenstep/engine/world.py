@@ -102,8 +102,9 @@ def _choose_device(seat: Seat, hardware: Hardware) -> torch.device:
     gpus = 0 if hardware.device == "cpu" else torch.cuda.device_count()
     if hardware.device == "gpu" and not gpus:
         why = "sees none" if torch.version.cuda or torch.version.hip else "was built without CUDA"
+        fix = hardware.name.replace("gpu", "cpu")
         raise UsageError(
-            f"hardware={hardware.name} needs a GPU, and this torch {why}. Use hardware={hardware.name[:-3]}cpu."
+            f"hardware={hardware.name} needs a GPU, and this torch {why}. Use hardware={fix}."
         )
     if gpus and seat.local_size > gpus:
         raise UsageError(

@@ -13,7 +13,7 @@ from typing import Any
 
 from evenstep.launch.points import Point
 from evenstep.launch.ranks import describe_death
-from evenstep.launch.signals import PauseSignals, signals_held
+from evenstep.launch.signals import PauseSignals, defer_signals, signals_held
 from evenstep.launch.slots import Slot, Slots
 from evenstep.launch.worker import run_submitted
 from evenstep.processes import START_METHOD, exit_with_parent
@@ -39,10 +39,13 @@ class LocalQueue:
 
     def run(self, points: Sequence[Point]) -> bool:
         """Whether it got through them. A signal pauses those that run and starts no more."""
-        waiting = list(points)
+        waiting, is_pausing = list(points), False
         with PauseSignals(self._forward) as signals:
             try:
                 while self._running or (waiting and not signals.received):
+                    if signals.received and not is_pausing:
+                        is_pausing = True
+                        log.info("Pausing on %s. A second Ctrl-C quits at once.", signals.first())
                     ended = self._reap()
                     with signals_held():
                         if not signals.received:
@@ -97,10 +100,10 @@ class LocalQueue:
 
 
 def _be_job(point: Point, slot: Slot) -> None:
+    defer_signals()
     exit_with_parent()
     capture_output(point.folder.log)
     slot.enter()
     run_submitted(point.with_hardware(threads=slot.threads).job)
     sys.stdout.flush()
-    # At once: a late signal would reach the parent's handlers, which are back in place by now.
-    os._exit(0)
+    os._exit(0)  # Without waiting for threads that the user's code has left running.

@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import signal
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
@@ -14,6 +13,9 @@ from evenstep.processes import PAUSE_SIGNALS
 INTERRUPTED = 130
 """The exit code after a second Ctrl-C."""
 
+_PAUSING = "Saving at the end of this step. Press Ctrl-C again to quit at once. "
+
+_CLEAR_LINE = "\r\x1b[K"
 _SHOW_CURSOR = "\x1b[?25h"
 
 
@@ -43,9 +45,10 @@ class PauseSignals:
     def _handle(self, number: int, _frame: FrameType | None) -> None:
         if number == signal.SIGINT and self._counts_ctrl_c:
             if number in self.received:
-                _say(_SHOW_CURSOR * sys.stderr.isatty() + "\nQuit without saving.")
+                _say("Quit without saving.", in_terminal="\n{}\n" + _SHOW_CURSOR)
                 os._exit(INTERRUPTED)
-            _say("\nSaving at the end of this step. Press Ctrl-C again to quit at once.")
+            # Over the last line, since a new one would throw a live display out of step.
+            _say(_PAUSING, in_terminal=_CLEAR_LINE + "{}")
         if number not in self.received:
             self.received.append(number)
         self._on_signal(number)
@@ -61,7 +64,18 @@ def signals_held() -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
-def _say(message: str) -> None:
+def defer_signals() -> None:
+    """Hold them for the next `PauseSignals`, and drop the handlers that this process came with.
+
+    A queue's handlers would pass a signal on to the other jobs, and submitit's would requeue.
+    """
+    signal.pthread_sigmask(signal.SIG_BLOCK, PAUSE_SIGNALS)
+    for number in PAUSE_SIGNALS:
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
+
+
+def _say(message: str, in_terminal: str) -> None:
     # Not print, which the handler may have interrupted.
     with suppress(OSError):
-        os.write(2, f"{message}\n".encode())
+        os.write(2, (in_terminal if os.isatty(2) else "{}\n").format(message).encode())

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from evenstep.config.job import Job
 from evenstep.config.machine import Slurm
-from evenstep.launch.signals import PauseSignals
+from evenstep.launch.signals import defer_signals
 from evenstep.launch.worker import run_submitted
 from evenstep.runs import slurm
 from evenstep.runs.folder import RunFolder
@@ -26,8 +26,7 @@ class SlurmTask:
     job: Job
 
     def __call__(self) -> None:
-        # For good: submitit's own handlers would requeue in the middle of a step.
-        PauseSignals().__enter__()
+        defer_signals()
         signal.signal(signal.SIGCONT, signal.SIG_DFL)
         folder = RunFolder(Path(str(self.job.settings.run_dir)))
         capture_output(folder.log)

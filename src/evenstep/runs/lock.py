@@ -23,7 +23,7 @@ _PATIENCE_SECONDS = 1.0
 """Long enough for the ranks of a killed run to notice that their parent is gone."""
 
 _held: dict[Path, int] = {}
-"""With the holder's process id. A process that opened and closed its own lock file would lose it."""
+"""With the holder's process id. A holder that opened and closed its lock file would lose it."""
 
 
 class Holder(NamedTuple):

@@ -22,8 +22,6 @@ from evenstep.config.fields import (
 from evenstep.config.validation import validate_as
 from evenstep.errors import UsageError, choices
 
-_SUFFIXES = (".yaml", ".yml")
-
 
 class Halving(Section):
     rungs: Several[Length] = written(("10%", "30%"))
@@ -76,8 +74,10 @@ def sweep_folders(config_dirs: Sequence[Path]) -> list[Path]:
 
 
 def find_sweep(name: str, folders: Sequence[Path]) -> Path:
-    files = [Path(name)] if name.endswith(_SUFFIXES) else []
-    files += [folder / f"{name}{suffix}" for folder in folders for suffix in ("", *_SUFFIXES)]
+    files = [Path(name)] if name.endswith(yaml_files.SUFFIXES) else []
+    files += [
+        folder / f"{name}{suffix}" for folder in folders for suffix in ("", *yaml_files.SUFFIXES)
+    ]
     if file := next((file for file in files if len(file.name) < 255 and file.is_file()), None):
         return file
     known = {file.stem for folder in folders for file in folder.glob("*.y*ml")}
@@ -88,7 +88,8 @@ def find_sweep(name: str, folders: Sequence[Path]) -> Path:
 
 
 def read_sweep_file(path: Path) -> SweepFile:
-    tree = yaml_files.read_mapping(path)
+    if not (tree := yaml_files.read_mapping(path)):
+        raise UsageError(f"{path} is empty. Give it a grid or a search.")
     try:
         return validate_as(SweepFile, tree)
     except UsageError as error:

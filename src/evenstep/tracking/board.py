@@ -1,4 +1,4 @@
-"""A sweep's progress: a line for each job that ends and, in a terminal, a live table of the rest."""
+"""A sweep's progress: a line for each job that ends and, in a terminal, a live table."""
 
 import logging
 from collections import Counter
