@@ -116,6 +116,24 @@ def test_points_that_differ_only_in_layout_get_folders_of_their_own(lab):
     )
 
 
+def test_a_layout_that_has_run_is_found_by_any_sweep(lab):
+    for layouts, overview in [
+        ("hardware.threads=1", "1 to start"),
+        ("hardware.threads=2,1", "1 done, 1 to start"),
+        ("hardware.threads=1,2 hardware.workers=0,1", "2 done, 2 to start"),
+        ("hardware.threads=1,2 seed=1", "2 to start"),
+        ("hardware.threads=2 seed=1", "1 done"),
+    ]:
+        assert f": {overview}.\n" in lab.evenstep("run -m", toys.IDS, layouts).out
+    assert lab.legs() == 6
+
+
+@needs_two_cores
+def test_a_sweep_that_leaves_the_machine_half_empty_is_not_pinned(lab):
+    command = lab.start("run -m", toys.GATED, "+model.gate=a hardware.threads=1")
+    assert started(lab, command, "a")[0][1] == sorted(os.sched_getaffinity(0))
+
+
 def test_fresh_runs_a_sweep_again_beside_the_first(lab):
     for fresh in ("false", "true"):
         lab.evenstep("run -m", toys.IDS, f"seed=0,1 fresh={fresh}")
@@ -147,7 +165,8 @@ def test_two_gpus_are_never_shared_and_a_freed_one_is_reused_at_once(lab):
 
 @needs_two_cores
 def test_jobs_have_their_own_processes_and_cores(lab):
-    command = lab.start("run -m", toys.GATED, "+model.gate=a,b")
+    threads = f"hardware.threads={len(os.sched_getaffinity(0)) // 2}"
+    command = lab.start("run -m", toys.GATED, "+model.gate=a,b", threads)
     (_, first_cores, first), (_, second_cores, second) = started(lab, command, "a", "b")
     assert len({first, second, command.pid}) == 3
     assert set(first_cores).isdisjoint(second_cores)

@@ -116,7 +116,7 @@ def test_a_job_that_dies_before_python_starts_shows_as_failed(lab, cluster):
     cluster.wait_for_states("FAILED")
     (entry,) = lab.status("run")
     assert entry["status"] == "failed"
-    (output,) = (lab.path / entry["detail"].split()[-1]).glob("*.out")
+    output = lab.path / entry["detail"].split()[-1]
     assert "no such module" in output.read_text()
 
 

@@ -83,6 +83,11 @@ def test_a_users_sweep_wins_over_a_built_in_one_wherever_it_is(lab):
     [
         ("gird: {}", "Did you mean grid?"),
         ("grid: [seed]", "grid"),
+        ("search: {trials: 2, space: {seed: [1, 2]}}", "into the grid"),
+        ("grid: {optimizer: {sgd: {lr: [1]}}, optimizer.lr: [2]}", "in two places"),
+        ("grid:\n  seed: range(0,3)", "[0, 1, 2]"),
+        ("settings: {search.trials: 3}", "Edit the file"),
+        ("search: {trials: 2, space: {optimizer: {sgd: {lr: [1]}}}}", "one search for each"),
         ("grid: {seed: []}", "no values"),
         ("grid: {seed: '0,1'}", "[0,1]"),
         ("grid: {optimizer.lrr: [1, 2]}", "Did you mean optimizer.lr?"),
@@ -103,6 +108,11 @@ def test_a_users_sweep_wins_over_a_built_in_one_wherever_it_is(lab):
 def test_a_broken_sweep_is_explained(lab, text, expected):
     lab.write("sweeps/s.yaml", f"experiment: digits\n{text}")
     assert expected in lab.refused("run -m +sweep=s")
+
+
+def test_the_plan_shows_what_is_asked_of_slurm(lab):
+    out = lab.evenstep("plan +sweep=optimizers hardware=slurm_gpu hardware.time=2:00:00").out
+    assert "From Slurm: 1 node × 1 task, gres gpu:1, 120 min." in out
 
 
 def test_an_unknown_sweep(lab):

@@ -71,6 +71,33 @@ def test_a_killed_search_goes_on_to_the_same_trials_and_can_be_extended(lab):
     assert lab.legs() == 6 + 8
 
 
+def test_an_edit_during_a_search_does_not_reach_its_later_rounds(lab):
+    search(lab, "trials: 6, round: 2", ON_BOWL, "root=unbroken")
+    lab.write("gated", "")
+    command = lab.start("run -m +sweep=s", ON_BOWL)
+    command.wait_for((lab.path / "third.started").exists)
+    lab.write("bowl.py", BOWL.replace("x - 3", "x + 500"))
+    lab.write("third.go", "")
+    command.wait()
+    assert drawn(lab.path / "runs") == drawn(lab.path / "unbroken")
+
+
+def test_a_search_stops_if_its_data_changes(lab):
+    lab.write(
+        "sweeps/s.yaml", "search: {trials: 2, round: 1, space: {optimizer.lr: {from: 0, to: 1}}}"
+    )
+    lab.write(
+        "mine.py",
+        "from tests.support.toys import ids\ndef load(): return ids(len(open('n').read()))",
+    )
+    lab.write("n", "x" * 50)
+    command = lab.start("run -m +sweep=s", toys.GATED, "+model.gate=a data._target_=mine.load")
+    command.wait_for((lab.path / "a.started").exists)
+    lab.write("n", "x" * 60)
+    lab.write("a.go", "")
+    assert "The data has changed since this search began" in command.wait(2).err
+
+
 def test_the_seed_of_a_search_changes_its_draws(lab):
     for seed in (0, 1):
         search(lab, f"trials: 1, seed: {seed}", ON_BOWL, f"root=r{seed}")

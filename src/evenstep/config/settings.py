@@ -72,8 +72,9 @@ def _validate_group(group: str, node: object) -> Section:
         raise ValueError(f"choose one with {group}=NAME. The choices are: {listing(kinds)}")
     if kind not in kinds:
         raise BadSettingError("name", kind, f"there is no such {group}. {choices(kind, kinds)}")
-    if kind == "custom" and group in ("optimizer", "task") and node.get("name") in list(kinds):
-        # The name is left over from the group's default; the user's target replaces it.
+    # Such a name is the group's own, or is left over from its default. Any other is an argument.
+    leftovers = list(kinds) if group in ("optimizer", "task") else ["custom"]
+    if kind == "custom" and node.get("name") in leftovers:
         node = {key: value for key, value in node.items() if key != "name"}
     return kinds[kind].model_validate(node)
 

@@ -3,11 +3,13 @@
 from typing import Any
 
 from evenstep.compose.app import App
+from evenstep.config.machine import Slurm
 from evenstep.config.wording import counted
 from evenstep.errors import UsageError
 from evenstep.launch.dispatcher import overview
 from evenstep.launch.multirun import read_sweep
 from evenstep.launch.points import Placement, place
+from evenstep.launch.slurm_submit import resources_of
 from evenstep.launch.trials import check_trials
 from evenstep.runs.status import survey
 from evenstep.sweep.definition import Sweep
@@ -21,15 +23,17 @@ def preview(app: App) -> tuple[Any, str]:
     placement = check_trials(app, sweep) if is_adaptive else place(app, sweep, sweep.choices())
     for text in placement.crashed.values():
         raise UsageError(f"A job's own code fails before it can be planned:\n{text.rstrip()}")
-    numbers, lines = _search(sweep) if sweep.search else _grid(placement)
+    numbers, lines = _search(sweep) if sweep.search else _grid(placement, sweep)
     if halving := sweep.halving:
         rungs = ", ".join(map(str, halving.rungs))
         lines.append(f"At {rungs} of the run, the best 1 in {halving.factor:g} go on.")
+    in_slurm = [p for p in placement.points if isinstance(p.job.settings.hardware, Slurm)]
+    lines += [f"From Slurm: {text}." for text in dict.fromkeys(map(resources_of, in_slurm))]
     notes = dict.fromkeys(note for point in placement.points for note in point.job.notes)
     return numbers, "\n".join([*lines, *(f"Note: {note}" for note in notes)])
 
 
-def _grid(placement: Placement) -> tuple[Any, list[str]]:
+def _grid(placement: Placement, sweep: Sweep) -> tuple[Any, list[str]]:
     points = placement.points
     states = survey([point.folder for point in points], needs_slurm=False)
     jobs, lines, width = [], [], max(len(point.label) for point in points)
@@ -40,7 +44,9 @@ def _grid(placement: Placement) -> tuple[Any, list[str]]:
         steps = counted(plan.steps, "step")
         lines.append(f"{point.label:<{width}}  {steps:>12}  {point.folder.shown()}  {status}")
     total = counted(sum(point.submission.plan.steps for point in points), "step")
-    return jobs, [*lines, f"{overview(states)} In full, they have {total}."]
+    # With halving, which of the paused jobs resume is decided by their scores.
+    actions = f"{counted(len(points), 'job')}." if sweep.halving else overview(states)
+    return jobs, [*lines, f"{actions} In full, they have {total}."]
 
 
 def _search(sweep: Sweep) -> tuple[Any, list[str]]:

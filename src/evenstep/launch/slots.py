@@ -13,11 +13,12 @@ class Slot:
     gpus: list[str]
     threads: int
     """For each of the job's ranks."""
+    is_pinned: bool
 
     def enter(self) -> None:
         """In the job's process, before it computes."""
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(self.gpus)
-        if self.cores and hasattr(os, "sched_setaffinity"):
+        if self.is_pinned and hasattr(os, "sched_setaffinity"):
             os.sched_setaffinity(0, self.cores)
 
 
@@ -69,7 +70,9 @@ class Slots:
         is_full = hardware.jobs_at_once is not None and self._lent >= hardware.jobs_at_once
         if is_full or gpus > len(self._free_gpus) or cores > len(self._free_cores):
             return None
-        slot = Slot(self._free_cores[:cores], self._free_gpus[:gpus], threads)
+        # Pinned, small sweeps that run side by side would all crowd onto the first cores.
+        is_pinned = 2 * together * cores > len(self._cores)
+        slot = Slot(self._free_cores[:cores], self._free_gpus[:gpus], threads, is_pinned)
         del self._free_cores[:cores], self._free_gpus[:gpus]
         self._lent += 1
         return slot

@@ -47,6 +47,10 @@ def submit(points: Sequence[Point], launch: Path) -> None:
                 _submit_array(members[start : start + limit], launch)
 
 
+def resources_of(point: Point) -> str:
+    return _describe(_parameters(point))
+
+
 def _submit_array(points: Sequence[Point], launch: Path) -> None:
     import submitit
 
@@ -58,7 +62,9 @@ def _submit_array(points: Sequence[Point], launch: Path) -> None:
     try:
         jobs = executor.submit_array([_task_for(point) for point in points])
     except submitit.core.utils.FailedJobError as error:
-        reasons = "\n".join(re.findall(r"sbatch: .*", str(error))) or str(error).strip()
+        reasons = (
+            "\n".join(dict.fromkeys(re.findall(r"sbatch: .*", str(error)))) or str(error).strip()
+        )
         raise slurm.SlurmError(f"Slurm refused {_describe(parameters)}:\n{reasons}") from None
     for point, job in zip(points, jobs, strict=True):
         in_slurm = {"slurm_id": job.job_id, "slurm_name": name, "slurm_user": str(os.getuid())}

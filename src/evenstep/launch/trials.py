@@ -49,6 +49,7 @@ class Trials:
         self.placement = Placement()
         """All that has been tried."""
         self.is_complete = False
+        self._checked: list[Point] = []
 
     def run(self) -> None:
         sweep, checked = self._sweep, check_trials(self._app, self._sweep)
@@ -56,6 +57,7 @@ class Trials:
             self.placement = checked
         if not checked.points:
             return
+        self._checked = checked.points
         self._dispatcher.check(checked.points)
         higher_is_better = checked.points[0].job.settings.eval.higher_is_better
 
@@ -79,10 +81,10 @@ class Trials:
         for point in self.placement.points:
             seeds.get(point.configuration, []).append(_paused_at(point, share))
         points = [point for group in seeds.values() for point in group]
-        if self._sweep.halving and points:
-            log.info("Training %s to %g%%.", counted(len(seeds), "configuration"), share * 100)
         # Two draws that round to the same values share a folder.
         lacking = {point.folder: point for point in points if _score(point) is None}
+        if self._sweep.halving and lacking:
+            log.info("Training %s to %g%%.", counted(len(seeds), "configuration"), share * 100)
         states = self._dispatcher.run(list(lacking.values()), wait_for_all=True) if lacking else []
         ended = {state.folder: state.status for state in states}
         scores = {point.folder: _score(point) for point in points}
@@ -104,7 +106,7 @@ class Trials:
         known = self.placement
         tried = {*(point.choice for point in known.points), *known.refused, *known.crashed}
         choices = [c + seed for c in configurations for seed in self._sweep.choices()]
-        new = place(self._app, self._sweep, [c for c in choices if c not in tried], strict=False)
+        new = place(self._app, self._sweep, [c for c in choices if c not in tried], self._checked)
         known.points += new.points
         known.refused |= new.refused
         known.crashed |= new.crashed

@@ -90,7 +90,9 @@ class RunFolder:
     def write_settings(self, settings: Settings, run_id: str) -> None:
         write_text(self.config, f"{_HEADER}{run_id}\n{yaml_files.dump(settings.stored())}")
 
-    def record_failure(self, reason: str, submission: Submission | None = None) -> None:
+    def record_failure(
+        self, reason: str, submission: Submission | None = None, step: int = 0
+    ) -> None:
         """On behalf of a main rank that could not. A queued job may not even have begun."""
         result = self.read_result()
         if submission and not result:
@@ -102,6 +104,7 @@ class RunFolder:
             )
         if result and not result.status.is_final and (submission or result.status != Status.PAUSED):
             result.status, result.reason = Status.FAILED, reason
+            result.step = max(result.step, step)
             result.write(self.result)
 
     def shown(self) -> str:

@@ -94,7 +94,8 @@ def _judge(
     if result and result.status is Status.FAILED:
         return Status.FAILED, result.reason
     if job and ticket and job.has_failed:
-        output = shown(Path(os.path.normpath(folder.path / ticket.launch)))
+        name = f"{ticket.slurm_id}_0_log.out"
+        output = shown(Path(os.path.normpath(folder.path / ticket.launch), name))
         return Status.FAILED, f"{in_slurm} ended as {job.state}. Its own output is in {output}"
     if result and result.status is Status.PAUSED:
         return Status.PAUSED, result.reason

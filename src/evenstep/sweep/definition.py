@@ -1,5 +1,6 @@
 """One sweep, from its file and the command line together."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from evenstep.compose.app import App
 from evenstep.compose.overrides import parse, spell
-from evenstep.config.settings import MAX_JOBS
+from evenstep.config.settings import GROUPS, MAX_JOBS
 from evenstep.errors import UsageError
 from evenstep.sweep import grid
 from evenstep.sweep.files import (
@@ -86,6 +87,9 @@ def define_sweep(app: App, hydra_params: Sequence[str] = ()) -> Sweep:
 
 
 def _check(sweep: Sweep) -> None:
+    for key in map(_name, sweep.fixed):
+        if re.match(r"(search|halving|grid)\.", key):
+            raise UsageError(f"{key} is part of a sweep file, not a setting. Edit the file.")
     if sweep.search and (others := [axis.name for axis in sweep.axes if axis.name != "seed"]):
         raise UsageError(
             f"{others[0]} has several values, but beside a search only seed may. "
@@ -95,6 +99,8 @@ def _check(sweep: Sweep) -> None:
         raise UsageError("The command line fixes all of search.space. Leave something to search.")
     if sweep.search and (text := next((t for t in sweep.fixed if _is_one_off(t)), None)):
         raise UsageError(f"{text}: a search must find its runs again. Set another root instead.")
+    if "seed" in sweep.space:
+        raise UsageError("Trials are scored on the mean over seeds. Move seed into the grid.")
     limits = [parse(text).value() for text in sweep.fixed if _name(text) == "max_jobs"]
     limit = limits[-1] if limits and isinstance(limits[-1], int | float) else MAX_JOBS
     if (size := sweep.size()) > limit:
@@ -124,6 +130,11 @@ def _read_space(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
             span = read_range(key, node)
             yield key, [spell(value) for value in span.values()] if span.count else span
         elif isinstance(node, Mapping):
+            if nested := next((choice for choice in node if choice in GROUPS.get(key, ())), None):
+                raise UsageError(
+                    f"search.space cannot give {key}={nested} settings of its own. List the "
+                    f"choices, as in {key}: [{nested}], or run one search for each."
+                )
             yield from _read_space(node, f"{key}.")
         elif isinstance(node, list) and node:
             yield key, list(dict.fromkeys(map(spell, node)))

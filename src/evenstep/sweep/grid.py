@@ -95,7 +95,24 @@ def axes_from_file(
         name = str(name).lstrip("+")
         is_bare = "." not in name and name not in Settings.model_fields and not is_group(name)
         axes += _read_axes(f"{group}.{name}" if group and is_bare else name, node, is_group)
+    _check_each_key_once(axes)
     return axes
+
+
+def _check_each_key_once(axes: Sequence[Axis]) -> None:
+    seen: set[str] = set()
+    for names in map(_names_in, axes):
+        if twice := seen & names:
+            raise UsageError(
+                f"{min(twice)} has values in two places of the grid. Keep one; to vary it by a "
+                "group's choice, list it under each choice."
+            )
+        seen |= names
+
+
+def _names_in(axis: Axis) -> set[str]:
+    inner = (nested for axes in axis.branches.values() for nested in axes)
+    return {axis.name}.union(*map(_names_in, inner))
 
 
 def _read_axes(key: str, node: Any, is_group: Callable[[str], bool]) -> list[Axis]:
@@ -108,7 +125,8 @@ def _read_axes(key: str, node: Any, is_group: Callable[[str], bool]) -> list[Axi
         return [Axis(key, span.count, lambda: dict.fromkeys(map(spell, span.values())))]
     if not isinstance(node, Mapping):
         if isinstance(node, str) and "," in node:
-            raise UsageError(f"{key}: write the values as a list, as in [{node}].")
+            example = "[0, 1, 2]" if "(" in node else f"[{node}]"
+            raise UsageError(f"{key}: write the values as a list, as in {example}.")
         return [
             _listed(key, [spell(value) for value in (node if isinstance(node, list) else [node])])
         ]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from evenstep.runs.folder import RunFolder
 from evenstep.runs.metrics import last_training_row
-from evenstep.runs.result import Status
+from evenstep.runs.result import AT_RUNG, Status
 from evenstep.runs.status import RunState
 from evenstep.tracking.logs import format_metrics, format_number, is_terminal
 
@@ -52,7 +52,7 @@ class Board:
         ended = sum(not state.status.is_active for state in self._states.values())
         numbers = format_metrics(state.result.metrics, "val/") if state.result else ""
         if state.status is not Status.FINISHED:
-            numbers = f"at step {state.step:,}" + f"  {numbers}" * (state.status is Status.PAUSED)
+            numbers = f"at step {state.step:,}" + f"  {numbers}" * (state.detail == AT_RUNG)
         label = self._jobs[state.folder][0]
         log.info(
             "%s/%s  %-8s  %s  %s", f"{ended:>{len(total)},}", total, state.status, label, numbers

@@ -69,7 +69,7 @@ class Run:
                 ending = report_failure(error, self._world.rank, self._world.size)
                 if not self._world.is_main and ending.reason != PEER_FAILED:
                     # The main rank may be killed before it hears of this.
-                    folder.record_failure(str(ending.reason))
+                    folder.record_failure(str(ending.reason), step=self._progress.step)
             self._recorder.end(self._progress, ending)
             if self._world.is_main and (result := folder.read_result()):
                 summary.conclude(self._job.settings, folder, result)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from evenstep.config.plan import Interval, Plan
 from evenstep.engine.world import World
+from evenstep.runs.result import AT_RUNG
 
 
 class Agreement(NamedTuple):
@@ -44,7 +45,7 @@ class Timing:
         if signalled:
             return Agreement(next(filter(None, self._world.gather(self.signal()))), save)
         if self.pause_at is not None and step >= self.pause_at:
-            return Agreement("to be compared with the other trials of a search", save)
+            return Agreement(AT_RUNG, save)
         return Agreement("train.stop_after" if is_over else None, save)
 
     def _is_past(self, seconds: float | None) -> bool:

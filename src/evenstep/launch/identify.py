@@ -1,0 +1,85 @@
+"""Finds the run ids of a sweep's jobs.
+
+An id depends on the data. That is loaded in a child, so that the user's code and its threads never
+enter the process that the jobs are forked from.
+"""
+
+import multiprocessing
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from typing import Any
+
+from evenstep.config.job import Job, Submission
+from evenstep.config.user_code import targets_of
+from evenstep.errors import UsageError
+from evenstep.launch import submitted_code
+from evenstep.launch.jobs import warm_up
+from evenstep.launch.ranks import describe_death
+from evenstep.processes import START_METHOD, exit_with_parent
+
+Identified = Job | UsageError | str
+"""The job with its submission, what is wrong with its settings, or a traceback."""
+
+
+def identify(jobs: Sequence[Job], earlier: Sequence[Job]) -> list[Identified]:
+    """Jobs that will be compared with `earlier` ones get the code that those got."""
+    if not jobs:
+        return []
+    warm_up()
+    context: Any = multiprocessing.get_context(START_METHOD)
+    receiver, sender = context.Pipe(duplex=False)
+    child = context.Process(target=_send_identified, args=(jobs, earlier, sender))
+    child.start()
+    sender.close()
+    try:
+        found: list[Identified] = receiver.recv()
+    except EOFError:
+        child.join()
+        found = [describe_death("The process that loads the data", child.exitcode)] * len(jobs)
+    finally:
+        child.kill()
+        child.join()
+    _check_same_data([job for job in found if isinstance(job, Job)], earlier)
+    return found
+
+
+def _send_identified(jobs: Sequence[Job], earlier: Sequence[Job], pipe: Connection) -> None:
+    from evenstep.training.experiment import Preparer
+
+    exit_with_parent()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    known = {targets_of(job.settings): job.submission.code for job in earlier if job.submission}
+    preparer = Preparer()
+    found: dict[int, Identified] = {}
+    # Those that share their data follow each other, so that it is loaded once.
+    for index, job in sorted(enumerate(jobs), key=lambda pair: repr(pair[1].settings.data)):
+        if code := known.get(targets_of(job.settings)):
+            submitted_code.import_from(code)
+        try:
+            experiment = preparer.prepare(job.settings, code)
+            experiment.check_patterns()
+        except UsageError as error:
+            found[index] = error
+        except (Exception, SystemExit):
+            found[index] = traceback.format_exc()
+        else:
+            identity = experiment.run_id, experiment.fingerprints, experiment.code
+            found[index] = replace(job, submission=Submission(*identity, experiment.plan))
+    sys.stdout.flush()
+    pipe.send([found[index] for index in range(len(jobs))])
+
+
+def _check_same_data(jobs: Sequence[Job], earlier: Sequence[Job]) -> None:
+    seen: dict[str, str] = {}
+    for job in (*earlier, *jobs):
+        assert job.submission
+        fingerprint = job.submission.fingerprints.data
+        if seen.setdefault(repr(job.settings.data), fingerprint) != fingerprint:
+            raise UsageError(
+                "The data has changed since this search began, so its trials cannot be compared. "
+                "The same command starts a search on the new data."
+            )
