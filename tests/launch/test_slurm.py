@@ -82,6 +82,12 @@ def test_a_hundred_steps_at_forty_an_allocation_are_done_in_three(lab, cluster):
     assert len(cluster.jobs()) == 1
 
 
+def test_a_warning_signal_while_python_starts_does_not_fail_the_job(lab, cluster):
+    lab.write("early/sitecustomize.py", "import os, signal\nos.kill(os.getpid(), signal.SIGTERM)")
+    setup = [f"hardware.setup='export PYTHONPATH={lab.path}/early'"]
+    assert lab.train(toys.IDS, SLURM, "hardware.wait=true", setup).state == ("finished", 20)
+
+
 def test_requeues_are_limited(lab, cluster):
     command = f"{toys.IDS} {SLURM} hardware.max_requeues=0 hardware.wait=true"
     run = lab.train(command, env={"FAULT": "SIGUSR2:train:5:0"})

@@ -4,7 +4,9 @@ import logging
 import math
 import os
 import re
+import shlex
 import shutil
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -21,6 +23,8 @@ log = logging.getLogger(__name__)
 
 _TIME_TO_SAVE_SECONDS = 120
 _DEFAULT_MAX_ARRAY_SIZE = 1001
+# A pre-emption's warning would kill a Python that is still starting, and so fail the job for good.
+_PYTHON = shlex.join(["sh", "-c", 'trap "" TERM USR1 USR2; exec "$@"', "sh", sys.executable])
 _GPU_OPTIONS = {"gres", "gpus", "gpus-per-node"}
 _OF_THE_ENCLOSING_JOB = re.compile(
     r"(SLURMD?|SRUN|SUBMITIT)_(?!CONF|JWT|CLUSTERS).*|MASTER_(ADDR|PORT)|(LOCAL_)?(RANK|WORLD_SIZE)"
@@ -57,7 +61,7 @@ def _submit_array(points: Sequence[Point], launch: Path) -> None:
     name = re.sub(r"[^\w.-]", "_", points[0].job.settings.name)[:40] + "." + launch.name[-6:]
     parameters = _parameters(points[0])
     parameters["array_parallelism"] = parameters["array_parallelism"] or len(points)
-    executor = submitit.SlurmExecutor(launch)
+    executor = submitit.SlurmExecutor(launch, python=_PYTHON)
     executor.update_parameters(job_name=name, **parameters)
     try:
         jobs = executor.submit_array([_task_for(point) for point in points])
