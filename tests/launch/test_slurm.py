@@ -148,9 +148,10 @@ def test_jobs_run_as_submitted_and_changes_are_flagged(lab, cluster):
 
 def test_each_job_gets_the_resources_that_it_asked_for(lab, cluster):
     for name, nodes in (("small", 1), ("large", 2)):
-        text = f"defaults: [digits, _self_]\nhardware: {{nodes: {nodes}}}\nseed: {nodes}"
-        lab.write(f"conf/experiment/{name}.yaml", text)
-    lab.evenstep("run -m +experiment=small,large", HELD)
+        defaults = "defaults: [digits, _self_, {override /hardware: slurm_cpu}]"
+        hardware = f"hardware: {{nodes: {nodes}, sbatch: {{hold: true}}}}"
+        lab.write(f"conf/experiment/{name}.yaml", f"{defaults}\n{hardware}")
+    lab.evenstep("run -m +experiment=small,large")
     lab.evenstep("run -m +experiment=digits hardware.nodes=1,2 seed=3,4", HELD)
     folders = [lab.run(entry["run_dir"]) for entry in lab.status()]
     assert len(folders) == 6
