@@ -189,6 +189,12 @@ def test_every_option_reaches_slurm(lab, cluster):
     assert all(line in script for line in ("--qos=normal", "--signal=USR2@120", "\necho hello\n"))
 
 
+@pytest.mark.parametrize(("setting", "seconds"), [("time_to_save=7min", 420), ("time=4min", 60)])
+def test_the_warning_comes_as_long_before_the_limit_as_asked(lab, cluster, setting, seconds):
+    job = cluster.job_of(lab.train(toys.IDS, HELD, f"hardware.{setting}"))
+    assert f"--signal=USR2@{seconds}\n" in cluster.call("scontrol write batch_script", job, "-")
+
+
 def test_what_slurm_refuses_is_explained_and_leaves_nothing(lab, cluster):
     assert "partition" in lab.refused("run -m", toys.IDS, SLURM, "seed=0,1 hardware.partition=none")
     assert "gpu:h9:1" in lab.refused("run", toys.IDS, "hardware=slurm_gpu hardware.gpu_type=h9")
