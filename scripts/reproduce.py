@@ -14,6 +14,7 @@ GOALS = {
     "fashion_mlp": ("val/accuracy", 0.87),
     "fashion_cnn": ("val/accuracy", 0.90),
     "shakespeare": ("val/loss", 1.95),
+    "shakespeare_moe": ("val/loss", 1.95),
 }
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from evenstep.compose import BUILT_IN_CONF
 from evenstep.config.fields import Section
 from evenstep.config.optimizers import ParameterGroup
+from evenstep.config.parallel import ShardingPlan
 from evenstep.config.schedulers import Phase
 from evenstep.config.settings import GROUPS, SECTIONS, Settings
 from evenstep.config.validation import show
@@ -25,6 +26,7 @@ arguments without a description mean what they mean in torch.
 _ENTRIES: dict[str, tuple[str, type[Section]]] = {
     "optimizer": ("optimizer.groups", ParameterGroup),
     "scheduler": ("scheduler.phases", Phase),
+    "parallel": ("parallel.plan", ShardingPlan),
 }
 _HEAD = ("| Setting | Default | Meaning |", "|---|---|---|")
 
@@ -38,7 +40,10 @@ def page() -> str:
         lines += [f"## {group}\n", *_choices(group, kinds), *_kind_table(group, kinds)]
         if group in _ENTRIES:
             key, entry = _ENTRIES[group]
-            lines += [f"Each entry of `{key}`:\n", *_table("", entry)]
+            lines += [
+                f"The keys of {'each entry of ' * (entry is not ShardingPlan)}`{key}`:\n",
+                *_table("", entry),
+            ]
     return "\n".join(lines)
 
 
@@ -48,7 +53,8 @@ def _table(prefix: str, section: type[Section]) -> list[str]:
 
 def _choices(group: str, kinds: Mapping[str, type[Section]]) -> Iterator[str]:
     yield from ("| Choice | What it is |", "|---|---|")
-    for kind in kinds:
+    files = sorted(file.stem for file in (BUILT_IN_CONF / group).iterdir())
+    for kind in dict.fromkeys([*kinds, *files]):
         lines = (BUILT_IN_CONF / group / f"{kind}.yaml").read_text().splitlines()
         comment = " ".join(line[2:] for line in lines if line.startswith("# "))
         yield f"| `{group}={kind}` | {comment} |"

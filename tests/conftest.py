@@ -1,5 +1,6 @@
 """Tests fork from this process, which has torch imported and computes on one thread only."""
 
+import functools
 import gc
 import os
 
@@ -59,3 +60,14 @@ def cluster(lab):
     cluster = Cluster(lab, folder)
     yield cluster
     cluster.close()
+
+
+@pytest.fixture(scope="session")
+def single(tmp_path_factory):
+    """The run of a command in one process, which many layouts are compared with."""
+
+    @functools.cache
+    def train(command):
+        return Lab(tmp_path_factory.mktemp("single")).train(command)
+
+    return train

@@ -17,6 +17,12 @@ def test_each_experiment_learns(lab, name):
         data = f"data.path={write_fashion(lab.path / 'data')} data.holdout=10"
     elif name.startswith("shakespeare"):
         data = f"data.path={lab.write('text.txt', TEXT)}"
+    elif name == "gpt_7b":
+        data = (
+            "hardware=cpu hardware.nodes=1 hardware.devices=2 data.context=16 data.vocabulary=50 "
+            "model.layers=2 model.heads=2 model.width=16 model.feed_forward_width=24 "
+            "train.batch_size=8 scheduler.warmup=2"
+        )
     run = lab.train(f"+experiment={name} train.duration=8 eval.at_start=true", data)
     assert run.state == ("finished", 8)
     assert run.series("val/loss")[-1] < run.series("val/loss")[0]

@@ -28,6 +28,11 @@ class Seat:
     rendezvous: str = "env://"
 
 
+def talk_over_loopback() -> None:
+    interface = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)
+
+
 def exit_with_parent() -> None:
     """Leave no orphan behind if the parent is killed."""
     parent = multiprocessing.parent_process()

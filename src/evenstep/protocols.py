@@ -1,9 +1,9 @@
 """What the packages under `training` know of each other."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 from torch import Tensor
 
@@ -24,6 +24,42 @@ class MicroBatch(NamedTuple):
     """Samples that count. 0 marks a stand-in, which lets an idle rank join the collectives."""
 
 
+Region = tuple[slice, ...]
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The part of a tensor that one rank holds."""
+
+    values: Tensor
+    start: tuple[int, ...]
+    shape: tuple[int, ...]
+    """Of the whole tensor."""
+
+    @classmethod
+    def whole(cls, values: Tensor) -> Self:
+        return cls(values, (0,) * values.ndim, tuple(values.shape))
+
+    @property
+    def region(self) -> Region:
+        pairs = zip(self.start, self.values.shape, strict=True)
+        return tuple(slice(start, start + size) for start, size in pairs)
+
+    @property
+    def is_whole(self) -> bool:
+        return self.values.shape == self.shape
+
+
+@runtime_checkable
+class Stored(Protocol):
+    """A tensor of which any region can be read without the rest. `[()]` reads all of it."""
+
+    @property
+    def shape(self) -> Sequence[int]: ...
+
+    def __getitem__(self, region: Region, /) -> Tensor: ...
+
+
 @dataclass(frozen=True)
 class SampleSpec:
     """What models and tasks may know about the data."""
@@ -40,6 +76,8 @@ class SampleSpec:
 class Task(Protocol):
     metric_names: tuple[str, ...] | None
     """None if they are only known once a batch has been measured."""
+    takes_parts: bool
+    """Whether the loss can be taken on some of the positions, and on logits split by class."""
 
     def loss(self, output: Any, target: Any) -> Total: ...
 
@@ -62,3 +100,12 @@ class Updater(Protocol):
     def state(self) -> dict[str, Any]: ...
 
     def load_state(self, state: dict[str, Any]) -> None: ...
+
+
+class UpdaterFactory(Protocol):
+    @property
+    def needs_whole(self) -> Collection[str]:
+        """The parameters whose update cannot be made one element at a time."""
+
+    def build(self, tensors: Mapping[str, Tensor]) -> Updater:
+        """`tensors` are what this rank updates: parameters, pieces or copies of them, or none."""

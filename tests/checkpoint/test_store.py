@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from evenstep.checkpoint import checkpoint
-from evenstep.checkpoint.tensors import join_tensors, split_tensors
+from evenstep.checkpoint.trees import join_tensors, split_tensors
 from evenstep.errors import UsageError
 from evenstep.models.gpt import GPT
 from tests.support import toys
@@ -84,6 +84,7 @@ def test_any_plain_state_survives_strict_json():
     tree = {"a": [torch.ones(2), (1, None)], "a/0": torch.zeros(()), 3: {"$tensor": -math.inf}}
     tensors = {}
     text = json.dumps(split_tensors(tree, tensors), allow_nan=False)
-    assert repr(join_tensors(json.loads(text), tensors)) == repr(tree)
+    values = {name: piece.values for name, piece in tensors.items()}
+    assert repr(join_tensors(json.loads(text), values)) == repr(tree)
     with pytest.raises(UsageError, match="state/0 is object"):
         split_tensors({"state": [object()]}, {})

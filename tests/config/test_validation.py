@@ -1,4 +1,5 @@
 import pytest
+import yaml
 
 from evenstep.compose import BUILT_IN_CONF
 from evenstep.config.settings import GROUPS
@@ -64,7 +65,11 @@ def test_a_mistake_is_named_with_its_value_and_a_fix(changes, expected):
 
 def test_every_kind_has_a_file_and_every_file_a_kind():
     for group, kinds in GROUPS.items():
-        assert {file.stem for file in (BUILT_IN_CONF / group).iterdir()} == set(kinds)
+        files = {f.stem: yaml.safe_load(f.read_text()) for f in (BUILT_IN_CONF / group).iterdir()}
+        presets = {
+            name for name, node in files.items() if node.get("name") in kinds.keys() - {name}
+        }
+        assert files.keys() - presets == set(kinds)
 
 
 @pytest.mark.parametrize(

@@ -62,7 +62,7 @@ def test_the_gpt_computes_what_gpt2_computes():
         vocab_size=13, n_positions=7, n_embd=8, n_layer=2, n_head=2, activation_function="gelu"
     )
     theirs = GPT2LMHeadModel(config).double().eval()
-    theirs.transformer.wte, theirs.transformer.wpe = ours.tokens, ours.positions
+    theirs.transformer.wte, theirs.transformer.wpe.weight = ours.tokens, ours.positions.weight
     theirs.transformer.ln_f, theirs.lm_head = ours.norm, ours.head
     for mine, block in zip(ours.blocks, theirs.transformer.h, strict=True):
         block.ln_1, block.ln_2 = mine.attention_norm, mine.feed_forward_norm

@@ -108,14 +108,14 @@ class Tagger(nn.Module):
         return self.faults.apply(self.head(hidden), self.training)
 
 
-def sequences(train=37, val=11, test=7):
-    """Between none and six targets a sample."""
+def sequences(train=37, val=11, test=7, length=6):
+    """A sample has anything from no targets to one at each position."""
     generator = torch.Generator().manual_seed(1)
 
     def split(size):
-        tokens = torch.randint(VOCABULARY, (size, 6), generator=generator)
-        kept = torch.randint(7, (size, 1), generator=generator)
-        targets = ((tokens * 3 + 1) % VOCABULARY).masked_fill(torch.arange(6) >= kept, -100)
+        tokens = torch.randint(VOCABULARY, (size, length), generator=generator)
+        kept = torch.randint(length + 1, (size, 1), generator=generator)
+        targets = ((tokens * 3 + 1) % VOCABULARY).masked_fill(torch.arange(length) >= kept, -100)
         return TensorDataset(tokens, targets)
 
     return {"train": split(train), "val": split(val), "test": split(test)}

@@ -1,23 +1,29 @@
 """Where weights come from: a run folder, one of its checkpoints, or a file."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from evenstep.checkpoint.checkpoint import MANIFEST, WEIGHTS, Checkpoint
+from evenstep.checkpoint.checkpoint import MANIFEST, Checkpoint
 from evenstep.checkpoint.store import CheckpointStore
+from evenstep.checkpoint.tensors import read_weights
 from evenstep.errors import UsageError
+from evenstep.protocols import Stored
 from evenstep.runs.files import sha256
 from evenstep.runs.folder import RunFolder
 
 
 @dataclass(frozen=True)
 class Origin:
-    weights: Path
+    path: Path
     checkpoint: Checkpoint | None
+
+    def weights(self) -> Mapping[str, Stored]:
+        return self.checkpoint.weights() if self.checkpoint else read_weights(self.path)
 
     def fingerprint(self) -> str:
         """Of the weights alone, as a checkpoint also holds the seconds that training took."""
-        return sha256(self.weights)[:16]
+        return (self.checkpoint.weights_checksum() if self.checkpoint else sha256(self.path))[:16]
 
 
 def find_origin(setting: str, path: Path, needs_checkpoint: bool) -> Origin:
@@ -27,19 +33,19 @@ def find_origin(setting: str, path: Path, needs_checkpoint: bool) -> Origin:
     if (path / MANIFEST).exists() or path.parent.name == "checkpoints":
         if damage := Checkpoint(path).damage():
             raise UsageError(f"{setting} is damaged: {damage}. Use another checkpoint.")
-        return Origin(path / WEIGHTS, Checkpoint(path))
+        return Origin(path, Checkpoint(path))
     run = RunFolder(path)
     weights = path if path.is_file() else _final_weights(run)
     if weights and not needs_checkpoint:
         return Origin(weights, None)
     if checkpoint := CheckpointStore(run.checkpoints).newest():
-        return Origin(checkpoint.path / WEIGHTS, checkpoint)
+        return Origin(checkpoint.path, checkpoint)
     if weights:
         raise UsageError(
             f"{setting} holds only weights. Use init.load=model, or name a checkpoint."
         )
     raise UsageError(
-        f"{setting} holds no intact checkpoint or {WEIGHTS}. Name a run that has saved, a "
+        f"{setting} holds no intact checkpoint or {run.weights.name}. Name a run that has saved, a "
         "checkpoint or a weights file."
     )
 

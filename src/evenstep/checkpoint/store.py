@@ -4,14 +4,12 @@ import logging
 import re
 import shutil
 import time
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
-from evenstep.checkpoint.checkpoint import Checkpoint
+from evenstep.checkpoint.checkpoint import Checkpoint, Receipt
 from evenstep.runs.files import sync
 
 log = logging.getLogger(__name__)
@@ -38,8 +36,7 @@ class CheckpointStore:
 
     def recover(self) -> Checkpoint | None:
         """Like `newest`, and makes room for the steps after it to be saved again."""
-        for leftover in self.folder.glob(".*.partial"):
-            shutil.rmtree(leftover, ignore_errors=True)
+        self.remove_drafts()
         newest = self.newest()
         for step in reversed(self.steps()):
             if (checkpoint := self.at(step)) == newest:
@@ -47,20 +44,17 @@ class CheckpointStore:
             checkpoint.path.rename(self.folder / f"damaged-{time.time_ns()}-step-{step}")
         return newest
 
-    def save(
-        self,
-        step: int,
-        weights: Mapping[str, Tensor],
-        optimizer: dict[str, Any],
-        progress: dict[str, Any],
-    ) -> None:
-        draft = Checkpoint(self._aside(step))
-        try:
-            draft.write(weights, optimizer, progress)
-            draft.path.rename(self.at(step).path)
-        finally:
-            shutil.rmtree(draft.path, ignore_errors=True)
+    def draft(self, step: int) -> Checkpoint:
+        return Checkpoint(self._aside(step))
+
+    def commit(self, step: int, receipts: Sequence[Receipt], progress: dict[str, Any]) -> None:
+        self.draft(step).seal(receipts, progress)
+        self._aside(step).rename(self.at(step).path)
         sync(self.folder)
+
+    def remove_drafts(self) -> None:
+        for leftover in self.folder.glob(".*.partial"):
+            shutil.rmtree(leftover, ignore_errors=True)
 
     def prune(self, keep: int, best_step: int | None) -> None:
         for step in self.steps()[:-keep]:

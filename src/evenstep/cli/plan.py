@@ -38,7 +38,7 @@ def _plan_run(app: "App") -> tuple[Any, str]:
     from evenstep.training.experiment import Preparer
 
     experiment = Preparer().prepare(job.settings)
-    experiment.check_patterns()
+    experiment.check_model()
     notes = [*job.notes, *experiment.cautions()]
     folder = folder_of(job.settings, experiment.run_id)
     result = folder.read_result()

@@ -19,6 +19,7 @@ from pydantic import (
 from pydantic_core import PydanticCustomError
 
 from evenstep.config.duration import Duration, Unit
+from evenstep.config.size import Size
 
 T = TypeVar("T")
 
@@ -195,6 +196,7 @@ Several = Annotated[tuple[T, ...], BeforeValidator(_one_is_a_list)]
 Rate = Annotated[
     RelativeRate, PlainValidator(RelativeRate.parse), PlainSerializer(RelativeRate.stored)
 ]
+Memory = Annotated[Size, PlainValidator(Size.parse), PlainSerializer(str)]
 
 _Duration = Annotated[Duration, PlainValidator(Duration.parse), PlainSerializer(_store_duration)]
 LengthOrZero = Annotated[_Duration, AfterValidator(_refuse_wall_time)]

@@ -27,6 +27,8 @@ class Job:
     """What to pass to `evenstep run` to get these settings."""
     notes: tuple[str, ...] = ()
     submission: Submission | None = None
+    in_eval_mode: bool = False
+    """Train without dropout and batch statistics, for `evenstep check` to see past them."""
 
 
 def recorded_arguments(job: Job) -> tuple[str, ...]:

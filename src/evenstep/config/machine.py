@@ -1,4 +1,4 @@
-"""The `precision`, `parallel` and `hardware` groups."""
+"""The `precision` and `hardware` groups."""
 
 import re
 from typing import Annotated, Literal, Self
@@ -10,6 +10,7 @@ from evenstep.config.fields import (
     BuiltIn,
     Count,
     Float,
+    Memory,
     OneLine,
     PositiveInt,
     Several,
@@ -70,25 +71,32 @@ class ScaledHalfWeights(ScaledPrecision, HalfWeights):
     pass
 
 
-class Parallel(BuiltIn):
-    pass
-
-
 class Hardware(BuiltIn):
     nodes: PositiveInt | None = None
     """Machines. By default 1, or as many as torchrun started."""
     devices: PositiveInt | None = None
     """GPUs on each node, or processes on CPU. By default 1, or as many as torchrun started."""
-    micro_batch_size: PositiveInt | None = None
-    """Samples in one forward pass on one device. By default the device's whole share of a step."""
+    micro_batch_size: Literal["auto"] | PositiveInt | None = None
+    """Samples in one forward pass on one device, or `auto` for the most that fit. By default the
+    device's whole share of a step, or in a pipeline a small part of it."""
     eval_micro_batch_size: PositiveInt | None = None
     """By default the same as in training."""
+    device_memory: Memory | None = None
+    """The most memory that a run may use on each device, such as `40G`. By default all of it."""
     workers: Annotated[Count, Field(le=256)] = 0
     """Data-loading processes for each device."""
     threads: Annotated[PositiveInt, Field(le=1024)] | None = None
     """CPU threads for each device. By default the cores are shared out evenly; on Slurm, 1."""
     jobs_at_once: PositiveInt | None = None
     """The most jobs of a sweep that run together. By default as many as fit."""
+
+    @field_validator("micro_batch_size", mode="wrap")
+    @classmethod
+    def _explain(cls, value: object, validate: ValidatorFunctionWrapHandler) -> object:
+        try:
+            return validate(value)
+        except ValueError:
+            raise ValueError("write a whole number from 1 up, or auto") from None
 
     @property
     def device(self) -> str:
@@ -155,7 +163,6 @@ PRECISIONS: dict[str, type[Precision]] = {
     "fp16_weights": ScaledHalfWeights,
     "fp64": Precision,
 }
-PARALLEL: dict[str, type[Parallel]] = {"ddp": Parallel}
 HARDWARE: dict[str, type[Hardware]] = {
     "auto": Hardware,
     "cpu": Hardware,

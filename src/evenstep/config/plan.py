@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from fractions import Fraction
 
+from evenstep.config.degrees import limits_in
 from evenstep.config.duration import Duration, Unit
 from evenstep.config.layout import Layout, make_layout
 from evenstep.config.schedulers import InverseSqrt, Phases, Scheduler, Step, WarmupStableDecay
@@ -90,7 +91,8 @@ class Plan:
 
 
 def make_plan(settings: Settings, data: DataSize) -> Plan:
-    layout, epoch = make_layout(settings), _make_epoch(settings, data)
+    layout = make_layout(settings, limits_in(settings, data.tokens_per_sample))
+    epoch = _make_epoch(settings, data)
     steps = epoch.count_steps("train.duration", settings.train.duration)
 
     def interval(key: str, duration: Duration | None) -> Interval:

@@ -6,10 +6,14 @@ from pydantic import Field, field_validator, model_validator
 
 from evenstep.config.fields import (
     AbsolutePath,
+    AddedLater,
     BadSettingError,
     BelowOne,
     BuiltIn,
+    Count,
     NonNegative,
+    OrOff,
+    Positive,
     PositiveInt,
     Section,
     Seed,
@@ -45,13 +49,46 @@ class GPT(BuiltIn):
     dropout: BelowOne = 0.0
     bias: bool = False
     tie_embeddings: bool = True
+    positions: Annotated[Literal["learned", "rotary"], AddedLater("learned")] = "learned"
+    """`learned` or `rotary`."""
+    norm: Annotated[Literal["layer", "rms"], AddedLater("layer")] = "layer"
+    """`layer` or `rms`."""
+    feed_forward: Annotated[Literal["gelu", "swiglu"], AddedLater("gelu")] = "gelu"
+    """`gelu` or `swiglu`."""
+    feed_forward_width: Annotated[PositiveInt | None, AddedLater(None)] = None
+    """By default 4 × `width`."""
+    kv_heads: Annotated[PositiveInt | None, AddedLater(None)] = None
+    """Heads of keys and values, for grouped-query attention. By default `heads`."""
+    experts: Annotated[PositiveInt, AddedLater(1)] = 1
+    """Feed-forward networks in each block. More than 1 makes a mixture of experts."""
+    top_k: Annotated[PositiveInt, AddedLater(2)] = 2
+    """Experts that each token is sent to."""
+    capacity_factor: Annotated[OrOff[Positive], AddedLater(1.25)] = 1.25
+    """An expert takes at most this many times its even share of a sequence; `null` takes all."""
+    aux_loss: Annotated[NonNegative, AddedLater(0.01)] = 0.01
+    """The weight of each block's load-balancing loss."""
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
-        if self.width % self.heads:
-            fitting = self.width + -self.width % self.heads
-            reason = f"it must be a multiple of model.heads={self.heads}, such as {fitting}"
+        is_rotary = self.positions == "rotary"
+        if self.width % (unit := self.heads * (2 if is_rotary else 1)):
+            factors = "2 × " * is_rotary + f"model.heads={self.heads}"
+            reason = (
+                f"it must be a multiple of {factors}, such as {self.width + -self.width % unit}"
+            )
             raise BadSettingError("width", self.width, reason)
+        if self.kv_heads and self.heads % self.kv_heads:
+            raise BadSettingError("kv_heads", self.kv_heads, f"it must divide {self.heads} heads")
+        return self
+
+    @model_validator(mode="after")
+    def _check_experts(self) -> Self:
+        for key in ("top_k", "capacity_factor", "aux_loss"):
+            if self.experts == 1 and getattr(self, key) != self.defaults()[key]:
+                reason = "only a mixture of experts uses it. Set model.experts=4"
+                raise BadSettingError(key, getattr(self, key), reason)
+        if 1 < self.experts < self.top_k:
+            raise BadSettingError("top_k", self.top_k, f"it exceeds model.experts={self.experts}")
         return self
 
 
@@ -89,6 +126,14 @@ class Shakespeare(DownloadedData):
     """Characters in a sample."""
 
 
+class RandomTokens(BuiltIn):
+    vocabulary: Annotated[PositiveInt, Field(ge=2)] = 32_000
+    context: PositiveInt = 1024
+    """Tokens in a sample."""
+    samples: PositiveInt = 1_000_000
+    val_samples: Count = 256
+
+
 class Classification(BuiltIn):
     pass
 
@@ -117,6 +162,7 @@ DATA: dict[str, type[Section]] = {
     "digits": Digits,
     "fashion_mnist": FashionMNIST,
     "shakespeare": Shakespeare,
+    "random_tokens": RandomTokens,
     "custom": Target,
 }
 TASKS: dict[str, type[Section]] = {

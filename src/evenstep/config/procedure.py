@@ -115,6 +115,8 @@ class Checkpoint(Section):
     """How often to save. A run also saves at a new best, at a pause and at its end."""
     keep: PositiveInt | None = 2
     """How many of the newest to keep, besides the best; `null` keeps all."""
+    background: bool = False
+    """Write a copy of the state while training goes on. The copy takes host memory."""
 
 
 class Init(Section):

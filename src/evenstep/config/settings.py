@@ -14,16 +14,9 @@ from evenstep.config.fields import (
     Seed,
     Unhashed,
 )
-from evenstep.config.machine import (
-    HARDWARE,
-    PARALLEL,
-    PRECISIONS,
-    Hardware,
-    Parallel,
-    Precision,
-    ScaledHalfWeights,
-)
+from evenstep.config.machine import HARDWARE, PRECISIONS, Hardware, Precision, ScaledHalfWeights
 from evenstep.config.optimizers import OPTIMIZERS, Muon, Optimizer
+from evenstep.config.parallel import PARALLEL, Parallel
 from evenstep.config.problem import DATA, MODELS, TASKS
 from evenstep.config.procedure import Checkpoint, Eval, Init, Log, Train, Wandb
 from evenstep.config.schedulers import SCHEDULERS, Decaying, Plateau, Scheduler
@@ -152,6 +145,13 @@ class Settings(Section):
         if isinstance(self.scheduler, Plateau) and not self.eval.every:
             reason = "it needs evaluations during the run. Set eval.every=1epoch"
             raise BadSettingError("scheduler", "plateau", reason)
+        return self
+
+    @model_validator(mode="after")
+    def _check_backend(self) -> Self:
+        if self.parallel.backend == "nccl" and self.hardware.device == "cpu":
+            reason = f"it needs GPUs, and hardware={self.hardware.name} has none. Use auto or gloo"
+            raise BadSettingError("parallel.backend", "nccl", reason)
         return self
 
     @model_validator(mode="after")

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 from evenstep.config.duration import Unit
 from evenstep.config.fields import Section, Target
+from evenstep.config.layout import Layout
+from evenstep.config.optimizers import CustomOptimizer
 from evenstep.config.plan import Interval, Plan
 from evenstep.config.schedulers import Decaying, Phases, Step, WarmupStableDecay
 from evenstep.config.settings import Settings
@@ -36,6 +38,7 @@ def describe(settings: Settings, plan: Plan) -> dict[str, str]:
         "length": _length(settings, plan),
         "epoch": _epoch(plan),
         "batch": _batch(plan),
+        **({"layout": layout} if (layout := layout_in_words(plan.layout)) else {}),
         "optimizer": _optimizer(settings),
         "schedule": _schedule(settings, plan),
         "intervals": _intervals(plan),
@@ -55,6 +58,16 @@ def cautions(settings: Settings, plan: Plan) -> Iterator[str]:
         yield f"eval.every={settings.eval.every} outlasts {run}, so no validation can steer it."
     if not plan.data.val and (settings.eval.every or settings.eval.at_start):
         yield "The data has no val split, so eval.every and eval.at_start have nothing to evaluate."
+    if isinstance(settings.optimizer, CustomOptimizer) and _splits_optimizer(plan.layout):
+        yield (
+            f"On this layout each device's {settings.optimizer.target} sees only some of the "
+            "parameters, each of them whole. If its update of one depends on the others, the "
+            "result changes; `evenstep check` shows whether it does."
+        )
+
+
+def _splits_optimizer(layout: Layout) -> bool:
+    return layout.ranks > 1 and (layout.parallel.name != "ddp" or layout.parallel.needs_plan)
 
 
 def _length(settings: Settings, plan: Plan) -> str:
@@ -80,11 +93,40 @@ def _epoch(plan: Plan) -> str:
     return f"{steps}; the last has {counted(short, 'sample')}" if short else steps
 
 
+def layout_in_words(layout: Layout) -> str:
+    """Empty for plain copies of the model."""
+    parallel = layout.parallel
+    schedule = parallel.schedule + f", {parallel.stages} stages" * (
+        parallel.stages > parallel.pipeline
+    )
+    factors = {
+        f"data {layout.data_parallel}": layout.data_parallel,
+        f"pipeline {parallel.pipeline} ({schedule})": parallel.pipeline,
+        f"context {parallel.context}": parallel.context,
+        f"tensor {parallel.tensor}" + " (with sequence)" * parallel.sequence: parallel.tensor,
+    }
+    product = " × ".join(text for text, degree in factors.items() if degree > 1)
+    parts = {
+        f"{counted(layout.ranks, 'device')} = {product}": layout.ranks > layout.data_parallel,
+        f"experts spread over {parallel.expert}": parallel.expert > 1,
+        f"optimizer state sharded over {layout.copies}": parallel.name == "zero"
+        and layout.copies > 1,
+        f"weights sharded over {layout.shard_size}": layout.shard_size > 1,
+        f"{parallel.recompute} recomputation": parallel.recompute != "none",
+        "activations offloaded": parallel.offload_activations,
+        "parameters offloaded": layout.offloads_parameters,
+        "synchronised batch norm": parallel.sync_batch_norm,
+    }
+    return ", ".join(text for text, applies in parts.items() if applies)
+
+
 def _batch(plan: Plan) -> str:
     layout = plan.layout
+    is_plain = layout.ranks == layout.data_parallel
+    sharing = counted(layout.ranks, "device") if is_plain else f"data {layout.data_parallel}"
     return (
         f"{plan.epoch.batch:,} = micro-batch {layout.micro_batch:,} × "
-        f"{counted(layout.data_parallel, 'device')} × accumulation {layout.accumulation:,}"
+        f"{sharing} × accumulation {layout.accumulation:,}"
     )
 
 

@@ -2,7 +2,7 @@
 
 from evenstep.config import problem
 from evenstep.config.fields import Section, Target
-from evenstep.data import custom, digits, fashion_mnist, shakespeare
+from evenstep.data import custom, digits, fashion_mnist, random_tokens, shakespeare
 from evenstep.data.splits import Data
 
 
@@ -14,6 +14,8 @@ def load_data(settings: Section) -> Data:
             return Data(fashion_mnist.load(settings))
         case problem.Shakespeare():
             return Data(shakespeare.load(settings))
+        case problem.RandomTokens():
+            return Data(random_tokens.load(settings))
         case Target():
             return Data(custom.load(settings))
     raise TypeError(settings)

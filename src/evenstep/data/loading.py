@@ -42,22 +42,26 @@ class Loader:
         return self._load(partial(self._load_step, dataset), batches)
 
     def evaluation(self, dataset: Indexed) -> Generator[MicroBatch]:
-        """Each sample goes to one rank. None is repeated to even out the shares."""
+        """Each sample counts on one data-parallel rank, also where the shares are uneven."""
         size, micro = len(dataset), self.layout.eval_micro_batch
-        starts = range(self.rank * micro, size, self.layout.data_parallel * micro)
+        offset, stride = self._data_rank * micro, self.layout.data_parallel * micro
+        starts = range(offset, size + offset * self.layout.in_lockstep, stride)
         requests = (np.arange(start, min(start + micro, size)) for start in starts)
-        return self._load(partial(_load_micro_batch, dataset, seed=_EVALUATION_SEED), requests)
+        load = partial(_load_micro_batch, dataset, seed=_EVALUATION_SEED, spare=np.arange(1))
+        return self._load(load, requests)
+
+    @property
+    def _data_rank(self) -> int:
+        return self.layout.place(self.rank).data
 
     def _load_step(self, dataset: Indexed, batch: GlobalBatch) -> StepBatch:
-        size, ranks, micro = len(batch.indices), self.layout.data_parallel, self.layout.micro_batch
-        first, last = (-(-size * rank // ranks) for rank in (self.rank, self.rank + 1))
-        share = batch.indices[first:last]
+        layout, size, rank = self.layout, len(batch.indices), self._data_rank
+        first, last, most = (-(-size * r // layout.data_parallel) for r in (rank, rank + 1, 1))
+        count = max(1, -(-(most if layout.in_lockstep else last - first) // layout.micro_batch))
         # Even parts, since a short batch's last part could be one sample, which batch norm refuses.
-        parts = np.array_split(share, -(-len(share) // micro)) if len(share) else []
-        micro_batches = [_load_micro_batch(dataset, part, batch.seed) for part in parts]
-        if not micro_batches:
-            stand_in = load_batch(dataset, batch.indices[:micro], batch.seed)
-            micro_batches = [MicroBatch(*stand_in, size=0)]
+        parts = np.array_split(batch.indices[first:last], count)
+        spare = batch.indices[: layout.micro_batch]
+        micro_batches = [_load_micro_batch(dataset, part, batch.seed, spare) for part in parts]
         return StepBatch(micro_batches, size, batch.end)
 
     def _load(
@@ -87,8 +91,9 @@ class Loader:
             iterator._shutdown_workers()
 
 
-def _load_micro_batch(dataset: Indexed, indices: Indices, seed: int) -> MicroBatch:
-    return MicroBatch(*load_batch(dataset, indices, seed), size=len(indices))
+def _load_micro_batch(dataset: Indexed, indices: Indices, seed: int, spare: Indices) -> MicroBatch:
+    """With no indices, a stand-in made of the `spare` ones."""
+    return MicroBatch(*load_batch(dataset, indices if len(indices) else spare, seed), len(indices))
 
 
 @dataclass

@@ -1,22 +1,27 @@
 """All that the training loop knows of the model: step, evaluate, save and restore."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from evenstep.config.machine import HalfWeights, ScaledPrecision
 from evenstep.config.settings import Settings
-from evenstep.engine import gradients
-from evenstep.engine.data_parallel import Replicas
+from evenstep.engine import gradients, state
 from evenstep.engine.loss_scale import HOPELESS_SKIPS, LossScale
-from evenstep.engine.precision import MasterWeights, Numerics
-from evenstep.engine.world import World
-from evenstep.protocols import MicroBatch, Task, Updater
+from evenstep.engine.parallel.arrangement import arrange
+from evenstep.engine.parallel.grid import Grid
+from evenstep.engine.parallel.parts import Parts
+from evenstep.engine.parallel.surgery import bare_name
+from evenstep.engine.passes import AUX_LOSS, Pass, Tally
+from evenstep.engine.precision import Numerics
+from evenstep.engine.trained import TrainedTensors
+from evenstep.protocols import MicroBatch, Piece, Stored, Task, UpdaterFactory
 from evenstep.seeding import derive_seed, seed_all
 
 
@@ -31,169 +36,164 @@ class StepResult:
 
 
 class Engine:
+    """Every method is called on all ranks."""
+
     def __init__(
         self,
         model: nn.Module,
+        parts: Parts,
         task: Task,
-        make_updater: Callable[[Mapping[str, Tensor]], Updater],
+        updaters: UpdaterFactory,
         settings: Settings,
-        world: World,
+        grid: Grid,
         usual_weight: float,
     ) -> None:
         """`usual_weight` is a guess at a step's weight, and must be the same on any layout."""
-        self._task, self._settings, self._world = task, settings, world
-        self._usual_weight = usual_weight
-        precision = settings.precision
-        self._numerics = Numerics(precision, world.device)
-        self.model = self._numerics.place_model(model)
-        if not model.training:  # Otherwise, parts that it has put in eval mode stay so.
-            model.train()
-        self._replicas = Replicas(self.model, world)
+        self._task, self._settings, self._usual_weight = task, settings, usual_weight
+        self._grid, self.world, precision = grid, grid.world, settings.precision
+        self.shapes = {bare_name(name): t.shape for name, t in model.state_dict().items()}
+        """Of the bare module's whole state."""
+        self.parameter_count = sum(p.numel() for p in model.parameters())
+        self.trained_count = sum(p.numel() for p in model.parameters() if p.requires_grad)
 
-        trainable = {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+        self._numerics = Numerics(precision, self.world.device)
+        self._model = arrange(model, parts, grid, self._numerics, settings.seed)
         has_masters = isinstance(precision, HalfWeights) and precision.master_weights
-        self._masters = MasterWeights(trainable) if has_masters else None
-        self._trained: Mapping[str, Tensor] = self._masters.tensors if self._masters else trainable
-        self._updater = make_updater(self._trained)
+        self._trained = TrainedTensors(
+            self._model.holdings, grid, updaters.needs_whole, has_masters
+        )
+        self._updater = updaters.build(self._trained.tensors)
+        (self._has_evaluation_weights,) = self.world.anyone(self._updater.has_evaluation_weights)
+        self._has_own_weights = has_masters or self._has_evaluation_weights
         self._loss_scale = LossScale(precision) if isinstance(precision, ScaledPrecision) else None
 
     def train_step(self, micro_batches: Sequence[MicroBatch], step: int, lr: float) -> StepResult:
         """One update from the mean loss over all targets of the global batch."""
-        seed_all(
-            derive_seed(self._settings.seed, "step", step, self._world.rank), self._world.device
-        )
+        self._seed("step", step)
         # The step's true weight is known only after the last forward pass on every rank. Until
         # then a guess keeps the gradients at their final size, which matters in 16 bits.
         scale = (self._loss_scale.value if self._loss_scale else 1.0) / self._usual_weight
-        loss_sum, weight = self._world.add_up(self._accumulate(micro_batches, scale)).tolist()
-        if self._masters:
-            self._masters.take_gradients()
-        grads = gradients.values_of(self._trained.values())
+        work = Pass(self._task, self._numerics, self._grid, training=True, scale=scale)
+        self._model.train(micro_batches, work)
+        loss, weight, norm, extras = self._add_up(work.tally)
 
-        to_mean = self._replicas.gradient_divisor / (scale * weight) if weight else 0.0
-        loss = loss_sum / weight if weight else 0.0
-        train = self._settings.train
-        norm = gradients.total_norm(grads, float(train.clip_norm_type)) * to_mean if weight else 0.0
+        to_mean = self._model.gradient_divisor / (scale * weight) if weight else 0.0
+        norm = norm * to_mean if weight else 0.0
         is_finite = math.isfinite(loss) and math.isfinite(norm)
         if is_finite and weight:
-            gradients.multiply(grads, to_mean * gradients.clip_factor(norm, train.clip_norm))
+            self._trained.take_gradients()
+            factor = to_mean * gradients.clip_factor(norm, self._settings.train.clip_norm)
+            gradients.multiply(gradients.values_of(self._trained.tensors.values()), factor)
             self._updater.step(lr)
-            if self._masters:
-                self._masters.copy_to_model()
-        for tensor in self._trained.values():
-            tensor.grad = None
-        return self._judge(loss, norm, is_finite)
+            self._trained.copy_to_model()
+        self._trained.drop_gradients()
+        return self._judge(StepResult(loss, norm, extras=extras), is_finite)
 
-    def _accumulate(self, micro_batches: Sequence[MicroBatch], scale: float) -> Tensor:
-        """Run forward and backward. Returns this rank's loss sum and weight."""
-        totals = torch.zeros(2, dtype=torch.float64, device=self._world.device)
-        for number, batch in enumerate(micro_batches, start=1):
-            with self._replicas.accumulating(more_to_come=number < len(micro_batches)):
-                loss, weight = self._task.loss(*self._forward(self._replicas, batch))
-                (loss * (scale if batch.size else 0.0)).backward()
-            if batch.size:
-                totals[0] += loss.detach()
-                totals[1] += weight
-        return totals
+    def _add_up(self, tally: Tally) -> tuple[float, float, float, dict[str, float]]:
+        """The step's mean loss, weight, gradient norm and other means: the same on every rank."""
+        world, order = self.world, float(self._settings.train.clip_norm_type)
+        counted = (held.parameter for held in self._model.holdings.values() if held.is_first)
+        norms, sums = [0.0] * world.size, tally.numbers()
+        norms[world.rank] = gradients.total_norm(gradients.values_of(counted), order)
+        own = [*sums.pop("loss", (0.0, 0.0)), len(sums), *norms]
+        loss_sum, weight, has_extras, *norms = world.add_up(own)
+        norm = gradients.total_norm([torch.tensor(norms, dtype=torch.float64)], order)
 
-    def _forward(self, module: Callable[..., Any], batch: MicroBatch) -> tuple[Any, Any]:
-        inputs = self._numerics.place_input(batch.input)
-        with self._numerics.autocast():
-            output = module(**inputs) if isinstance(inputs, Mapping) else module(inputs)
-        return output, self._numerics.place_target(batch.target)
+        totals = _merged(world.gather(sums)) if has_extras else {}
+        if AUX_LOSS in totals:
+            totals[AUX_LOSS] = totals[AUX_LOSS][0], weight
+        extras = {name: total / over if over else 0.0 for name, (total, over) in totals.items()}
+        return loss_sum / weight if weight else 0.0, weight, norm, extras
 
-    def _judge(self, loss: float, norm: float, is_finite: bool) -> StepResult:
+    def _judge(self, result: StepResult, is_finite: bool) -> StepResult:
+        loss, norm = result.loss, result.grad_norm
         culprit = f"the gradient norm is {norm}" if math.isfinite(loss) else f"the loss is {loss}"
         if not (scale := self._loss_scale):
-            return StepResult(loss, norm, divergence=None if is_finite else culprit)
+            return result if is_finite else replace(result, divergence=culprit)
         used = scale.value
         scale.record(overflowed=not is_finite, loss_is_finite=math.isfinite(loss))
         divergence = f"{culprit}, after {HOPELESS_SKIPS} skips in a row" if scale.gave_up else None
-        extras = {"loss_scale": used, "skipped": scale.state.skipped}
+        extras = result.extras | {"loss_scale": used, "skipped": scale.state.skipped}
         return StepResult(loss, norm, not is_finite, divergence, extras)
 
     def evaluate(self, batches: Iterable[MicroBatch]) -> dict[str, float]:
         """The task's metrics over the batches of all ranks, and their `count` of samples."""
-        count, totals = 0, dict[str, Tensor]()
-        self._replicas.align_buffers()
-        seed_all(
-            derive_seed(self._settings.seed, "evaluation", self._world.rank), self._world.device
+        model, remaining = self._model, iter(batches)
+        work = Pass(self._task, self._numerics, self._grid, training=False)
+        model.align_buffers()
+        self._seed("evaluation")
+        with torch.no_grad(), self._evaluation_weights(), _eval_mode(model.module):
+            while some := list(itertools.islice(remaining, model.runner.evaluated_together)):
+                model.evaluate(some, work)
+            model.release()
+        counts, shares = zip(
+            *self.world.gather((work.tally.count, work.tally.numbers())), strict=True
         )
-        with torch.no_grad(), self.evaluation_weights(), _eval_mode(self.model):
-            for batch in batches:
-                count += batch.size
-                for name, total in self._task.measure(*self._forward(self.model, batch)).items():
-                    pair = totals.setdefault(name, total.sum.new_zeros(2, dtype=torch.float64))
-                    pair[0] += total.sum
-                    pair[1] += total.weight
-        shares = self._world.gather((count, {name: t.tolist() for name, t in totals.items()}))
-        means = _means([sums for _, sums in shares])
+        means = {
+            name: s / over if over else math.nan for name, (s, over) in _merged(shares).items()
+        }
         metrics = self._task.summarize(means) if means else {}
-        return metrics | {"count": sum(count for count, _ in shares)}
+        return metrics | {"count": sum(counts)}
+
+    def _seed(self, *position: int | str) -> None:
+        """Tensor-parallel ranks share a seed, since they repeat some of each other's work."""
+        rank = self.world.rank // self._grid.parallel.tensor
+        seed_all(derive_seed(self._settings.seed, *position, rank), self.world.device)
 
     @contextmanager
-    def evaluation_weights(self) -> Iterator[None]:
-        """Within, `model` holds the weights to evaluate and to hand out."""
-        masters = self._masters if self._updater.has_evaluation_weights else None
-        with self._updater.evaluation_weights():
-            if masters:
-                masters.copy_to_model()
+    def _evaluation_weights(self) -> Iterator[None]:
+        """Within, the model holds the weights to evaluate and to hand out."""
+        if not self._has_evaluation_weights:
             yield
-        if masters:
-            masters.copy_to_model()
-
-    def parameter_counts(self) -> tuple[int, int]:
-        """All, and those that are trained."""
-        total = sum(parameter.numel() for parameter in self.model.parameters())
-        return total, sum(tensor.numel() for tensor in self._trained.values())
+            return
+        with self._updater.evaluation_weights():
+            self._trained.copy_to_model()
+            yield
+        self._trained.copy_to_model()
 
     def weights_are_finite(self) -> bool:
-        return all(tensor.isfinite().all() for tensor in self._trained.values())
+        own = all(tensor.isfinite().all() for tensor in self._trained.tensors.values())
+        return not self.world.anyone(not own)[0]
 
-    def bare_state(self) -> dict[str, Tensor]:
-        return {_bare(name): tensor for name, tensor in self.model.state_dict().items()}
-
-    def weights(self) -> dict[str, Tensor]:
-        """A copy on the CPU, as the bare module would load it."""
-        with self.evaluation_weights():
-            return {name: t.detach().to("cpu", copy=True) for name, t in self.bare_state().items()}
+    def weights(self) -> dict[str, Piece]:
+        """This rank's pieces of the bare module's state, copied to the CPU."""
+        with self._evaluation_weights():
+            return {
+                name: replace(piece, values=piece.values.to("cpu", copy=True))
+                for name, piece in self._model.state().items()
+            }
 
     def optimizer_state(self) -> dict[str, Any]:
-        """All that training needs besides `weights`."""
-        has_own_weights = self._masters or self._updater.has_evaluation_weights
+        """This rank's part of all that training needs besides `weights`."""
+        trained = self._trained
+        own_weights = sorted(trained.saved_here) if self._has_own_weights else []
         return {
-            "updater": self._updater.state(),
-            "weights": dict(self._trained) if has_own_weights else {},
+            "updater": state.as_pieces(self._updater.state(), trained),
+            "weights": {name: trained.pieces[name] for name in own_weights},
             "loss_scale": asdict(self._loss_scale.state) if self._loss_scale else None,
         }
 
-    def load_weights(self, weights: Mapping[str, Tensor]) -> None:
-        self.model.load_state_dict({name: weights[_bare(name)] for name in self.model.state_dict()})
-        if self._masters:
-            self._masters.copy_from_model()
+    def load_weights(self, weights: Mapping[str, Stored]) -> None:
+        self._model.load_state(weights)
+        self._trained.copy_from_model()
 
-    def load_optimizer_state(self, state: dict[str, Any], with_weights: bool) -> None:
-        self._updater.load_state(state["updater"])
-        if self._loss_scale and state["loss_scale"]:
-            self._loss_scale.load(state["loss_scale"])
+    def load_optimizer_state(self, saved: dict[str, Any], with_weights: bool) -> None:
+        pieces = self._trained.pieces
+        self._updater.load_state(state.own_share(saved["updater"], pieces))
+        if self._loss_scale and saved["loss_scale"]:
+            self._loss_scale.load(saved["loss_scale"])
         if with_weights:
-            for name in state["weights"].keys() & self._trained.keys():
-                self._trained[name].detach().copy_(state["weights"][name])
-        if self._masters:
-            self._masters.copy_to_model()
+            for name in saved["weights"].keys() & pieces.keys():
+                pieces[name].values.detach().copy_(saved["weights"][name][pieces[name].region])
+            self._trained.copy_to_model()
 
 
-def _bare(name: str) -> str:
-    """Without the wrapper that `torch.compile` puts around a module."""
-    return name.replace("_orig_mod.", "")
-
-
-def _means(shares: list[dict[str, list[float]]]) -> dict[str, float]:
-    means = {}
-    for name in dict.fromkeys(name for share in shares for name in share):
-        total, weight = map(sum, zip(*(s[name] for s in shares if name in s), strict=True))
-        means[name] = total / weight if weight else math.nan
-    return means
+def _merged(shares: Iterable[dict[str, list[float]]]) -> dict[str, tuple[float, float]]:
+    totals: dict[str, tuple[float, float]] = {}
+    for name, (total, weight) in (item for share in shares for item in share.items()):
+        before = totals.get(name, (0.0, 0.0))
+        totals[name] = before[0] + total, before[1] + weight
+    return totals
 
 
 @contextmanager

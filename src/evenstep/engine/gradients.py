@@ -3,16 +3,19 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from evenstep.engine.parallel.sums import local_gradient
+
 
 def values_of(parameters: Iterable[Tensor]) -> list[Tensor]:
     """Their gradients; of a sparse one, the stored values. Changing these changes the gradients."""
     values = []
     for parameter in parameters:
-        if parameter.grad is not None and parameter.grad.is_sparse:
-            parameter.grad = parameter.grad.coalesce()
-            values.append(parameter.grad._values())
-        elif parameter.grad is not None:
-            values.append(parameter.grad)
+        gradient = local_gradient(parameter)
+        if gradient is not None and gradient.is_sparse:
+            parameter.grad = gradient.coalesce()
+            gradient = parameter.grad._values()
+        if gradient is not None and gradient.numel():
+            values.append(gradient)
     return values
 
 
@@ -21,7 +24,9 @@ def total_norm(gradients: Sequence[Tensor], order: float) -> float:
         return 0.0
     is_half = gradients[0].dtype in (torch.float16, torch.bfloat16)
     norms = torch._foreach_norm(list(gradients), order, dtype=torch.float32 if is_half else None)
-    return float(torch.linalg.vector_norm(torch.stack(norms), order))
+    # Offloaded parameters leave some gradients on the host and some on the device.
+    together = torch.stack([norm.to(norms[0].device) for norm in norms])
+    return float(torch.linalg.vector_norm(together, order))
 
 
 def clip_factor(norm: float, limit: float | None) -> float:

@@ -19,9 +19,9 @@ _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 class Numerics:
     def __init__(self, settings: Precision, device: torch.device) -> None:
         self._device = device
-        self._weights = _WEIGHTS.get(settings.name, torch.float32)
-        self._targets = torch.promote_types(self._weights, torch.float32)
-        self._autocast = _AUTOCAST.get(settings.name)
+        self.weight_type = _WEIGHTS.get(settings.name, torch.float32)
+        self._targets = torch.promote_types(self.weight_type, torch.float32)
+        self.autocast_type = _AUTOCAST.get(settings.name)
         if device.type == "cuda":
             # Left alone, cuDNN would use TF32 for the convolutions of an fp32 run.
             torch.backends.cudnn.allow_tf32 = settings.name == "tf32"
@@ -29,69 +29,43 @@ class Numerics:
             # Its fastest algorithms add in an order that varies, and resume would not be exact.
             torch.backends.cudnn.deterministic = True
 
-    def place_model(self, model: nn.Module) -> nn.Module:
+    def cast_model(self, model: nn.Module) -> None:
         # Not model.to(dtype), which would drop the imaginary part of complex buffers.
-        return model._apply(lambda tensor: self._place(tensor, self._weights))  # type: ignore[no-any-return]
+        model._apply(lambda t: t.to(self.weight_type) if t.is_floating_point() else t)
 
     def place_input(self, value: Any) -> Any:
         if not isinstance(value, Tensor | Mapping | tuple) and hasattr(value, "to"):
             value = value.to(self._device)  # A batch class of its own, such as a graph library's.
-        return _map_tensors(value, lambda tensor: self._place(tensor, self._weights))
+        return map_tensors(value, lambda tensor: self._place(tensor, self.weight_type))
 
     def place_target(self, value: Any) -> Any:
-        return _map_tensors(value, lambda tensor: self._place(tensor, self._targets))
+        return map_tensors(value, lambda tensor: self._place(tensor, self._targets))
 
     def autocast(self) -> AbstractContextManager[Any]:
         return (
-            torch.autocast(self._device.type, self._autocast) if self._autocast else nullcontext()
+            torch.autocast(self._device.type, self.autocast_type)
+            if self.autocast_type
+            else nullcontext()
         )
 
     def _place(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         return tensor.to(self._device, dtype if tensor.is_floating_point() else None)
 
 
-class MasterWeights:
-    """fp32 copies of 16-bit weights, which the optimizer updates in their place."""
-
-    def __init__(self, parameters: Mapping[str, Tensor]) -> None:
-        self.tensors = {
-            name: parameter.detach().float().requires_grad_()
-            for name, parameter in parameters.items()
-        }
-        self._pairs = [(parameters[name], master) for name, master in self.tensors.items()]
-
-    def take_gradients(self) -> None:
-        for parameter, master in self._pairs:
-            master.grad = None if parameter.grad is None else parameter.grad.float()
-            parameter.grad = None
-
-    def copy_to_model(self) -> None:
-        for parameter, master in self._pairs:
-            parameter.detach().copy_(master.detach())
-
-    def copy_from_model(self) -> None:
-        for parameter, master in self._pairs:
-            master.detach().copy_(parameter.detach())
-
-
-def _map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
     if isinstance(value, Tensor):
         return change(value)
     if isinstance(value, Mapping):
         changed = copy(value) if isinstance(value, MutableMapping) else {}
-        changed.update({key: _map_tensors(item, change) for key, item in value.items()})
+        changed.update({key: map_tensors(item, change) for key, item in value.items()})
         return changed
     if isinstance(value, PackedSequence):  # Its batch sizes must stay on the CPU.
         parts = ("data", "sorted_indices", "unsorted_indices")
-        return value._replace(
-            **{name: _map_tensors(getattr(value, name), change) for name in parts}
-        )
+        return value._replace(**{name: map_tensors(getattr(value, name), change) for name in parts})
     if isinstance(value, list | tuple):
-        items = [_map_tensors(item, change) for item in value]
+        items = [map_tensors(item, change) for item in value]
         return getattr(type(value), "_make", type(value))(items)
     if is_dataclass(value) and not isinstance(value, type):
         names = [field.name for field in fields(value) if field.init]
-        return replace(
-            value, **{name: _map_tensors(getattr(value, name), change) for name in names}
-        )
+        return replace(value, **{name: map_tensors(getattr(value, name), change) for name in names})
     return value

@@ -5,6 +5,7 @@ import re
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -12,8 +13,9 @@ import torch
 import torch.distributed as dist
 
 from evenstep.config.machine import Hardware
+from evenstep.config.settings import Settings
 from evenstep.errors import UsageError
-from evenstep.processes import LOOPBACK, Seat
+from evenstep.processes import LOOPBACK, Seat, talk_over_loopback
 
 T = TypeVar("T")
 
@@ -30,16 +32,20 @@ class World:
     def is_main(self) -> bool:
         return self.rank == 0
 
-    def add_up(self, values: torch.Tensor) -> torch.Tensor:
-        if self.size > 1:
-            dist.all_reduce(values)
-        return values
+    def add_up(self, values: list[float]) -> list[float]:
+        if self.size == 1:
+            return values
+        totals = torch.tensor(values, dtype=torch.float64, device=self.device)
+        dist.all_reduce(totals)
+        return totals.tolist()
 
     def anyone(self, *flags: bool) -> list[bool]:
         """For each flag, whether any rank has it set."""
         if self.size == 1:
             return list(flags)
-        return [count > 0 for count in self.add_up(torch.tensor(flags, dtype=torch.int32)).tolist()]
+        counts = torch.tensor(flags, dtype=torch.int32)
+        dist.all_reduce(counts)
+        return [count > 0 for count in counts.tolist()]
 
     def gather(self, value: T) -> list[T]:
         values: list[Any] = [value] * self.size
@@ -61,16 +67,29 @@ class World:
         return answer  # type: ignore[no-any-return]
 
 
-def join(seat: Seat, hardware: Hardware) -> World:
+def join(seat: Seat, settings: Settings) -> World:
+    hardware, parallel = settings.hardware, settings.parallel
     device = _choose_device(seat, hardware)
     if threads := hardware.threads or _share_of_cores(seat):
         torch.set_num_threads(threads)
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    if seat.size > 1:
+        if cap := hardware.device_memory:
+            total = torch.cuda.get_device_properties(device).total_memory
+            torch.cuda.set_per_process_memory_fraction(min(1.0, cap.bytes / total), device)
+    elif parallel.backend == "nccl":
+        raise UsageError("parallel.backend=nccl needs GPUs, and there are none. Use auto or gloo.")
+    # FSDP, which does the offloading, needs a group even if it has one member.
+    if seat.size > 1 or getattr(parallel, "offload_parameters", False):
         # Flags and objects travel by gloo on GPUs too, so that they do not wait for kernels.
-        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, world_size=seat.size, rank=seat.rank, **_meeting(seat))
+        uses_nccl = device.type == "cuda" and parallel.backend != "gloo"
+        dist.init_process_group(
+            "cpu:gloo,cuda:nccl" if uses_nccl else "gloo",
+            world_size=seat.size,
+            rank=seat.rank,
+            timeout=timedelta(seconds=float(parallel.timeout.amount)),
+            **_meeting(seat),
+        )
     return World(seat.rank, seat.size, device)
 
 
@@ -86,6 +105,9 @@ def is_peer_failure(error: BaseException) -> bool:
 
 
 def _meeting(seat: Seat) -> dict[str, Any]:
+    if seat.size == 1:
+        talk_over_loopback()
+        return {"store": dist.HashStore()}  # type: ignore[attr-defined]
     address = urlsplit(seat.rendezvous)
     if address.hostname != LOOPBACK or address.port is None:
         return {"init_method": seat.rendezvous}

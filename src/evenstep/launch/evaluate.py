@@ -21,7 +21,7 @@ from evenstep.runs.result import Ending, Result, Status
 if TYPE_CHECKING:
     from evenstep.engine.world import World
 
-_CHANGEABLE = ("hardware", "precision", "data", "task")
+_CHANGEABLE = ("hardware", "parallel", "precision", "data", "task")
 
 
 def evaluate_run(path: Path, overrides: list[str], best: bool) -> Row | None:
@@ -43,9 +43,7 @@ def evaluate_run(path: Path, overrides: list[str], best: bool) -> Row | None:
     if result and result.workdir:
         sys.path.append(result.workdir)
     settings = _settings_for(folder, overrides)
-    outcome = run_on_ranks(
-        partial(_score, settings, path, result), settings.hardware, pausable=False
-    )
+    outcome = run_on_ranks(partial(_score, settings, path, result), settings, pausable=False)
     if outcome.ending.status is Status.FAILED:
         return None
     return next((report for report in outcome.reports if isinstance(report, dict)), {})
@@ -55,9 +53,12 @@ def _settings_for(folder: RunFolder, overrides: list[str]) -> Settings:
     tree = yaml_files.read_mapping(folder.config)
     trained = validate(tree)
     micro_batch = make_layout(trained).eval_micro_batch
+    if trained.hardware.micro_batch_size == "auto" and (result := folder.read_result()):
+        micro_batch = trained.hardware.eval_micro_batch_size or result.legs[-1].micro_batch
     # The run's machine may be another, and whatever it started from may be gone.
     tree |= {
         "hardware": {"name": "cpu" if trained.hardware.device == "cpu" else "auto"},
+        "parallel": {"name": "ddp", "plan": tree["parallel"].get("plan", {})},
         "init": {},
     }
     for override in map(parse, overrides):
@@ -67,7 +68,7 @@ def _settings_for(folder: RunFolder, overrides: list[str]) -> Settings:
         if name:
             apply(tree, override)
         else:
-            kept = tree[section] if section == "hardware" else {}
+            kept = tree[section] if section in ("hardware", "parallel") else {}
             tree[section] = kept | {"name": override.value()}
     hardware = tree["hardware"]
     hardware.setdefault("eval_micro_batch_size", hardware.pop("micro_batch_size", micro_batch))

@@ -61,7 +61,7 @@ def _send_identified(jobs: Sequence[Job], earlier: Sequence[Job], pipe: Connecti
             submitted_code.import_from(code)
         try:
             experiment = preparer.prepare(job.settings, code)
-            experiment.check_patterns()
+            experiment.check_model()
         except UsageError as error:
             found[index] = error
         except (Exception, SystemExit):

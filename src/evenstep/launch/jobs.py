@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from evenstep.config.job import Job
 from evenstep.config.layout import make_layout
-from evenstep.config.machine import Hardware
+from evenstep.config.settings import Settings
 from evenstep.errors import UsageError
 from evenstep.launch.ranks import LocalRanks, Report
 from evenstep.launch.seats import given_seat, settle_hardware
@@ -51,26 +51,26 @@ def check_launch(job: Job) -> Job:
 
 def run_job(job: Job, isolate: bool = False) -> Outcome:
     job = check_launch(job)
-    return run_on_ranks(partial(_train, job, time.monotonic()), job.settings.hardware, isolate)
+    return run_on_ranks(partial(_train, job, time.monotonic()), job.settings, isolate)
 
 
 def run_on_ranks(
-    task: Task, hardware: Hardware, isolate: bool = False, pausable: bool = True
+    task: Task, settings: Settings, isolate: bool = False, pausable: bool = True
 ) -> Outcome:
     """With `isolate`, even one rank gets a process of its own, which takes its state with it.
 
     Unless the task is `pausable`, signals end it as they would any program.
     """
-    seat, ranks = given_seat(), LocalRanks(hardware.devices or 1)
+    seat, ranks = given_seat(), LocalRanks(settings.hardware.devices or 1)
     if seat or ranks.count > 1:
         _set_up_torch()
     signals = PauseSignals(ranks.forward)
     with signals if pausable else nullcontext():
         if seat or (ranks.count == 1 and not isolate):
-            _work(task, hardware, signals, seat or Seat(), ranks.reports.append)
+            _work(task, settings, signals, seat or Seat(), ranks.reports.append)
         else:
             warm_up()
-            ranks.run(partial(_work_as_child, task, hardware), signals.received)
+            ranks.run(partial(_work_as_child, task, settings), signals.received)
     return _conclude(ranks, signals.received)
 
 
@@ -99,21 +99,21 @@ def _train(
     return Run(job, world, Launcher(started, signals.first, on_folder=report)).execute()
 
 
-def _work_as_child(task: Task, hardware: Hardware, seat: Seat, report: Report) -> bool:
+def _work_as_child(task: Task, settings: Settings, seat: Seat, report: Report) -> bool:
     # Never restored: a late signal must not reach the parent's handlers, which a fork inherits.
     signals = PauseSignals().__enter__()
-    return _work(task, hardware, signals, seat, report)
+    return _work(task, settings, signals, seat, report)
 
 
 def _work(
-    task: Task, hardware: Hardware, signals: PauseSignals, seat: Seat, report: Report
+    task: Task, settings: Settings, signals: PauseSignals, seat: Seat, report: Report
 ) -> bool:
     from evenstep.engine.world import join, leave
     from evenstep.training.run import report_failure
 
     log_to_console(is_main=seat.rank == 0)
     try:
-        ending = task(join(seat, hardware), signals, report)
+        ending = task(join(seat, settings), signals, report)
     except UsageError as error:
         report(error)
         return False

@@ -13,9 +13,8 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-from evenstep.launch.seats import talk_over_loopback
 from evenstep.launch.signals import signals_held
-from evenstep.processes import START_METHOD, Seat, exit_with_parent
+from evenstep.processes import START_METHOD, Seat, exit_with_parent, talk_over_loopback
 
 Report = Callable[[Any], None]
 Work = Callable[[Seat, Report], bool]

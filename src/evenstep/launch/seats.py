@@ -2,12 +2,11 @@
 
 import os
 import re
-import sys
 import zlib
 
 from evenstep.config.settings import Settings
 from evenstep.errors import UsageError
-from evenstep.processes import LOOPBACK, Seat
+from evenstep.processes import LOOPBACK, Seat, talk_over_loopback
 
 _PORTS = range(20_000, 32_000)
 """Below those that Linux hands out by itself."""
@@ -33,11 +32,6 @@ def settle_hardware(settings: Settings, seat: Seat | None) -> Settings:
             )
             raise UsageError(f"hardware.{key}={asked}: {fix}.")
     return settings.model_copy(update={"hardware": hardware.model_copy(update=actual)})
-
-
-def talk_over_loopback() -> None:
-    interface = "lo0" if sys.platform == "darwin" else "lo"
-    os.environ.update(GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=interface)
 
 
 def first_host(node_list: str) -> str:

@@ -12,6 +12,7 @@ from evenstep.config.fields import BuiltIn, Section, Target
 from evenstep.config.targets import bind
 from evenstep.errors import UsageError
 from evenstep.models.cnn import CNN
+from evenstep.models.deferred import on_meta
 from evenstep.models.gpt import GPT
 from evenstep.models.mlp import MLP, Linear
 from evenstep.protocols import SampleSpec
@@ -20,7 +21,7 @@ from evenstep.protocols import SampleSpec
 def model_factory(settings: Section, task: Section, spec: SampleSpec) -> Callable[[], nn.Module]:
     """Check that the model suits the data, without allocating it yet."""
     if isinstance(settings, Target):
-        make = bind("model", settings)
+        make = _deferred(bind("model", settings))
         return lambda: _checked(make(), settings)
     assert isinstance(settings, BuiltIn)
     inputs, targets = spec.input_shape, spec.target_shape
@@ -35,7 +36,7 @@ def model_factory(settings: Section, task: Section, spec: SampleSpec) -> Callabl
                 "model=gpt needs sequences of token ids with one target each, and this data has "
                 f"inputs {list(inputs)} and targets {list(targets)}. Try model=mlp."
             )
-        return partial(GPT, spec.count_classes(), inputs[0], **_arguments(settings))
+        return _deferred(partial(GPT, spec.count_classes(), inputs[0], **_arguments(settings)))
 
     has_classes = spec.target_is_integer and not isinstance(task, problem.Regression)
     outputs = (*targets, spec.count_classes()) if has_classes else targets
@@ -48,17 +49,28 @@ def model_factory(settings: Section, task: Section, spec: SampleSpec) -> Callabl
 
 def check_saveable(model: nn.Module) -> None:
     """Now, and not at the first checkpoint."""
+    draws_its_own = hasattr(model, "init_parameter")
     for name, value in model.state_dict(keep_vars=True).items():
         if not isinstance(value, Tensor):
             raise UsageError(
                 f"The model's {name} is {type(value).__name__}, and only tensors can be saved. "
                 "Keep that state in a buffer."
             )
+        if value.is_meta and not (isinstance(value, nn.Parameter) and draws_its_own):
+            raise UsageError(
+                f"The model's {name} is on the meta device and has no values. Build it on the CPU, "
+                "or give the model a method init_parameter(name, values)."
+            )
         if nn.parameter.is_lazy(value):
             raise UsageError(
                 f"The model's {name} is lazy and has no size yet. Let your _target_ call the "
                 "model once on a batch of zeros, or use layers with fixed sizes."
             )
+
+
+def _deferred(make: partial[Any]) -> Callable[[], nn.Module]:
+    """A class that can draw each parameter on its own is never built whole."""
+    return partial(on_meta, make) if hasattr(make.func, "init_parameter") else make
 
 
 def _arguments(settings: Section) -> dict[str, Any]:

@@ -48,28 +48,39 @@ _FACTORIES: dict[str, Factory] = {
 }
 
 
-def build_updater(
-    settings: optimizers.Optimizer, model: nn.Module, trained: Mapping[str, Tensor]
-) -> TorchUpdater:
-    """`trained` holds the tensors to update: the model's parameters, or copies of them."""
-    members = group_names(model, trained, settings)
-    factories = _factories(settings)
-    built, groups = [], []
-    for orthogonalised, factory in factories.items():
-        keys = [key for key in members if key.orthogonalised == orthogonalised]
-        if not keys:
-            continue
-        options = [
-            {"params": [trained[name] for name in members[key]], **_group_arguments(key, settings)}
-            for key in keys
-        ]
-        optimizer = _construct(factory, options, settings)
-        for key, live in zip(keys, optimizer.param_groups, strict=True):
-            groups.append(Group(str(key), members[key], live, _rate_factor(key, settings)))
-        built.append(optimizer)
-    if isinstance(settings, optimizers.CustomOptimizer):
-        _check_group_arguments(settings, known=list(built[0].defaults))
-    return TorchUpdater(kind_name(settings), built, groups)
+class Updaters:
+    """Groups are made on the whole model, of which a rank may then update only a part."""
+
+    def __init__(self, settings: optimizers.Optimizer, model: nn.Module) -> None:
+        self._settings, self._members = settings, group_names(model, settings)
+        # Of a custom optimizer nothing is known, so it is given whole tensors too.
+        takes_matrices = isinstance(settings, optimizers.Adafactor | optimizers.CustomOptimizer)
+        self.needs_whole = {
+            name
+            for key, names in self._members.items()
+            for name in names
+            if takes_matrices or key.orthogonalised
+        }
+
+    def build(self, tensors: Mapping[str, Tensor]) -> TorchUpdater:
+        settings, built, groups = self._settings, [], []
+        members = {key: [n for n in names if n in tensors] for key, names in self._members.items()}
+        for orthogonalised, factory in _factories(settings).items():
+            keys = [key for key in members if members[key] and key.orthogonalised == orthogonalised]
+            if not keys:
+                continue
+            options = [
+                {"params": [tensors[name] for name in members[key]]}
+                | _group_arguments(key, settings)
+                for key in keys
+            ]
+            optimizer = _construct(factory, options, settings)
+            for key, live in zip(keys, optimizer.param_groups, strict=True):
+                groups.append(Group(str(key), members[key], live, _rate_factor(key, settings)))
+            built.append(optimizer)
+        if built and isinstance(settings, optimizers.CustomOptimizer):
+            _check_group_arguments(settings, known=list(built[0].defaults))
+        return TorchUpdater(kind_name(settings), built, groups)
 
 
 def check_target(settings: optimizers.Optimizer) -> None:

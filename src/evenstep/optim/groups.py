@@ -1,11 +1,11 @@
 """Which parameters are trained, and with which arguments."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from torch import Tensor, nn
+from torch import nn
 
 from evenstep.config.optimizers import Muon, Optimizer
 from evenstep.errors import UsageError, listing
@@ -38,9 +38,7 @@ def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
         raise UsageError(f"{cause} no parameter to train. Leave at least one trainable.")
 
 
-def group_names(
-    model: nn.Module, trained: Mapping[str, Tensor], settings: Optimizer
-) -> dict[GroupKey, list[str]]:
+def group_names(model: nn.Module, settings: Optimizer) -> dict[GroupKey, list[str]]:
     matches = [
         _matching(model, f"optimizer.groups.{index}.match", group.match)
         for index, group in enumerate(settings.groups)
@@ -48,7 +46,7 @@ def group_names(
     exempt = set() if settings.decay_biases_and_norms else _biases_and_norms(model)
     matrices = _hidden_matrices(model, settings) if isinstance(settings, Muon) else set()
     groups: dict[GroupKey, list[str]] = {}
-    for name in trained:
+    for name in (name for name, p in model.named_parameters() if p.requires_grad):
         index = next((index for index, names in enumerate(matches) if name in names), None)
         groups.setdefault(GroupKey(index, name in exempt, name in matrices), []).append(name)
     for index, group in enumerate(settings.groups):

@@ -62,6 +62,11 @@ class Leg(_Record):
     slurm_job: str | None
     device: str
     parallel: str
+    data_parallel: int | None = None
+    tensor: int = 1
+    pipeline: int = 1
+    context: int = 1
+    expert: int = 1
     nodes: int
     devices: int
     micro_batch: int

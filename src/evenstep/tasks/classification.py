@@ -13,6 +13,7 @@ class Classification:
     """Logits `[..., classes]` against integer targets `[...]`, each of which weighs the same."""
 
     metric_names: tuple[str, ...] | None = ("loss", "accuracy")
+    takes_parts = True
 
     def loss(self, output: Any, target: Any) -> Total:
         return _cross_entropy(*_flatten(output, target))

@@ -21,6 +21,7 @@ class CustomTask:
     """
 
     metric_names: tuple[str, ...] | None = None
+    takes_parts = False
 
     def __init__(self, settings: problem.CustomTask) -> None:
         self._setting = f"task._target_={settings.target}"

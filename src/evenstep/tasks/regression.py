@@ -15,6 +15,7 @@ class Regression:
     """Every element of the target weighs the same."""
 
     metric_names: tuple[str, ...] | None = ("loss", "mae", "rmse")
+    takes_parts = False
 
     def __init__(self, loss: str) -> None:
         self._loss = loss

@@ -19,8 +19,13 @@ def evaluate(
 ) -> Row | None:
     """None if any rank stopped early. A long evaluation must not use up the time left to save."""
     dataset = experiment.data.splits[split]
+
+    def goes_on(_: object) -> bool:
+        stops = bool(should_stop())
+        return not (engine.world.anyone(stops)[0] if loader.layout.in_lockstep else stops)
+
     with closing(loader.evaluation(dataset)) as batches:
-        metrics = engine.evaluate(itertools.takewhile(lambda _: not should_stop(), batches))
+        metrics = engine.evaluate(itertools.takewhile(goes_on, batches))
     is_whole = metrics["count"] == len(dataset)
     return {f"{split}/{name}": value for name, value in metrics.items()} if is_whole else None
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -13,6 +13,7 @@ from evenstep.checkpoint.origin import Origin, find_origin
 from evenstep.checkpoint.store import CheckpointStore
 from evenstep.config.fields import Section
 from evenstep.config.identity import Fingerprints, run_id
+from evenstep.config.parallel import Replicated
 from evenstep.config.plan import Plan, make_plan
 from evenstep.config.procedure import Init
 from evenstep.config.settings import Settings
@@ -21,10 +22,12 @@ from evenstep.config.wording import cautions
 from evenstep.data import load_data
 from evenstep.data.splits import Data
 from evenstep.engine.engine import Engine
+from evenstep.engine.parallel.checks import check_layout
+from evenstep.engine.parallel.grid import Grid
 from evenstep.engine.world import World
 from evenstep.errors import UsageError
 from evenstep.models import check_saveable, model_factory
-from evenstep.optim.build import build_updater, check_target
+from evenstep.optim.build import Updaters, check_target
 from evenstep.optim.groups import freeze, group_names
 from evenstep.protocols import Task
 from evenstep.runs.folder import RunFolder
@@ -56,30 +59,48 @@ class Experiment:
                 "which are seeded for each sample."
             )
 
-    def check_patterns(self) -> None:
-        """Try the optimizer's name patterns on a model that takes no memory."""
-        optimizer = self.settings.optimizer
-        if not (optimizer.freeze or optimizer.groups or getattr(optimizer, "adamw_for", ())):
-            return
+    def sketch(self) -> nn.Module | None:
+        """The model without memory for its weights. None if it cannot be built so."""
         try:
             with torch.device("meta"):
                 model = self.make_model()
         except Exception:
-            return  # Not every model can be built so. The run will check the real one.
-        freeze(model, optimizer.freeze)
-        group_names(
-            model, {n: p for n, p in model.named_parameters() if p.requires_grad}, optimizer
-        )
+            return None
+        freeze(model, self.settings.optimizer.freeze)
+        return model
 
-    def build_engine(self, world: World) -> Engine:
-        seed_all(self.settings.seed, world.device)
+    def check_model(self) -> None:
+        """Try the layout and the name patterns on a sketch. A run checks the real model again."""
+        optimizer, parallel = self.settings.optimizer, self.settings.parallel
+        has_patterns = optimizer.freeze or optimizer.groups or getattr(optimizer, "adamw_for", ())
+        if (has_patterns or parallel != Replicated(name="ddp")) and (
+            model := self.sketch()
+        ) is not None:
+            group_names(model, optimizer)
+            check_layout(model, self.plan.layout, self.plan.data.tokens_per_sample)
+
+    def build_engine(self, world: World, in_eval_mode: bool = False) -> Engine:
+        settings, plan = self.settings, self.plan
+        seed_all(settings.seed, world.device)
         model = self.make_model()
         check_saveable(model)
-        freeze(model, self.settings.optimizer.freeze)
-        make_updater = partial(build_updater, self.settings.optimizer, model)
+        freeze(model, settings.optimizer.freeze)
+        if in_eval_mode:
+            model.eval()
+        elif not model.training:  # Otherwise, parts that it has put in eval mode stay so.
+            model.train()
+        parts = check_layout(model, plan.layout, plan.data.tokens_per_sample)
         targets = math.prod(self.data.spec.target_shape or ()) or 1
-        usual_weight = min(self.plan.epoch.batch, self.plan.epoch.samples) * targets
-        return Engine(model, self.task, make_updater, self.settings, world, usual_weight)
+        usual_weight = min(plan.epoch.batch, plan.epoch.samples) * targets
+        updaters = Updaters(settings.optimizer, model)
+        grid = Grid(plan.layout, world, self.has_target_per_position)
+        return Engine(model, parts, self.task, updaters, settings, grid, usual_weight)
+
+    @property
+    def has_target_per_position(self) -> bool:
+        spec = self.data.spec
+        length = self.plan.data.tokens_per_sample or (spec.input_shape or (None,))[0]
+        return self.task.takes_parts and (spec.target_shape or ())[:1] == (length,)
 
 
 class Preparer:

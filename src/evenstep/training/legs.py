@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 
+from evenstep.config.degrees import DEGREES
 from evenstep.config.job import Job, recorded_arguments
 from evenstep.engine.world import World
 from evenstep.runs.folder import RunFolder
@@ -26,6 +27,8 @@ def begin_leg(
         slurm_job=slurm_job_id(),
         device=torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         parallel=job.settings.parallel.name,
+        data_parallel=layout.data_parallel,
+        **{key: getattr(layout.parallel, key) for key in DEGREES},
         nodes=layout.nodes,
         devices=layout.devices,
         micro_batch=layout.micro_batch,

@@ -16,6 +16,7 @@ from evenstep.training.evaluation import evaluate
 from evenstep.training.experiment import Experiment
 from evenstep.training.progress import Progress
 from evenstep.training.recorder import Recorder
+from evenstep.training.saving import Saver
 from evenstep.training.timing import Timing
 
 
@@ -27,12 +28,18 @@ class Loop:
     progress: Progress
     timing: Timing
     recorder: Recorder
+    saver: Saver
 
     def __post_init__(self) -> None:
         self.settings, self.plan = self.experiment.settings, self.experiment.plan
         self.schedule = Schedule(self.settings.scheduler, self.settings.optimizer.lr, self.plan)
 
     def run(self) -> Ending:
+        ending = self.train()
+        self.saver.wait()
+        return ending or self.finish()
+
+    def train(self) -> Ending | None:
         """A new run and a resumed one enter alike: at a step boundary, with `progress` restored."""
         progress, train = self.progress, self.experiment.data.splits["train"]
         order = global_batches(
@@ -45,15 +52,15 @@ class Loop:
 
                 pause, save = self.timing.agree(progress.step)
                 if pause or save or self.is_complete() or progress.best_step == progress.step:
-                    self.recorder.save(self.engine, progress)
+                    self.saver.save(progress)
+                self.saver.poll()
                 if self.is_complete():
-                    break
+                    return None
                 if pause:
                     return Ending(Status.PAUSED, pause)
 
                 if divergence := self.take_step(batches).divergence:
                     return Ending(Status.DIVERGED, divergence)
-        return self.finish()
 
     def take_step(self, batches: Iterator[StepBatch]) -> StepResult:
         progress, started = self.progress, time.perf_counter()
@@ -127,7 +134,7 @@ class Loop:
             if not (metrics := self.evaluate("test")):
                 return Ending(Status.PAUSED, self.timing.agree(self.progress.step).pause)
             self.recorder.evaluation(self.progress, "test", metrics)
-        self.recorder.save_final_weights(self.engine)
+        self.recorder.save_final_weights(self.progress.step)
         if self.has_stopped_early():
             metric, patience = self.settings.eval.metric, self.settings.eval.patience
             return Ending(Status.FINISHED, f"no better {metric} within eval.patience={patience}")

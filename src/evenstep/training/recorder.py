@@ -3,8 +3,6 @@
 import logging
 
 from evenstep.checkpoint.store import CheckpointStore
-from evenstep.checkpoint.tensors import write_tensors
-from evenstep.engine.engine import Engine
 from evenstep.runs.files import replacing, sha256
 from evenstep.runs.folder import RunFolder
 from evenstep.runs.metrics import MetricsFile, Row
@@ -27,10 +25,13 @@ class Recorder:
     def evaluation(self, progress: Progress, split: str, metrics: Row) -> None:
         progress.metrics.update(metrics)
 
-    def save(self, engine: Engine, progress: Progress) -> None:
+    def sync(self) -> None:
         pass
 
-    def save_final_weights(self, engine: Engine) -> None:
+    def saved(self, progress: Progress) -> None:
+        pass
+
+    def save_final_weights(self, step: int) -> None:
         pass
 
     def end(self, progress: Progress, ending: Ending) -> None:
@@ -45,7 +46,6 @@ class MainRecorder(Recorder):
         self, experiment: Experiment, folder: RunFolder, result: Result, progress: Progress
     ) -> None:
         self._settings, self._folder, self._result = experiment.settings, folder, result
-        self._store = CheckpointStore(folder.checkpoints)
         self._write_result(progress)
         self._metrics = MetricsFile(folder.metrics, keep=progress.includes)
         self._display = Display(experiment.plan)
@@ -69,20 +69,17 @@ class MainRecorder(Recorder):
         is_best = split == "val" and progress.best_step == progress.step
         self._display.evaluation(row, split, is_best)
 
-    def save(self, engine: Engine, progress: Progress) -> None:
-        if self._store.at(progress.step).path.exists():
-            return  # The run was resumed from here.
+    def sync(self) -> None:
         self._metrics.sync()
-        state = engine.weights(), engine.optimizer_state(), progress.to_saved()
-        self._store.save(progress.step, *state)
+
+    def saved(self, progress: Progress) -> None:
         self._write_result(progress)
-        if keep := self._settings.checkpoint.keep:
-            self._store.prune(keep, progress.best_step)
         log.info("Saved step %d.", progress.step, extra=FILE_ONLY)
 
-    def save_final_weights(self, engine: Engine) -> None:
+    def save_final_weights(self, step: int) -> None:
+        """From the step's checkpoint, so that no rank has to hold the whole model."""
         with replacing(self._folder.weights) as draft:
-            write_tensors(draft, engine.weights())
+            CheckpointStore(self._folder.checkpoints).at(step).export_weights(draft)
         self._result.weights_sha256 = sha256(self._folder.weights)
 
     def end(self, progress: Progress, ending: Ending) -> None:

@@ -2,12 +2,12 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 from evenstep.checkpoint.checkpoint import Checkpoint
 from evenstep.checkpoint.store import CheckpointStore
-from evenstep.checkpoint.tensors import check_fit, read_tensors
+from evenstep.checkpoint.tensors import check_fit
 from evenstep.config.job import Job
 from evenstep.data.loading import Loader
 from evenstep.engine.engine import Engine
@@ -24,6 +24,7 @@ from evenstep.training.legs import begin_leg
 from evenstep.training.loop import Loop
 from evenstep.training.progress import Progress
 from evenstep.training.recorder import MainRecorder, Recorder
+from evenstep.training.saving import Saver
 from evenstep.training.timing import Timing
 
 log = logging.getLogger(__name__)
@@ -50,6 +51,8 @@ class Run:
             raise UsageError(f"{changed} has changed since this job was queued. Launch it again.")
         if len(set(world.gather(self._experiment.run_id))) > 1:
             raise UsageError("The ranks see different data or code. Give every node the same.")
+        if job.settings.parallel.needs_plan:
+            self._experiment.check_model()
         self._claim: Claim | None = None
         self._recorder, self._progress = Recorder(), Progress()
 
@@ -88,18 +91,19 @@ class Run:
 
     def _train(self, folder: RunFolder) -> Ending:
         experiment, world, settings = self._experiment, self._world, self._job.settings
-        checkpoint = world.ask_main(CheckpointStore(folder.checkpoints).recover)
+        store = CheckpointStore(folder.checkpoints)
+        checkpoint = world.ask_main(store.recover)
         progress = self._progress = self._starting_progress(checkpoint)
         if world.is_main:
             result = begin_leg(self._job, experiment, world, folder, progress.step)
             self._recorder = MainRecorder(experiment, folder, result, progress)
             summary.announce(self._job, experiment, folder, result)
 
-        engine = experiment.build_engine(world)
+        engine = experiment.build_engine(world, self._job.in_eval_mode)
         self._restore(engine, checkpoint)
         loader = Loader(experiment.plan.layout, world.rank, settings.hardware.workers)
         rehearse_custom_task(experiment, engine, loader)
-        total, trained = engine.parameter_counts()
+        total, trained = engine.parameter_count, engine.trained_count
         size = f"{total:,}" if trained == total else f"{trained:,} of {total:,}"
         verb = "Resuming" if checkpoint else "Starting"
         log.info("%s at step %s, training %s parameters.", verb, f"{progress.step:,}", size)
@@ -107,7 +111,11 @@ class Run:
         started, signal = self._launcher.started, self._launcher.signal
         pause_at = self._job.submission.pause_at if self._job.submission else None
         timing = Timing(experiment.plan, world, progress.step, started, signal, pause_at)
-        return Loop(experiment, engine, loader, progress, timing, self._recorder).run()
+        saved_step = progress.step if checkpoint else None
+        with closing(
+            Saver(engine, store, settings.checkpoint, self._recorder, saved_step)
+        ) as saver:
+            return Loop(experiment, engine, loader, progress, timing, self._recorder, saver).run()
 
     def _starting_progress(self, checkpoint: Checkpoint | None) -> Progress:
         if checkpoint:
@@ -122,9 +130,9 @@ class Run:
             engine.load_weights(checkpoint.weights())
             engine.load_optimizer_state(checkpoint.optimizer(), with_weights=True)
         elif origin := self._experiment.origin:
-            init, weights = self._job.settings.init, read_tensors(origin.weights)
+            init, weights = self._job.settings.init, origin.weights()
             if init.load != ("progress",):
-                check_fit(f"init.path={init.path}", weights, engine.bare_state())
+                check_fit(f"init.path={init.path}", weights, engine.shapes)
             if "model" in init.load:
                 engine.load_weights(weights)
             if origin.checkpoint and "optimizer" in init.load:

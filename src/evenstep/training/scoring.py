@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 
 from evenstep.checkpoint.origin import find_origin
-from evenstep.checkpoint.tensors import check_fit, read_tensors
+from evenstep.checkpoint.tensors import check_fit
 from evenstep.config.duration import Duration
 from evenstep.config.settings import Settings
 from evenstep.data.loading import Loader
@@ -34,10 +34,10 @@ def score(settings: Settings, source: Path, result: Result | None, world: World)
     if result and result.code_fingerprint != experiment.fingerprints.code:
         log.warning("The code of a _target_ has changed since the run was trained.")
 
-    engine, weights = experiment.build_engine(world), read_tensors(origin.weights)
-    check_fit(origin.weights, weights, engine.bare_state())
+    engine, weights = experiment.build_engine(world), origin.weights()
+    check_fit(origin.path, weights, engine.shapes)
     engine.load_weights(weights)
-    log.info("Evaluating %s", origin.weights)
+    log.info("Evaluating %s", origin.path)
     loader = Loader(experiment.plan.layout, world.rank, settings.hardware.workers)
     metrics: Row = {}
     for split in splits:

@@ -1,0 +1,2 @@
+# Weights, gradients and optimizer state sharded over all data-parallel devices.
+name: fsdp

@@ -1,0 +1,158 @@
+"""Applies the layouts to a plain model, each in its turn."""
+
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from evenstep.config.parallel import Sharded
+from evenstep.engine.parallel import activations, batch_norm, fsdp, initial, stages
+from evenstep.engine.parallel.direct import Direct, Whole, uses_ddp
+from evenstep.engine.parallel.expert import spread_experts
+from evenstep.engine.parallel.grid import Grid
+from evenstep.engine.parallel.holdings import Holding, held_first, piece_of
+from evenstep.engine.parallel.model import ParallelModel
+from evenstep.engine.parallel.parts import Modules, Parts, parameters_of
+from evenstep.engine.parallel.pipeline import Pipeline, Stage
+from evenstep.engine.parallel.sequence import split_sequences
+from evenstep.engine.parallel.sums import GradientSums
+from evenstep.engine.parallel.surgery import first_names, tie_again
+from evenstep.engine.parallel.tensor import split_matrices
+from evenstep.engine.precision import Numerics
+
+
+def arrange(
+    model: nn.Module, parts: Parts, grid: Grid, numerics: Numerics, seed: int
+) -> ParallelModel:
+    """Changes `model` in place. Afterwards it has this rank's share, under the same names."""
+    parallel, world = grid.parallel, grid.world
+    if world.size > 1 and not uses_ddp(grid) and not initial.draws_its_own(model):
+        initial.make_equal(model, world)
+    numerics.cast_model(model)
+    arrangement = _Arrangement(model, parts, grid)
+
+    if grid.sequence:
+        split_sequences(parts, grid)
+    own_stages = arrangement.keep_own_stages() if grid.pipeline else []
+    roots: list[nn.Module] = [*own_stages] or [Whole(model)]
+    parts = parts.within(model)
+    if grid.tensor:
+        split_matrices(parts, grid)
+    if grid.expert:
+        spread_experts(parts, grid)
+    arrangement.restore_ties()
+    if parallel.sync_batch_norm and grid.copies:
+        batch_norm.synchronise(model, grid.copies)
+    if parallel.recompute != "none":
+        activations.recompute(arrangement.recomputed, selective=parallel.recompute == "selective")
+    if grid.layout.uses_fsdp:
+        arrangement.shard(roots, fsdp.Sharder(parts, grid, numerics.autocast_type))
+    arrangement.allocate(roots)
+    if initial.draws_its_own(model):
+        initial.draw(model, arrangement.parameters(), seed)
+
+    runner = Pipeline(own_stages, grid) if own_stages else Direct(roots[0], grid)
+    sums = arrangement.plan_sums(parts, roots)
+    return ParallelModel(model, roots, runner, grid, sums, arrangement.holdings(parts))
+
+
+class _Arrangement:
+    """Remembers the plain model by name, since most layouts replace its parameters."""
+
+    def __init__(self, model: nn.Module, parts: Parts, grid: Grid) -> None:
+        self._model, self._parts, self._grid = model, parts, grid
+        self._firsts = first_names(model)
+        self._trained = [name for name, p in model.named_parameters() if p.requires_grad]
+        self._at_both_ends = self._names(parameters_of(parts.before) & parameters_of(parts.after))
+        self._not_sharded = set(self._trained)
+        self._units: Modules = {}
+        if isinstance(grid.parallel, Sharded):
+            self._units = fsdp.find_units(model, parts, grid.parallel)
+        self.recomputed = activations.recomputed_modules(model, parts)
+
+    def parameters(self) -> dict[str, nn.Parameter]:
+        return {self._firsts[name]: p for name, p in self._model.named_parameters()}
+
+    def keep_own_stages(self) -> list[Stage]:
+        parallel = self._grid.parallel
+        layers = stages.cut(self._parts, parallel.stages)
+        own = stages.stages_of(self._grid.place.pipeline, parallel)
+        stages.keep_only(self._model, layers, own)
+        return [Stage(layers[number], number, parallel.stages) for number in own]
+
+    def restore_ties(self) -> None:
+        tie_again(self._model, self._firsts)
+        trained = set(self._trained)
+        for name, parameter in self.parameters().items():
+            parameter.requires_grad_(name in trained)
+
+    def shard(self, roots: list[nn.Module], sharder: fsdp.Sharder) -> None:
+        held = set(self._model.modules())
+        for unit in self._units.values():
+            if unit in held:
+                sharder.shard(unit, is_root=False)
+        for root in roots:
+            sharder.shard(root, is_root=True)
+        self._not_sharded = self._names(sharder.left_whole)
+
+    def allocate(self, roots: list[nn.Module]) -> None:
+        """Only now does a model that was built on the meta device take memory."""
+        device, offloads = self._grid.world.device, self._grid.layout.offloads_parameters
+
+        def place(tensor: Tensor) -> Tensor:
+            is_shard = isinstance(tensor, DTensor)
+            if tensor.is_meta:
+                return torch.empty_like(tensor, device="cpu" if is_shard and offloads else device)
+            return tensor if is_shard else tensor.to(device)
+
+        # Through the roots, so that FSDP learns of the new memory.
+        for module in (*roots, self._model):
+            module._apply(place)
+        self.restore_ties()
+
+    def plan_sums(self, parts: Parts, roots: list[nn.Module]) -> GradientSums:
+        grid, held = self._grid, self._held()
+        sums = GradientSums(grid, self._trained, held)
+        if grid.parallel.sequence:
+            split = parameters_of(parts.columns | parts.rows)
+            sums.add(grid.tensor, self._names(parameters_of(parts.blocks) - split))
+        if not uses_ddp(grid):
+            experts = self._expert_names(parts)
+            sums.add(grid.copies, self._not_sharded - experts)
+            sums.add(grid.expert_copies, self._not_sharded & experts)
+        sums.add(grid.ends, self._at_both_ends)
+        sums.sharded = {p for name, p in held.items() if name not in self._not_sharded}
+        for unit in (unit for root in roots for unit in fsdp.units_in(root)):
+            fsdp.watch_gradients(unit, sums.seen.add)
+        return sums
+
+    def holdings(self, parts: Parts) -> dict[str, Holding]:
+        grid, held, experts = self._grid, self._held(), self._expert_names(parts)
+        pieces = {name: piece_of(parameter) for name, parameter in held.items()}
+        stage_start = dist.get_global_rank(grid.stage, 0) if grid.stage else grid.world.rank
+        first = held_first(pieces, grid.world)
+        first_in_stage = held_first(pieces, grid.world, from_rank=stage_start)
+        return {
+            name: Holding(
+                parameter,
+                pieces[name],
+                is_first=name in first,
+                is_first_in_stage=name in first_in_stage,
+                copies=grid.expert_copies if name in experts else grid.copies,
+            )
+            for name, parameter in held.items()
+        }
+
+    def _held(self) -> dict[str, nn.Parameter]:
+        """This rank's trained parameters, in the order that all ranks share."""
+        parameters = self.parameters()
+        return {name: parameters[name] for name in self._trained if name in parameters}
+
+    def _expert_names(self, parts: Parts) -> set[str]:
+        return self._names(parameters_of(parts.experts) if self._grid.expert else ())
+
+    def _names(self, parameters: Iterable[nn.Parameter]) -> set[str]:
+        wanted = set(parameters)
+        return {name for name, parameter in self.parameters().items() if parameter in wanted}

@@ -1,0 +1,78 @@
+"""Runs micro-batches one after another through the whole model, under DDP, FSDP or neither."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.nn.parallel import DistributedDataParallel
+
+from evenstep.config.parallel import Replicated, Sharded
+from evenstep.engine.parallel.grid import Grid
+from evenstep.engine.passes import Pass
+from evenstep.protocols import MicroBatch
+
+
+class Whole(nn.Module):
+    """DDP and FSDP hook the output's tensors, but look for them only in containers."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, inputs: Any) -> tuple[Any, list[Any]]:
+        output = self.model(**inputs) if isinstance(inputs, Mapping) else self.model(inputs)
+        return output, list(getattr(output, "__dict__", {}).values())
+
+
+def uses_ddp(grid: Grid) -> bool:
+    is_cut = grid.tensor or grid.pipeline or grid.expert
+    return isinstance(grid.parallel, Replicated) and grid.copies is not None and not is_cut
+
+
+class Direct:
+    evaluated_together = 1
+
+    def __init__(self, root: nn.Module, grid: Grid) -> None:
+        self._root, self._ddp, parallel = root, None, grid.parallel
+        self._syncs_once = isinstance(parallel, Sharded) and parallel.syncs_once
+        if uses_ddp(grid):
+            assert isinstance(parallel, Replicated)
+            self._ddp = DistributedDataParallel(
+                root,
+                bucket_cap_mb=parallel.bucket_size.bytes / 2**20,
+                find_unused_parameters=parallel.unused_parameters,
+                gradient_as_bucket_view=True,
+            )
+        # Unless it looks for unused parameters, DDP regroups its buckets after the first step.
+        # A resumed run would then add gradients in another order than an unbroken one.
+        self._regroups = self._ddp is not None and not parallel.unused_parameters
+
+    def needs_rehearsal(self, training: bool) -> bool:
+        return training and self._regroups
+
+    def rehearse(self, stand_in: MicroBatch, work: Pass) -> None:
+        self.run([stand_in], work)
+
+    def run(self, batches: Sequence[MicroBatch], work: Pass) -> None:
+        module = self._ddp if self._ddp and work.training else self._root
+        for number, batch in enumerate(batches, start=1):
+            forward = partial(_forward, module, work.input_of(batch))
+            if not work.training:
+                work.run(batch, forward)
+                continue
+            with self._exchanging(is_last=number == len(batches)):
+                work.run(batch, forward).backward()
+
+    @contextmanager
+    def _exchanging(self, is_last: bool) -> Iterator[None]:
+        if self._syncs_once and isinstance(self._root, FSDPModule):
+            self._root.set_requires_gradient_sync(is_last)
+        with self._ddp.no_sync() if self._ddp and not is_last else nullcontext():
+            yield
+
+
+def _forward(module: nn.Module, inputs: Any) -> Any:
+    return module(inputs)[0]

@@ -1,0 +1,32 @@
+"""Changes to a model that leave the names of its parameters as they are."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+
+def bare_name(name: str) -> str:
+    """Without the wrapper that `torch.compile` puts around a module."""
+    return name.replace("_orig_mod.", "")
+
+
+def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
+    """`wrapper` is called with the former `forward`, and then with its arguments."""
+    module.forward = partial(wrapper, module.forward)
+
+
+def first_names(model: nn.Module) -> dict[str, str]:
+    """For each name of a parameter, the first of its names. They differ for tied weights."""
+    firsts = {parameter: name for name, parameter in model.named_parameters()}
+    return {name: firsts[p] for name, p in model.named_parameters(remove_duplicate=False)}
+
+
+def tie_again(model: nn.Module, firsts: Mapping[str, str]) -> None:
+    """torch replaces parameters one name at a time, which silently unties them."""
+    kept: dict[str, nn.Parameter] = {}
+    for name, parameter in list(model.named_parameters(remove_duplicate=False)):
+        if (first := kept.setdefault(firsts[name], parameter)) is not parameter:
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, first)

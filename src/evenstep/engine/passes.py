@@ -1,0 +1,158 @@
+"""What is done with one micro-batch: its forward pass, its loss, and what it adds to the totals."""
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import loss_parallel
+
+from evenstep import side_outputs
+from evenstep.engine.parallel.activations import offloading
+from evenstep.engine.parallel.collectives import own_part
+from evenstep.engine.parallel.grid import Grid
+from evenstep.engine.precision import Numerics, map_tensors
+from evenstep.errors import UsageError
+from evenstep.protocols import IGNORED_TARGET, MicroBatch, Task, Total
+from evenstep.side_outputs import SideOutputs
+
+AUX_LOSS = "aux_loss"
+_TAKEN_NAMES = ("loss", AUX_LOSS, "grad_norm", "lr", "loss_scale", "skipped")
+
+
+@dataclass
+class Tally:
+    """This rank's part of sums that are then added over all ranks."""
+
+    totals: dict[str, Tensor] = field(default_factory=dict)
+    count: int = 0
+
+    def add(self, name: str, total: Total) -> None:
+        if name not in self.totals:
+            self.totals[name] = total.sum.new_zeros(2, dtype=torch.float64)
+        self.totals[name][0] += total.sum.detach()
+        self.totals[name][1] += total.weight
+
+    def numbers(self) -> dict[str, list[float]]:
+        return {name: pair.tolist() for name, pair in self.totals.items()}
+
+
+@dataclass
+class Pass:
+    task: Task
+    numerics: Numerics
+    grid: Grid
+    training: bool
+    scale: float = 1.0
+    """What the loss sum is multiplied by, ahead of the backward pass."""
+    tally: Tally = field(default_factory=Tally)
+
+    def input_of(self, batch: MicroBatch) -> Any:
+        return self.numerics.place_input(batch.input)
+
+    def sharded_loss(self) -> AbstractContextManager[Any]:
+        """Within, cross-entropy and its backward pass work on logits that are split by class."""
+        return loss_parallel() if self.grid.tensor and self.task.takes_parts else nullcontext()
+
+    def run(self, batch: MicroBatch, forward: Callable[[], Any], is_last: bool = True) -> Any:
+        """Returns what to go backward from: the loss, or a stage's output unless it `is_last`."""
+        offloads = self.training and self.grid.parallel.offload_activations
+        with (
+            self.numerics.autocast(),
+            offloading() if offloads else nullcontext(),
+            side_outputs.collecting(batch.size) as side,
+        ):
+            output = forward()
+        if not self.training:
+            return self._measure(output, batch) if is_last else output
+        result = self._loss(output, batch) if is_last else output
+        if side.losses or side.metrics:
+            return self._with_side_outputs(result, side, batch)
+        return result
+
+    def _loss(self, output: Any, batch: MicroBatch) -> Tensor:
+        if self.grid.tensor and not self.task.takes_parts:
+            output = map_tensors(output, _gathered)
+        loss, weight = self.task.loss(output, self._target_of(batch))
+        loss = _gathered(loss)
+        if batch.size and self._speaks:
+            self.tally.add("loss", Total(loss, weight))
+        # Context-parallel ranks add their gradients, also where each has taken the whole loss.
+        takers = 1 if self.grid.splits_targets else self.grid.parallel.context
+        return loss * (self.scale / takers if batch.size else 0.0)
+
+    def _measure(self, output: Any, batch: MicroBatch) -> Tensor:
+        if self.grid.tensor:
+            output = map_tensors(output, _gathered)
+        if batch.size and self._speaks:
+            self.tally.count += batch.size if self.grid.place.context == 0 else 0
+            for name, total in self.task.measure(output, self._target_of(batch)).items():
+                self.tally.add(name, total)
+        return torch.zeros((), device=self.grid.world.device)
+
+    @property
+    def _speaks(self) -> bool:
+        """Of the ranks that take the same loss, one counts it."""
+        place = self.grid.place
+        return place.tensor == 0 and (self.grid.splits_targets or place.context == 0)
+
+    def _target_of(self, batch: MicroBatch) -> Any:
+        target = self.numerics.place_target(batch.target)
+        context = self.grid.context
+        return own_part(target, context, 1) if context and self.grid.splits_targets else target
+
+    def _with_side_outputs(self, result: Any, side: SideOutputs, batch: MicroBatch) -> Any:
+        grid = self.grid
+        weights = _targets_per_sample(batch).to(grid.world.device)
+
+        def weighted(name: str, per_sample: Tensor) -> Tensor:
+            if per_sample.ndim != 1 or len(per_sample) < batch.size:
+                raise UsageError(
+                    f"The model's {name} has shape {list(per_sample.shape)}. Give one value for "
+                    "each sample, so that it can be weighed the same on any layout."
+                )
+            exact = torch.promote_types(per_sample.dtype, torch.float32)
+            return (per_sample[: batch.size].to(exact) * weights).sum()
+
+        for name, values in side.metrics:
+            if name in _TAKEN_NAMES:
+                raise UsageError(f"The metric name {name} is taken. Choose another.")
+            self.tally.add(name, Total(weighted(name, values), weights.sum()))
+        if not side.losses:
+            return result
+        loss = torch.stack([weighted("auxiliary loss", values) for values in side.losses]).sum()
+        takers = grid.parallel.context * grid.parallel.tensor
+        self.tally.add(AUX_LOSS, Total(loss.detach().double() / takers, 0.0))
+        share = loss * self.scale / math.prod(group.size() for group in grid.sequence)
+        first, *others = result if isinstance(result, tuple) else (result,)
+        first = _Carrying.apply(first, share)  # type: ignore[no-untyped-call]
+        return (first, *others) if others else first
+
+
+def _gathered(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def _targets_per_sample(batch: MicroBatch) -> Tensor:
+    target = batch.target
+    if not isinstance(target, Tensor) or not target.ndim or not batch.size:
+        return torch.ones(batch.size, dtype=torch.long)
+    counts = torch.ones_like(target) if target.is_floating_point() else target != IGNORED_TARGET
+    return counts.long().reshape(batch.size, -1).sum(1)
+
+
+class _Carrying(torch.autograd.Function):
+    """Passes `x` on. Going backward from it also goes backward from `loss`, on any stage."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, loss: Tensor) -> Tensor:
+        context.one = torch.ones_like(loss)
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        return gradient, context.one

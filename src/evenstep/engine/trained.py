@@ -1,0 +1,139 @@
+"""The tensors that this rank's optimizer updates, and their way back into the model.
+
+Mostly that is the rank's own piece of a parameter. But 16-bit weights have an fp32 master; under
+ZeRO one of the ranks with the same piece updates it for all; and where an update needs a whole
+matrix that is sharded, one rank keeps it whole.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from evenstep.engine.parallel.grid import Grid, Group
+from evenstep.engine.parallel.holdings import Holding, held_first
+from evenstep.engine.parallel.sums import local_gradient
+from evenstep.protocols import Piece
+
+
+@dataclass
+class _Entry:
+    held: Holding
+    is_assembled: bool
+    group: Group
+    """The ranks for which one of them, the `owner`, makes the update."""
+    owner: int
+    updated: Piece | None = None
+    """None on the other ranks of the group."""
+    is_copy: bool = False
+
+
+class TrainedTensors:
+    def __init__(
+        self,
+        holdings: Mapping[str, Holding],
+        grid: Grid,
+        needed_whole: Collection[str],
+        has_masters: bool,
+    ) -> None:
+        self._entries = dict(_assign(holdings, grid, needed_whole))
+        for entry in self._entries.values():
+            _allocate(entry, has_masters)
+        self.pieces = {name: e.updated for name, e in self._entries.items() if e.updated}
+        self.tensors = {name: piece.values for name, piece in self.pieces.items()}
+        self.saved_here = held_first(self.pieces, grid.world)
+        self.copy_from_model()
+
+    def take_gradients(self) -> None:
+        for entry in self._entries.values():
+            parameter, updated = entry.held.parameter, entry.updated
+            if updated and updated.values is parameter:
+                continue
+            gradient, parameter.grad = local_gradient(parameter), None
+            if gradient is not None and entry.is_assembled:
+                gradient = _assemble(entry, gradient)
+            if updated and gradient is not None:
+                updated.values.grad = gradient.to(updated.values.dtype)
+
+    def drop_gradients(self) -> None:
+        for tensor in (*self.tensors.values(), *(e.held.parameter for e in self._entries.values())):
+            tensor.grad = None
+
+    @torch.no_grad()
+    def copy_to_model(self) -> None:
+        under_way = []
+        for entry in self._entries.values():
+            piece, updated = entry.held.piece, entry.updated
+            if entry.is_assembled:
+                whole = piece.values.new_empty(piece.shape)
+                if updated:
+                    whole.copy_(updated.values)
+                dist.broadcast(whole, group=entry.group, group_src=entry.owner)
+                piece.values.copy_(whole[piece.region])
+                continue
+            if updated and entry.is_copy:
+                piece.values.copy_(updated.values)
+            if entry.group:
+                shared = piece.values.contiguous()
+                sent = dist.broadcast(shared, None, entry.group, True, group_src=entry.owner)
+                under_way.append((sent, shared, piece.values))
+        for sent, shared, values in under_way:
+            sent.wait()
+            if shared is not values:
+                values.copy_(shared)
+
+    @torch.no_grad()
+    def copy_from_model(self) -> None:
+        for entry in self._entries.values():
+            values = entry.held.piece.values
+            if entry.is_assembled:
+                values = _assemble(entry, values)
+            if entry.updated and entry.is_copy:
+                entry.updated.values.copy_(values)
+
+
+def _assign(
+    holdings: Mapping[str, Holding], grid: Grid, needed_whole: Collection[str]
+) -> Iterator[tuple[str, _Entry]]:
+    """The largest first, each to the rank that has the least so far."""
+    loads, entries = Counter[tuple[Group, int]](), {}
+    for name, held in sorted(holdings.items(), key=lambda item: -item[1].parameter.numel()):
+        is_assembled = bool(grid.stage) and name in needed_whole
+        is_assembled = is_assembled and isinstance(held.parameter, DTensor)
+        group = (
+            grid.stage if is_assembled else held.copies if grid.parallel.name == "zero" else None
+        )
+        owner = min(range(group.size() if group else 1), key=lambda rank: loads[group, rank])
+        loads[group, owner] += held.parameter.numel()
+        entries[name] = _Entry(held, is_assembled, group, owner)
+    return ((name, entries[name]) for name in holdings)
+
+
+def _allocate(entry: _Entry, has_masters: bool) -> None:
+    parameter, piece = entry.held.parameter, entry.held.piece
+    if entry.group and entry.group.rank() != entry.owner:
+        return
+    dtype = torch.float32 if has_masters else parameter.dtype
+    entry.is_copy = has_masters or entry.is_assembled
+    if entry.is_assembled:
+        entry.updated = Piece.whole(piece.values.new_empty(piece.shape, dtype=dtype))
+    elif not isinstance(parameter, DTensor) and not has_masters:
+        entry.updated = replace(piece, values=parameter)
+    elif piece.values.numel():
+        entry.updated = replace(piece, values=piece.values.detach().to(dtype))
+    if entry.updated:
+        entry.updated.values.requires_grad_()
+
+
+def _assemble(entry: _Entry, values: Tensor) -> Tensor:
+    """The whole tensor on the owner, from each rank's `values`."""
+    piece = entry.held.piece
+    whole = values.new_zeros(piece.shape)
+    if entry.held.is_first_in_stage:
+        whole[piece.region] = values
+    dist.reduce(whole, group=entry.group, group_dst=entry.owner)
+    return whole

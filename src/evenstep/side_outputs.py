@@ -1,0 +1,50 @@
+"""What a model tells the engine besides its output: auxiliary losses, and numbers to log.
+
+Each is a tensor with one value for each sample of the micro-batch. A sample weighs as much as it
+has targets, so that the step's mean is the same on any layout. Outside of training, and while a
+block is recomputed, the calls do nothing.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+
+@dataclass
+class SideOutputs:
+    counted: int | None
+    """The leading samples that count. The rest is padding."""
+    losses: list[Tensor] = field(default_factory=list)
+    metrics: list[tuple[str, Tensor]] = field(default_factory=list)
+
+
+_CURRENT: ContextVar[SideOutputs | None] = ContextVar("side_outputs", default=None)
+
+
+def add_loss(per_sample: Tensor) -> None:
+    """Train on this too. The sum of all such losses is logged as `train/aux_loss`."""
+    if outputs := _CURRENT.get():
+        outputs.losses.append(per_sample)
+
+
+def add_metric(name: str, per_sample: Tensor) -> None:
+    """Log the mean over the step's calls as `train/<name>`."""
+    if outputs := _CURRENT.get():
+        outputs.metrics.append((name, per_sample.detach()))
+
+
+def counted_samples() -> int | None:
+    return outputs.counted if (outputs := _CURRENT.get()) else None
+
+
+@contextmanager
+def collecting(counted: int | None) -> Iterator[SideOutputs]:
+    outputs = SideOutputs(counted)
+    token = _CURRENT.set(outputs)
+    try:
+        yield outputs
+    finally:
+        _CURRENT.reset(token)
