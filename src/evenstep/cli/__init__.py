@@ -10,6 +10,7 @@ from evenstep.tracking.logs import log_to_console
 COMMANDS = {
     "run": "train an experiment, or go on with it",
     "plan": "show an experiment's arithmetic, and train nothing",
+    "check": "try whether an experiment takes the same steps on other layouts",
     "eval": "evaluate a run, given its folder",
     "status": "show where runs stand",
     "cancel": "take runs out of their queue, and pause those that are running",

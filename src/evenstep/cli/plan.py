@@ -2,6 +2,7 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from evenstep.cli.common import add_json, add_overrides, make_parser, stdout_to_stderr
+from evenstep.errors import UsageError
 
 if TYPE_CHECKING:
     from evenstep.compose.app import App
@@ -11,6 +12,9 @@ def main(argv: list[str]) -> int:
     parser = make_parser("plan")
     add_overrides(parser)
     parser.add_argument("-m", "--multirun", action="store_true", help="preview a sweep's jobs")
+    parser.add_argument(
+        "--memory", action="store_true", help="estimate memory and FLOPs, and find layouts that fit"
+    )
     add_json(parser)
     arguments = parser.parse_intermixed_args(argv)
 
@@ -20,13 +24,17 @@ def main(argv: list[str]) -> int:
     app = App(arguments.overrides, arguments.config_dir)
     has_lists = any(parse(text).is_sweep_override() for text in app.overrides)
     is_sweep = arguments.multirun or has_lists or app.asks_for_sweep()
+    if is_sweep and arguments.memory:
+        raise UsageError(
+            "--memory plans one run, and this is a sweep. Give one value for each key."
+        )
     with stdout_to_stderr():
-        numbers, words = _plan_sweep(app) if is_sweep else _plan_run(app)
+        numbers, words = _plan_sweep(app) if is_sweep else _plan_run(app, arguments.memory)
     print(json.dumps(numbers, indent=2) if arguments.json else words)
     return 0
 
 
-def _plan_run(app: "App") -> tuple[Any, str]:
+def _plan_run(app: "App", with_memory: bool) -> tuple[Any, str]:
     from evenstep.config.layout import make_layout
     from evenstep.config.wording import describe
     from evenstep.runs.claim import folder_of
@@ -35,17 +43,28 @@ def _plan_run(app: "App") -> tuple[Any, str]:
     job = app.job(app.overrides)
     make_layout(job.settings)
 
+    from evenstep.cli.memory_report import report_memory
+    from evenstep.engine.memory.capacity import capacity_of
     from evenstep.training.experiment import Preparer
+    from evenstep.training.forecast import Forecast, fitted
 
     experiment = Preparer().prepare(job.settings)
     experiment.check_model()
+    forecast = Forecast(experiment, capacity_of(job.settings.hardware)) if with_memory else None
+    experiment = experiment.laid_out(forecast.chosen()) if forecast else fitted(experiment)
     notes = [*job.notes, *experiment.cautions()]
     folder = folder_of(job.settings, experiment.run_id)
     result = folder.read_result()
     state = f" ({result.status} at step {result.step:,})" if result else ""
     lines = describe(job.settings, experiment.plan) | {"folder": folder.shown() + state}
     words = labelled(f"{job.settings.name}, run {experiment.run_id}", lines)
-    numbers = experiment.plan.numbers() | {"run_id": experiment.run_id, "notes": notes}
+    numbers: dict[str, Any] = experiment.plan.numbers() | {
+        "run_id": experiment.run_id,
+        "notes": notes,
+    }
+    if forecast:
+        memory, more_words = report_memory(forecast, experiment.plan.layout)
+        numbers, words = numbers | {"memory": memory}, f"{words}\n{more_words}"
     return numbers, "\n".join([words, *(f"Note: {note}" for note in notes)])
 
 

@@ -68,6 +68,13 @@ class Layout:
         return self.offloads_parameters or (isinstance(self.parallel, Sharded) and self.copies > 1)
 
     @property
+    def uses_ddp(self) -> bool:
+        """Where the model itself is cut, its copies add up their gradients without DDP."""
+        parallel = self.parallel
+        is_cut = max(parallel.tensor, parallel.pipeline, parallel.expert) > 1
+        return not isinstance(parallel, Sharded) and self.copies > 1 and not is_cut
+
+    @property
     def in_lockstep(self) -> bool:
         """Whether forward passes communicate, so that every rank must make equally many."""
         return self.uses_fsdp or self.parallel.needs_plan or self.parallel.sync_batch_norm

@@ -62,7 +62,7 @@ class Pass:
         """Returns what to go backward from: the loss, or a stage's output unless it `is_last`."""
         offloads = self.training and self.grid.parallel.offload_activations
         with (
-            self.numerics.autocast(),
+            self.numerics.autocast(cache=not self._saves_memory),
             offloading() if offloads else nullcontext(),
             side_outputs.collecting(batch.size) as side,
         ):
@@ -93,6 +93,12 @@ class Pass:
             for name, total in self.task.measure(output, self._target_of(batch)).items():
                 self.tally.add(name, total)
         return torch.zeros((), device=self.grid.world.device)
+
+    @property
+    def _saves_memory(self) -> bool:
+        parallel = self.grid.parallel
+        is_sharded = self.grid.layout.uses_fsdp
+        return is_sharded or parallel.offload_activations or parallel.recompute != "none"
 
     @property
     def _speaks(self) -> bool:

@@ -41,15 +41,18 @@ class Numerics:
     def place_target(self, value: Any) -> Any:
         return map_tensors(value, lambda tensor: self._place(tensor, self._targets))
 
-    def autocast(self) -> AbstractContextManager[Any]:
-        return (
-            torch.autocast(self._device.type, self.autocast_type)
-            if self.autocast_type
-            else nullcontext()
-        )
+    def autocast(self, cache: bool = True) -> AbstractContextManager[Any]:
+        """The `cache` holds the 16-bit copies of all weights until the end."""
+        if not self.autocast_type:
+            return nullcontext()
+        return torch.autocast(self._device.type, self.autocast_type, cache_enabled=cache)
 
     def _place(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         return tensor.to(self._device, dtype if tensor.is_floating_point() else None)
+
+
+def call(model: nn.Module, inputs: Any) -> Any:
+    return model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
 
 
 def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:

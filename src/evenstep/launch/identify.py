@@ -49,6 +49,7 @@ def identify(jobs: Sequence[Job], earlier: Sequence[Job]) -> list[Identified]:
 
 def _send_identified(jobs: Sequence[Job], earlier: Sequence[Job], pipe: Connection) -> None:
     from evenstep.training.experiment import Preparer
+    from evenstep.training.forecast import fitted
 
     exit_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -62,6 +63,8 @@ def _send_identified(jobs: Sequence[Job], earlier: Sequence[Job], pipe: Connecti
         try:
             experiment = preparer.prepare(job.settings, code)
             experiment.check_model()
+            if job.settings.hardware.device_memory:
+                fitted(experiment)
         except UsageError as error:
             found[index] = error
         except (Exception, SystemExit):

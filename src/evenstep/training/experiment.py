@@ -2,34 +2,43 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import Self
 
+import numpy as np
 import torch
 from torch import nn
 
 from evenstep.checkpoint.origin import Origin, find_origin
 from evenstep.checkpoint.store import CheckpointStore
-from evenstep.config.fields import Section
+from evenstep.config.fields import Section, Target
 from evenstep.config.identity import Fingerprints, run_id
-from evenstep.config.parallel import Replicated
+from evenstep.config.layout import Layout
+from evenstep.config.parallel import Replicated, ShardingPlan
 from evenstep.config.plan import Plan, make_plan
 from evenstep.config.procedure import Init
 from evenstep.config.settings import Settings
 from evenstep.config.user_code import Snapshot, take_snapshot, targets_of
 from evenstep.config.wording import cautions
 from evenstep.data import load_data
+from evenstep.data.batches import load_batch
 from evenstep.data.splits import Data
 from evenstep.engine.engine import Engine
+from evenstep.engine.fake import faking, make_fake
+from evenstep.engine.parallel.chain import check_chain
 from evenstep.engine.parallel.checks import check_layout
 from evenstep.engine.parallel.grid import Grid
+from evenstep.engine.precision import Numerics
 from evenstep.engine.world import World
 from evenstep.errors import UsageError
 from evenstep.models import check_saveable, model_factory
+from evenstep.models.deferred import on_meta
 from evenstep.optim.build import Updaters, check_target
 from evenstep.optim.groups import freeze, group_names
-from evenstep.protocols import Task
+from evenstep.protocols import MicroBatch, Task
 from evenstep.runs.folder import RunFolder
 from evenstep.seeding import seed_all
 from evenstep.tasks import build_task
@@ -50,6 +59,9 @@ class Experiment:
     def run_id(self) -> str:
         return run_id(self.settings, self.fingerprints)
 
+    def laid_out(self, layout: Layout) -> Self:
+        return replace(self, plan=replace(self.plan, layout=layout))
+
     def cautions(self) -> Iterator[str]:
         yield from cautions(self.settings, self.plan)
         if not self.data.is_repeatable:
@@ -59,36 +71,52 @@ class Experiment:
                 "which are seeded for each sample."
             )
 
-    def sketch(self) -> nn.Module | None:
-        """The model without memory for its weights. None if it cannot be built so."""
-        try:
-            with torch.device("meta"):
-                model = self.make_model()
-        except Exception:
-            return None
-        freeze(model, self.settings.optimizer.freeze)
-        return model
-
     def check_model(self) -> None:
-        """Try the layout and the name patterns on a sketch. A run checks the real model again."""
+        """Try the layout and the name patterns on a model without values.
+
+        Not every model can be built or run so. A run checks the real one again.
+        """
         optimizer, parallel = self.settings.optimizer, self.settings.parallel
         has_patterns = optimizer.freeze or optimizer.groups or getattr(optimizer, "adamw_for", ())
-        if (has_patterns or parallel != Replicated(name="ddp")) and (
-            model := self.sketch()
-        ) is not None:
+        if not has_patterns and parallel == Replicated(name="ddp"):
+            return
+        numerics = Numerics(self.settings.precision, torch.device("cpu"))
+        is_chain_in_doubt = parallel.pipeline > 1 and (
+            isinstance(self.settings.model, Target) or parallel.plan != ShardingPlan()
+        )
+        with _unless_values_are_needed():
+            model = self.sketch()
             group_names(model, optimizer)
-            check_layout(model, self.plan.layout, self.plan.data.tokens_per_sample)
+            parts = check_layout(model, self.plan.layout, self.plan.data.tokens_per_sample)
+            if is_chain_in_doubt:
+                inputs = numerics.place_input(self.first_samples(2).input)
+                with faking():
+                    check_chain(make_fake(model, numerics.weight_type), parts, inputs)
+
+    def first_samples(self, count: int) -> MicroBatch:
+        train = self.data.splits["train"]
+        return MicroBatch(*load_batch(train, np.arange(count) % len(train), seed=0), count)
+
+    def sketch(self) -> nn.Module:
+        return self._prepared(on_meta(self.make_model))
+
+    def build_model(self) -> nn.Module:
+        model = self.make_model()
+        check_saveable(model)
+        return self._prepared(model)
+
+    def _prepared(self, model: nn.Module) -> nn.Module:
+        freeze(model, self.settings.optimizer.freeze)
+        if not model.training:  # Otherwise, parts that it has put in eval mode stay so.
+            model.train()
+        return model
 
     def build_engine(self, world: World, in_eval_mode: bool = False) -> Engine:
         settings, plan = self.settings, self.plan
         seed_all(settings.seed, world.device)
-        model = self.make_model()
-        check_saveable(model)
-        freeze(model, settings.optimizer.freeze)
+        model = self.build_model()
         if in_eval_mode:
-            model.eval()
-        elif not model.training:  # Otherwise, parts that it has put in eval mode stay so.
-            model.train()
+            _keep_in_eval_mode(model)
         parts = check_layout(model, plan.layout, plan.data.tokens_per_sample)
         targets = math.prod(self.data.spec.target_shape or ()) or 1
         usual_weight = min(plan.epoch.batch, plan.epoch.samples) * targets
@@ -133,6 +161,23 @@ class Preparer:
             self._data = None  # Two data sets may not fit in memory.
             self._data = settings, load_data(settings)
         return self._data[1]
+
+
+@contextmanager
+def _unless_values_are_needed() -> Iterator[None]:
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception:
+        return
+
+
+def _keep_in_eval_mode(model: nn.Module) -> None:
+    model.eval()
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):  # cuDNN has no backward pass in eval mode.
+            module.training, module.dropout = True, 0.0
 
 
 def _recorded_origin(settings: Settings) -> str | None:

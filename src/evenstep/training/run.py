@@ -20,6 +20,7 @@ from evenstep.tracking.logs import FILE_ONLY, log_to_file
 from evenstep.training import summary
 from evenstep.training.evaluation import rehearse_custom_task
 from evenstep.training.experiment import Preparer
+from evenstep.training.forecast import fitted
 from evenstep.training.legs import begin_leg
 from evenstep.training.loop import Loop
 from evenstep.training.progress import Progress
@@ -53,6 +54,7 @@ class Run:
             raise UsageError("The ranks see different data or code. Give every node the same.")
         if job.settings.parallel.needs_plan:
             self._experiment.check_model()
+        self._experiment = fitted(self._experiment, world)
         self._claim: Claim | None = None
         self._recorder, self._progress = Recorder(), Progress()
 

@@ -30,6 +30,11 @@ def announce(job: Job, experiment: Experiment, folder: RunFolder, result: Result
     notes = [*job.notes, *experiment.cautions()]
     if job.settings.precision.name == "tf32" and leg.device == "cpu":
         notes.append("precision=tf32 needs a GPU. On the CPU it computes as fp32 does.")
+    offloads = (
+        job.settings.parallel.offload_activations or experiment.plan.layout.offloads_parameters
+    )
+    if offloads and leg.device == "cpu":
+        notes.append("Offloading frees a GPU's memory. On the CPU it saves none.")
     for note in notes:
         log.info("Note: %s", note)
 

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from evenstep.config.parallel import Sharded
 from evenstep.engine.parallel import activations, batch_norm, fsdp, initial, stages
-from evenstep.engine.parallel.direct import Direct, Whole, uses_ddp
+from evenstep.engine.parallel.direct import Direct, Whole
 from evenstep.engine.parallel.expert import spread_experts
 from evenstep.engine.parallel.grid import Grid
 from evenstep.engine.parallel.holdings import Holding, held_first, piece_of
@@ -28,7 +28,7 @@ def arrange(
 ) -> ParallelModel:
     """Changes `model` in place. Afterwards it has this rank's share, under the same names."""
     parallel, world = grid.parallel, grid.world
-    if world.size > 1 and not uses_ddp(grid) and not initial.draws_its_own(model):
+    if world.size > 1 and not grid.layout.uses_ddp and not initial.draws_its_own(model):
         initial.make_equal(model, world)
     numerics.cast_model(model)
     arrangement = _Arrangement(model, parts, grid)
@@ -118,7 +118,7 @@ class _Arrangement:
         if grid.parallel.sequence:
             split = parameters_of(parts.columns | parts.rows)
             sums.add(grid.tensor, self._names(parameters_of(parts.blocks) - split))
-        if not uses_ddp(grid):
+        if not grid.layout.uses_ddp:
             experts = self._expert_names(parts)
             sums.add(grid.copies, self._not_sharded - experts)
             sums.add(grid.expert_copies, self._not_sharded & experts)

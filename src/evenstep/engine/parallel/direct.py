@@ -1,6 +1,6 @@
 """Runs micro-batches one after another through the whole model, under DDP, FSDP or neither."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from evenstep.config.parallel import Replicated, Sharded
 from evenstep.engine.parallel.grid import Grid
 from evenstep.engine.passes import Pass
+from evenstep.engine.precision import call
 from evenstep.protocols import MicroBatch
 
 
@@ -23,13 +24,8 @@ class Whole(nn.Module):
         self.model = model
 
     def forward(self, inputs: Any) -> tuple[Any, list[Any]]:
-        output = self.model(**inputs) if isinstance(inputs, Mapping) else self.model(inputs)
+        output = call(self.model, inputs)
         return output, list(getattr(output, "__dict__", {}).values())
-
-
-def uses_ddp(grid: Grid) -> bool:
-    is_cut = grid.tensor or grid.pipeline or grid.expert
-    return isinstance(grid.parallel, Replicated) and grid.copies is not None and not is_cut
 
 
 class Direct:
@@ -38,7 +34,7 @@ class Direct:
     def __init__(self, root: nn.Module, grid: Grid) -> None:
         self._root, self._ddp, parallel = root, None, grid.parallel
         self._syncs_once = isinstance(parallel, Sharded) and parallel.syncs_once
-        if uses_ddp(grid):
+        if grid.layout.uses_ddp:
             assert isinstance(parallel, Replicated)
             self._ddp = DistributedDataParallel(
                 root,

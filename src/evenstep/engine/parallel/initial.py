@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from evenstep.engine.parallel.holdings import piece_of
+from evenstep.engine.parallel.surgery import first_names, tie_again
 from evenstep.engine.world import World
 from evenstep.seeding import derive_seed, seed_host
 
@@ -23,6 +24,14 @@ def draw(model: nn.Module, parameters: Mapping[str, Tensor], seed: int) -> None:
         values, piece = torch.zeros(parameter.shape), piece_of(parameter)
         model.init_parameter(name, values)  # type: ignore[operator]
         piece.values.copy_(values[piece.region])
+
+
+def allocate_and_draw(model: nn.Module) -> None:
+    """For a whole model on the CPU."""
+    firsts = first_names(model)
+    model._apply(lambda t: torch.empty_like(t, device="cpu") if t.is_meta else t)
+    tie_again(model, firsts)
+    draw(model, dict(model.named_parameters()), seed=0)
 
 
 @torch.no_grad()

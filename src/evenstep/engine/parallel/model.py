@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from evenstep.engine.parallel import fsdp
-from evenstep.engine.parallel.direct import Direct, uses_ddp
+from evenstep.engine.parallel.direct import Direct
 from evenstep.engine.parallel.grid import Grid
 from evenstep.engine.parallel.holdings import Holding, held_first, piece_of
 from evenstep.engine.parallel.pipeline import Pipeline
@@ -32,7 +32,7 @@ class ParallelModel:
     _rehearsed: set[bool] = field(default_factory=set)
 
     def __post_init__(self) -> None:
-        self._by_ddp = uses_ddp(self.grid)
+        self._by_ddp = self.grid.layout.uses_ddp
         self.gradient_divisor = self.grid.world.size if self._by_ddp else 1
         """DDP averages the ranks' gradients, where the engine needs their sum."""
         self._saved_buffers = self.module.state_dict().keys() & dict(self.module.named_buffers())

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 from evenstep.engine.parallel.grid import Grid
 from evenstep.engine.parallel.parts import Modules
 from evenstep.engine.passes import Pass
-from evenstep.engine.precision import map_tensors
+from evenstep.engine.precision import call, map_tensors
 from evenstep.errors import UsageError
 from evenstep.protocols import MicroBatch
 
@@ -42,8 +42,7 @@ class Stage(nn.Module):
         layers = iter(self.layers)
         x: Any = hidden[0] if len(hidden) == 1 else hidden
         if self.number == 0:
-            inputs, first = _padded(self._work.input_of(batch), self._rows), next(layers)
-            x = first(**inputs) if isinstance(inputs, Mapping) else first(inputs)
+            x = call(next(layers), _padded(self._work.input_of(batch), self._rows))
         for layer in layers:
             x = layer(*x) if isinstance(x, tuple) else layer(x)
         if not self.is_last:

@@ -1,0 +1,1 @@
+"""`evenstep check`: a few real steps of one experiment on many layouts."""

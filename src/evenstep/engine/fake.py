@@ -1,0 +1,39 @@
+"""Running a model on tensors that have shapes and no values, which takes no memory."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+
+@contextmanager
+def faking() -> Iterator[None]:
+    # A model that depends on values fails here, which the caller expects and torch would log.
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            yield
+    finally:
+        logger.disabled = was_disabled
+
+
+def make_fake(model: nn.Module, dtype: torch.dtype) -> nn.Module:
+    """To be called while `faking`."""
+    fakes: dict[Tensor, Tensor] = {}
+    for module in model.modules():
+        tables: list[Any] = [module._parameters, module._buffers]
+        for table in tables:
+            for name, tensor in table.items():
+                if tensor is not None:
+                    table[name] = fakes.setdefault(tensor, _fake_like(tensor, dtype))
+    return model
+
+
+def _fake_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    fake = torch.empty(tensor.shape, dtype=dtype if tensor.is_floating_point() else tensor.dtype)
+    return nn.Parameter(fake, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else fake

@@ -1,0 +1,72 @@
+"""Measures what each rank of a run holds, from outside and with none of Evenstep's own code."""
+
+import gc
+import json
+import weakref
+from pathlib import Path
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from evenstep.engine.engine import Engine
+from tests.support import toys
+
+
+class Peak(TorchDispatchMode):
+    """The most bytes in tensors at once. Sizes are read anew each time, as FSDP resizes them."""
+
+    def __init__(self):
+        super().__init__()
+        self.storages, self.bytes = weakref.WeakValueDictionary(), 0
+        self.watch(gc.get_objects())
+
+    def watch(self, values):
+        for value in values:
+            if type(value) in (torch.Tensor, torch.nn.Parameter) and value.is_cpu:
+                self.storages[id(value.untyped_storage())] = value.untyped_storage()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented
+        output = op(*args, **(kwargs or {}))
+        self.watch(tree_leaves((args, output)))
+        self.bytes = max(self.bytes, sum(s.nbytes() for s in list(self.storages.values())))
+        return output
+
+
+def _local_bytes(values):
+    tensors = [t._local_tensor if isinstance(t, DTensor) else t for t in tree_leaves(values)]
+    storages = {t.data_ptr(): t.nbytes for t in tensors if isinstance(t, torch.Tensor)}
+    return sum(storages.values())
+
+
+def install(peak=False):
+    """For `before=`. Each rank writes what its last step took."""
+    step, optimizers = Engine.train_step, set()
+    register_optimizer_step_post_hook(lambda optimizer, *_: optimizers.add(optimizer))
+
+    def measured(engine, batches, number, lr):
+        found = {}
+        if peak and number:
+            with Peak() as meter:
+                result = step(engine, batches, number, lr)
+            found["peak"] = meter.bytes
+        else:
+            result = step(engine, batches, number, lr)
+        found["parameters"] = _local_bytes(list(engine._model.module.parameters()))
+        found["optimizer"] = _local_bytes([list(o.state.values()) for o in optimizers])
+        Path(f"meter.{toys.rank()}").write_text(json.dumps(found))
+        return result
+
+    Engine.train_step = measured
+
+
+def measure(lab, *arguments, into="run", peak=False):
+    """For each rank, what it held."""
+    for old in lab.path.glob("meter.*"):
+        old.unlink()
+    lab.train(*arguments, into=into, before=lambda: install(peak))
+    return [json.loads(file.read_text()) for file in sorted(lab.path.glob("meter.*"))]
