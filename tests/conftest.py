@@ -21,6 +21,7 @@ import pytest
 import torch._dynamo  # noqa: F401
 from hypothesis import settings
 
+import evenstep.check.comparison
 import evenstep.launch.multirun
 import evenstep.launch.single
 import evenstep.training.run  # noqa: F401

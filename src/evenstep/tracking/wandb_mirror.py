@@ -26,10 +26,11 @@ class WandbMirror:
         """Mirrors the rows that are written from now on."""
         wandb = settings.wandb
         self._timeout = wandb.timeout
-        self._is_wanted = wandb.mode != "disabled"
+        mode = os.environ.get("WANDB_MODE", "auto") if wandb.mode == "auto" else wandb.mode
+        self._is_wanted = mode != "disabled"
         self._relay: subprocess.Popen[str] | None = None
         self._order = {
-            "mode": wandb.mode,
+            "mode": mode,
             "metrics": str(folder.metrics),
             "offset": folder.metrics.stat().st_size,
             "timeout": wandb.timeout,

@@ -43,10 +43,6 @@ class Relay:
             )
             return
         mode = self._order["mode"]
-        if mode == "auto":
-            mode = os.environ.get("WANDB_MODE", mode)
-        if mode == "disabled":
-            return
         for attempt in ("offline" if mode in ("offline", "dryrun") else "online", "offline"):
             try:
                 self._mirror(wandb, attempt)
