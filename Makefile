@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint results
+.PHONY: demo test lint results layouts
 
 demo: $(VENV)/.core
 	$(BIN)/python run.py +experiment=digits
@@ -19,6 +19,9 @@ lint: $(VENV)/.dev
 
 results: $(VENV)/.core
 	$(BIN)/python scripts/reproduce.py
+
+layouts: $(VENV)/.core
+	$(BIN)/python scripts/layouts.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from tests.support import toys
+from tests.support.layouts import MOE, STACK, assert_same_run, on
 
 
 @functools.cache
@@ -21,14 +22,15 @@ def gpus():
 
 def gpu_environment():
     visible = os.environ["TEST_VISIBLE_DEVICES"]
-    return {"CUDA_VISIBLE_DEVICES": "0,1" if visible == "all" else visible}
+    return {"CUDA_VISIBLE_DEVICES": "0,1,2,3" if visible == "all" else visible}
 
 
-def on_gpu(lab, *arguments, devices=1, into="gpu"):
+def on_gpu(lab, *arguments, devices=1, into="gpu", code=0):
     if gpus() < devices:
         pytest.skip(f"needs {devices} GPU(s)")
     hardware = f"hardware=gpu hardware.devices={devices} run_dir={into}"
-    lab.execute([sys.executable], "-m evenstep run", *arguments, hardware, env=gpu_environment())
+    command = [sys.executable], "-m evenstep run", *arguments, hardware
+    lab.execute(*command, env=gpu_environment(), code=code)
     return lab.run(into)
 
 
@@ -38,6 +40,52 @@ def test_gpus_take_the_step_that_the_cpu_takes(lab, devices):
     gpu, cpu = on_gpu(lab, command, devices=devices), lab.train(command)
     for key in ("train/loss", "train/grad_norm", "val/loss"):
         assert gpu.series(key) == pytest.approx(cpu.series(key), rel=1e-10)
+
+
+@pytest.mark.parametrize(
+    ("devices", "layout"),
+    [
+        (1, "fsdp offload_parameters=true offload_activations=true micro=4"),
+        (1, "recompute=selective"),
+        (2, "zero"),
+        (2, "fsdp offload_parameters=true"),
+        (2, "fsdp micro=3 recompute=full"),
+        (2, "tensor=2 sequence=true offload_activations=true"),
+        (2, "pipeline=2"),
+        (2, "context=2"),
+        (2, "expert=2"),
+        (2, "backend=gloo"),
+        (4, "hsdp shard_size=2"),
+        (4, "fsdp_tensor"),
+        (4, "fsdp_pipeline"),
+        (4, "fsdp_expert"),
+    ],
+)
+def test_a_layout_on_gpus_takes_the_steps_of_one_cpu(lab, single, devices, layout):
+    run = on_gpu(lab, MOE, "checkpoint.background=true", on(devices, layout), devices=devices)
+    assert_same_run(run, single(MOE))
+
+
+def test_batch_norm_is_synchronised_between_gpus(lab, single):
+    command = f"{STACK} +model.batch_norm=true"
+    run = on_gpu(lab, command, "parallel.sync_batch_norm=true", devices=2)
+    assert_same_run(run, single(command))
+
+
+WIDE = (
+    "model=gpt data=random_tokens task=causal_lm model.layers=8 model.width=512 data.context=512 "
+    "data.vocabulary=1000 data.val_samples=0 train.batch_size=32 train.duration=2"
+)
+
+
+def test_a_cap_on_memory_holds_and_each_remedy_gets_under_it(lab):
+    """The activations of the whole batch take about 4.5 GiB."""
+    capped = f"{WIDE} hardware.device_memory=2500M"
+    assert "OutOfMemoryError" in on_gpu(lab, capped, code=1).result["reason"]
+    remedies = ["hardware.micro_batch_size=auto", "parallel.offload_activations=true"]
+    for number, remedy in enumerate([*remedies, "parallel.recompute=full"]):
+        assert on_gpu(lab, capped, remedy, into=number).state == ("finished", 2)
+    assert 1 < lab.run(0).result["legs"][0]["micro_batch"] < 32
 
 
 @pytest.mark.parametrize(

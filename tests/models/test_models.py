@@ -1,6 +1,6 @@
 import pytest
 import torch
-from transformers import GPT2Config, GPT2LMHeadModel
+from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
 
 from evenstep.models.gpt import GPT
 from tests.support import toys
@@ -43,6 +43,20 @@ def test_regression_gets_one_output_for_each_target(lab):
             f"{toys.SEQUENCES} model=gpt ~model._target_ model.width=8 train.duration=2",
             ["dropout=0.5", "heads=2", "layers=1", "bias=true", "tie_embeddings=false"],
         ),
+        (
+            f"{toys.SEQUENCES} model=gpt ~model._target_ model.width=8 train.duration=2",
+            [
+                "positions=rotary",
+                "norm=rms",
+                "feed_forward=swiglu",
+                "feed_forward_width=5",
+                "kv_heads=2",
+            ],
+        ),
+        (
+            f"{toys.SEQUENCES} model=gpt ~model._target_ model.width=8 model.experts=4",
+            ["experts=3", "top_k=1", "capacity_factor=null", "aux_loss=1"],
+        ),
     ],
 )
 def test_each_setting_has_an_effect(lab, command, changes):
@@ -71,6 +85,28 @@ def test_the_gpt_computes_what_gpt2_computes():
         block.attn.c_attn.bias.data = torch.cat([getattr(attention, p).bias for p in parts])
         block.attn.c_proj = attention.out
         block.mlp.c_fc, block.mlp.c_proj = mine.feed_forward.up, mine.feed_forward.out
+    tokens = torch.randint(13, (3, 7))
+    torch.testing.assert_close(ours(tokens), theirs(tokens).logits)
+
+
+def test_with_its_options_the_gpt_computes_what_llama_computes():
+    torch.manual_seed(0)
+    options = {"positions": "rotary", "norm": "rms", "feed_forward": "swiglu", "kv_heads": 2}
+    ours = GPT(13, 7, layers=2, heads=4, width=16, feed_forward_width=24, **options).eval()
+    for parameter in ours.parameters():
+        parameter.detach().normal_(std=0.5)
+    sizes = {"vocab_size": 13, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2}
+    config = LlamaConfig(**sizes, num_attention_heads=4, num_key_value_heads=2, rms_norm_eps=1e-5)
+    theirs = LlamaForCausalLM(config).eval()
+    theirs.model.embed_tokens, theirs.lm_head = ours.tokens, ours.head
+    theirs.model.norm.weight = ours.norm.weight
+    for mine, layer in zip(ours.blocks, theirs.model.layers, strict=True):
+        layer.input_layernorm.weight = mine.attention_norm.weight
+        layer.post_attention_layernorm.weight = mine.feed_forward_norm.weight
+        for name in ("query", "key", "value", "out"):
+            setattr(layer.self_attn, f"{name[0]}_proj", getattr(mine.attention, name))
+        for name, other in (("gate", "gate"), ("up", "up"), ("out", "down")):
+            setattr(layer.mlp, f"{other}_proj", getattr(mine.feed_forward, name))
     tokens = torch.randint(13, (3, 7))
     torch.testing.assert_close(ours(tokens), theirs(tokens).logits)
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import toys
+from tests.support import networks, toys
 
 # 37 samples leave a last batch of one, and a vocabulary of 11 divides by no degree.
 GPT = (
@@ -13,6 +13,10 @@ GPT = (
 )
 LLAMA = f"{GPT} model.positions=rotary model.norm=rms model.feed_forward=swiglu model.kv_heads=2"
 MOE = f"{GPT} model.experts=4 model.capacity_factor=1 model.aux_loss=0.1 model.feed_forward_width=8"
+STACK = (
+    f"{toys.SEQUENCES} model._target_={networks.PREFIX}.Stack precision=fp64 eval.every=5 "
+    "optimizer=sgd optimizer.momentum=0.9 optimizer.weight_decay=0.1 train.clip_norm=1"
+)
 
 
 def on(devices, layout=""):

@@ -65,7 +65,7 @@ def probe(settings: Settings) -> Findings:
     draws.found.clear()
     model.eval()
     together, apart = loss(0, 1, 2, 3), loss(0, 1) + loss(2, 3)
-    limit = 1e-5 if settings.precision.name == "fp64" else 5e-2
+    limit = 1e-4 if settings.precision.name in ("fp64", "fp32", "tf32") else 5e-2
     parts = forecast.footprint.parts
     return Findings(
         experiment.plan.steps,

@@ -1,0 +1,75 @@
+import pytest
+
+from tests.support import networks
+from tests.support.layouts import STACK, on
+from tests.support.meter import measure
+
+SMALL = (
+    "model=gpt data=random_tokens task=causal_lm model.layers=4 model.width=64 data.context=32 "
+    "data.vocabulary=300 data.val_samples=0 train.batch_size=12 train.duration=2"
+)
+
+
+def memory(lab, *arguments):
+    return lab.plan(*arguments, "--memory")["memory"]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "",
+        "precision=bf16_weights model.experts=4 parallel.recompute=selective",
+        on(2, "zero micro=2"),
+        f"{on(2, 'fsdp recompute=full')} precision=bf16",
+        on(2, "tensor=2 sequence=true"),
+        on(2, "pipeline=2"),
+        "+experiment=digits model=cnn train.batch_size=256 train.duration=2",
+    ],
+)
+def test_the_estimate_is_within_15_percent_of_the_measured_peak(lab, settings):
+    command = settings if "digits" in settings else f"{SMALL} {settings}"
+    measured = max(rank["peak"] for rank in measure(lab, command, peak=True))
+    assert memory(lab, command)["peak_bytes"] == pytest.approx(measured, rel=0.15)
+
+
+def test_seven_billion_parameters_on_64_gpus(lab):
+    plan = lab.plan("+experiment=gpt_7b --memory")
+    found, tokens = plan["memory"], 1024 * 4096
+    assert found["parameters"] == 6_738_415_616
+    multiplied = found["parameters"] - 32_000 * 4096
+    per_token = 6 * multiplied + 12 * 32 * 4096 * 4096
+    assert found["flops_per_step"] == pytest.approx(per_token * tokens, rel=1e-3)
+    assert found["at_peak"]["optimizer"] == pytest.approx(8 * found["parameters"] / 64)
+    assert (plan["data_parallel"], found["is_estimate"], found["fits"]) == (64, True, True)
+
+
+def test_each_layout_that_is_said_to_fit_does(lab):
+    command = f"{SMALL} hardware=slurm_gpu hardware.devices=4 hardware.device_memory=3M"
+    found = memory(lab, command)
+    assert not found["fits"]
+    assert len(found["layouts"]) >= 3
+    for layout in found["layouts"][:3]:
+        again = memory(lab, command, layout["overrides"])
+        assert (again["fits"], again["peak_bytes"]) == (True, layout["peak_bytes"])
+    assert "Estimate" in lab.evenstep("plan", command, "--memory").out
+
+
+def test_auto_takes_the_largest_micro_batch_that_fits(lab):
+    command = f"{SMALL} hardware.micro_batch_size=auto"
+    assert lab.plan(command)["micro_batch"] == 12
+    (rank,) = measure(lab, command, "hardware.device_memory=8M", peak=True)
+    assert lab.run().result["legs"][0]["micro_batch"] == 4
+    (larger,) = measure(lab, SMALL, "hardware.micro_batch_size=6", into="larger", peak=True)
+    assert rank["peak"] < 0.85 * 8 * 2**20 < larger["peak"]
+
+
+def test_a_run_that_exceeds_the_cap_is_refused(lab):
+    message = lab.refused("run", SMALL, "hardware.device_memory=8M")
+    assert "8.0 MiB (hardware.device_memory)" in message
+    assert "hardware.micro_batch_size=4" in message
+
+
+def test_a_model_that_depends_on_values_is_measured_on_real_samples(lab):
+    found = memory(lab, STACK, f"model._target_={networks.PREFIX}.Branching")
+    assert found["parameters"] == sum(p.numel() for p in networks.Branching().parameters())
+    assert found["at_peak"]["activations"] > 0
