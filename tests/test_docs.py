@@ -30,7 +30,7 @@ def test_the_commands_run_as_printed(lab, page):
             lab.write(name[1], code)
         elif language == "sh":
             output += "".join(lab.evenstep(command).out for command in commands_in(code))
-        elif language == "text" and page.name == "README.md":
+        elif language == "text" and page.name in ("README.md", "memory.md"):
             assert set(code.splitlines()) <= set(output.splitlines())
     assert output
 
