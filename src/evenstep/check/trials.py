@@ -37,10 +37,9 @@ class Trial:
 
     def difference(self, other: "Trial", key: str) -> float:
         """The largest over the steps, relative to the largest value."""
-        own: list[Any]
         own, others = ([row[key] for row in trial.rows] for trial in (self, other))
         # A step that overflowed has no norm.
-        pairs = [(a, b) for a, b in zip(own, others, strict=False) if (a, b) != (None, None)]
+        pairs = [pair for pair in zip(own, others, strict=False) if pair.count(None) < 2]
         if len(own) != len(others) or any(None in pair for pair in pairs):
             return math.inf
         largest = max((abs(value) for pair in pairs for value in pair), default=0)
