@@ -2,10 +2,23 @@
 
 import difflib
 from collections.abc import Iterable
+from importlib import import_module
+from typing import Any
 
 
 class UsageError(Exception):
     """Bad settings or input. Shown without a traceback; the command exits with code 2."""
+
+
+def needs(module: str, extra: str, purpose: str) -> Any:
+    """Import an optional library."""
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        raise UsageError(
+            f"{purpose} needs {error.name}, which is not installed. In Evenstep's clone, run: "
+            f'pip install ".[{extra}]"'
+        ) from None
 
 
 def closest(word: str, options: Iterable[str]) -> str | None:

@@ -77,7 +77,9 @@ def test_every_kind_has_a_file_and_every_file_a_kind():
     [(g, k) for g, kinds in GROUPS.items() for k in kinds if k not in ("custom", "phases")],
 )
 def test_stored_settings_read_back_unchanged(group, kind):
-    settings = make_settings(**{group: {"name": kind}}, eval__every="1.5 Epochs")
+    names = GROUPS[group][kind].model_fields.items()
+    required = {name: "x" for name, field in names if field.is_required()}
+    settings = make_settings(**{group: required | {"name": kind}}, eval__every="1.5 Epochs")
     assert validate(settings.stored()) == settings
 
 

@@ -4,6 +4,7 @@ import torch
 from torch.utils.data import ConcatDataset, Subset, TensorDataset
 
 from evenstep.data import fingerprint
+from evenstep.data.codec import Loaded
 from evenstep.data.splits import Data
 
 
@@ -20,7 +21,7 @@ class Holder:
 
 
 def of(dataset):
-    return Data({"train": dataset}).fingerprint
+    return Data(Loaded({"train": dataset})).fingerprint
 
 
 @pytest.mark.parametrize(

@@ -172,7 +172,7 @@ def _store_duration(duration: Duration) -> int | str:
     return int(duration.amount) if whole_steps else str(duration)
 
 
-def _absolute(path: str) -> str:
+def absolute(path: str) -> str:
     if not path.strip() or "\0" in path:
         raise ValueError("this must be a path")
     try:
@@ -189,7 +189,7 @@ Seed = Annotated[Int, Field(ge=0, lt=2**32)]
 NonNegative = Annotated[Float, Field(ge=0)]
 Positive = Annotated[Float, Field(gt=0)]
 BelowOne = Annotated[Float, Field(ge=0, lt=1)]
-AbsolutePath = Annotated[str, AfterValidator(_absolute)]
+AbsolutePath = Annotated[str, AfterValidator(absolute)]
 OneLine = Annotated[str, AfterValidator(_refuse_line_breaks)]
 OrOff = Annotated[T | None, BeforeValidator(_off_is_none)]
 Several = Annotated[tuple[T, ...], BeforeValidator(_one_is_a_list)]

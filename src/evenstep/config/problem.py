@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
 from evenstep.config.fields import (
     AbsolutePath,
@@ -21,6 +21,9 @@ from evenstep.config.fields import (
     Target,
     Unhashed,
 )
+from evenstep.config.files import Holdout
+from evenstep.config.images import Images
+from evenstep.config.tables import Table
 
 
 class LinearModel(BuiltIn):
@@ -95,19 +98,12 @@ class GPT(BuiltIn):
 class BuiltInData(BuiltIn):
     path: Annotated[AbsolutePath | None, Unhashed] = None
     """Where the files are. The run id follows their content, not their place."""
-    holdout: NonNegative = 0.1
+    holdout: Holdout = 0.1
     """What is held out for validation: a share below 1, or a count."""
-
-    @field_validator("holdout")
-    @classmethod
-    def _check_holdout(cls, holdout: float) -> float:
-        if holdout >= 1 and not holdout.is_integer():
-            raise ValueError("write a share below 1, such as 0.1, or a whole count")
-        return holdout
 
 
 class Digits(BuiltInData):
-    holdout: NonNegative = 0.2
+    holdout: Holdout = 0.2
     split_seed: Seed | None = 0
     """Picks the held-out rows; `null` holds out the last ones. The run's seed has no say."""
 
@@ -118,7 +114,7 @@ class DownloadedData(BuiltInData):
 
 
 class FashionMNIST(DownloadedData):
-    holdout: NonNegative = 5000
+    holdout: Holdout = 5000
 
 
 class Shakespeare(DownloadedData):
@@ -163,6 +159,8 @@ DATA: dict[str, type[Section]] = {
     "fashion_mnist": FashionMNIST,
     "shakespeare": Shakespeare,
     "random_tokens": RandomTokens,
+    "table": Table,
+    "images": Images,
     "custom": Target,
 }
 TASKS: dict[str, type[Section]] = {

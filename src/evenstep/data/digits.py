@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 from evenstep.config.problem import Digits
-from evenstep.data.arrays import Arrays, training_share
+from evenstep.data.arrays import Arrays
+from evenstep.data.holdout import training_share
 from evenstep.errors import UsageError
 
 _NAME = "digits.csv.gz"

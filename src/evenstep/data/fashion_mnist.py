@@ -8,8 +8,9 @@ import numpy as np
 import torch
 
 from evenstep.config.problem import FashionMNIST
-from evenstep.data.arrays import Arrays, training_share
+from evenstep.data.arrays import Arrays
 from evenstep.data.download import PublicFiles
+from evenstep.data.holdout import training_share
 from evenstep.errors import UsageError
 
 _TRAIN = ("train-images-idx3-ubyte.gz", "train-labels-idx1-ubyte.gz")

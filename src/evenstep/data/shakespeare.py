@@ -7,8 +7,9 @@ import torch
 from torch.nn.functional import pad
 
 from evenstep.config.problem import Shakespeare
-from evenstep.data.arrays import Arrays, training_share
+from evenstep.data.arrays import Arrays
 from evenstep.data.download import PublicFiles
+from evenstep.data.holdout import training_share
 from evenstep.errors import UsageError
 from evenstep.protocols import IGNORED_TARGET
 

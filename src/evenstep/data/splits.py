@@ -11,6 +11,7 @@ from torch import Tensor
 
 from evenstep.config.plan import DataSize
 from evenstep.data.batches import Indexed, collate, load_batch, load_sample, own_attribute
+from evenstep.data.codec import Loaded
 from evenstep.data.fingerprint import digest_of, fingerprint
 from evenstep.protocols import SampleSpec
 
@@ -20,7 +21,9 @@ _SCAN_BATCH = 1024
 
 
 class Data:
-    def __init__(self, splits: Mapping[str, Indexed]) -> None:
+    def __init__(self, loaded: Loaded) -> None:
+        self.codec, self.summary, self.notes = loaded.codec, loaded.summary, loaded.notes
+        splits: Mapping[str, Indexed] = loaded.splits
         self.splits = {
             split: splits[split] for split in ("train", "val", "test") if len(splits.get(split, ()))
         }

@@ -20,11 +20,12 @@ from evenstep.config.layout import Layout
 from evenstep.config.parallel import Replicated, ShardingPlan
 from evenstep.config.plan import Plan, make_plan
 from evenstep.config.procedure import Init
-from evenstep.config.settings import Settings
+from evenstep.config.settings import Settings, kind_of
 from evenstep.config.user_code import Snapshot, take_snapshot, targets_of
 from evenstep.config.wording import cautions
 from evenstep.data import load_data
 from evenstep.data.batches import load_batch
+from evenstep.data.codec import Wishes
 from evenstep.data.splits import Data
 from evenstep.engine.engine import Engine
 from evenstep.engine.fake import faking, make_fake
@@ -63,6 +64,7 @@ class Experiment:
         return replace(self, plan=replace(self.plan, layout=layout))
 
     def cautions(self) -> Iterator[str]:
+        yield from self.data.notes
         yield from cautions(self.settings, self.plan)
         if not self.data.is_repeatable:
             yield (
@@ -135,7 +137,7 @@ class Preparer:
     """Remembers what the points of a sweep have in common: above all, their data."""
 
     def __init__(self) -> None:
-        self._data: tuple[Section, Data] | None = None
+        self._data: tuple[object, Data] | None = None
         self._snapshot = cache(take_snapshot)
         self._origin = cache(_find_origin)
 
@@ -145,7 +147,9 @@ class Preparer:
         check_target(settings.optimizer)
         recorded = _recorded_origin(settings)
         origin, weights_id = (None, recorded) if recorded else self._origin(settings.init)
-        data = self._load(settings.data)
+        data = self._load(
+            settings.data, Wishes(kind_of("task", settings.stored()["task"]) or "custom")
+        )
         plan = make_plan(settings, data.size)
         task = build_task(settings.task, data.spec)
         if task.metric_names:
@@ -156,10 +160,10 @@ class Preparer:
         fingerprints = Fingerprints(data.fingerprint, code.fingerprint, weights_id)
         return Experiment(settings, data, plan, task, make_model, origin, code, fingerprints)
 
-    def _load(self, settings: Section) -> Data:
-        if self._data is None or self._data[0] != settings:
+    def _load(self, settings: Section, wishes: Wishes) -> Data:
+        if self._data is None or self._data[0] != (settings, wishes):
             self._data = None  # Two data sets may not fit in memory.
-            self._data = settings, load_data(settings)
+            self._data = (settings, wishes), load_data(settings, wishes)
         return self._data[1]
 
 

@@ -1,0 +1,2 @@
+# Your own images, in a folder for each class.
+name: images

@@ -1,0 +1,7 @@
+"""`data=images`."""
+
+from evenstep.config.files import FileData
+
+
+class Images(FileData):
+    pass

@@ -1,0 +1,171 @@
+"""From a path, a folder or a glob to files, and from a file to its bytes and text."""
+
+import bz2
+import codecs
+import glob
+import gzip
+import io
+import lzma
+import re
+import zipfile
+import zlib
+from collections.abc import Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from evenstep.errors import UsageError, closest, listing, needs
+
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")
+_LITTER = ("thumbs.db", "desktop.ini", "__macosx")
+_VALID_UTF8_BEYOND_ASCII = re.compile(rb"[\xc2-\xc3][\x80-\xbf]|[\xe2-\xef][\x80-\xbf]{2}")
+
+
+def format_of(file: Path) -> str:
+    """Such as `.csv`, for `DATA.CSV.gz` too."""
+    name = Path(file.name.strip().lower())
+    if name.suffix == ".zip" and not name.with_suffix("").suffix and zipfile.is_zipfile(file):
+        with zipfile.ZipFile(file) as archive:
+            return format_of(Path(_only_member(archive, file)))
+    return name.with_suffix("").suffix if name.suffix in _COMPRESSED else name.suffix
+
+
+def is_litter(path: Path) -> bool:
+    """What systems and editors leave among the user's files. `path` is relative to their folder."""
+    return any(part.startswith((".", "~$")) or part.lower() in _LITTER for part in path.parts)
+
+
+def find_files(key: str, source: str, formats: Collection[str]) -> tuple[list[Path], list[str]]:
+    """In the order of their names, and notes on what a folder holds besides `formats`."""
+    path = Path(source)
+    if path.is_file():
+        return [path], []
+    if not path.is_dir():
+        matches = (Path(match) for match in glob.glob(source, recursive=True))  # noqa: PTH207
+        if files := [m for m in matches if m.is_file() and not is_litter(Path(m.name))]:
+            return in_natural_order(files), []
+        near = path.parent.is_dir() and closest(path.name, (p.name for p in path.parent.iterdir()))
+        hint = f"Did you mean {near}?" if near else "Name a file, a folder or a glob."
+        raise UsageError(f"{key}={source}: there is no such file. {hint}")
+    inside = [p for p in path.rglob("*") if p.is_file() and not is_litter(p.relative_to(path))]
+    files = in_natural_order([file for file in inside if format_of(file) in formats])
+    if not files:
+        raise UsageError(f"{key}={source}: this folder has no file of {listing(formats)}.")
+    others = sorted(str(file.relative_to(path)) for file in set(inside) - set(files))
+    return files, [f"In {path.name}, these are not read: {listing(others, 5)}."] * bool(others)
+
+
+def in_natural_order(paths: Collection[Path]) -> list[Path]:
+    """part-2 comes before part-10."""
+
+    def key(path: Path) -> tuple[list[Any], str]:
+        pieces = re.split(r"([0-9]+)", str(path))
+        return [int(piece) if i % 2 else piece for i, piece in enumerate(pieces)], str(path)
+
+    return sorted(paths, key=key)
+
+
+@contextmanager
+def open_bytes(file: Path) -> Iterator[IO[bytes]]:
+    """Unpacked. Damage that shows while it is read becomes a `UsageError`."""
+    try:
+        with ExitStack() as stack:
+            yield _unpacked(stack.enter_context(file.open("rb")), file, stack)
+    except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise UsageError(f"{file} cannot be read: {cause}. Replace it.") from None
+
+
+@contextmanager
+def open_lines(file: Path, offset: int = 0) -> Iterator[IO[bytes]]:
+    """Like `open_bytes`, without a BOM and with UTF-16 turned into UTF-8.
+
+    `offset` counts those bytes. Only a plain file can jump there.
+    """
+    with open_bytes(file) as stream:
+        start = stream.peek(4)[:4]  # type: ignore[attr-defined]
+        if encoding := _utf16_kind(start):
+            stream = io.BufferedReader(_Transcoding(io.TextIOWrapper(stream, encoding, newline="")))
+        elif start.startswith(codecs.BOM_UTF8):
+            stream.read(len(codecs.BOM_UTF8))
+        if _can_jump(stream):
+            stream.seek(offset, io.SEEK_CUR)
+        else:
+            while offset and (skipped := stream.read(min(offset, 2**20))):
+                offset -= len(skipped)
+        try:
+            yield stream
+        except UnicodeError as error:
+            raise UsageError(f"{file} is damaged UTF-16: {error}. Save it as UTF-8.") from None
+
+
+def can_jump(file: Path) -> bool:
+    with open_lines(file) as stream:
+        return _can_jump(stream)
+
+
+def decode(raw: bytes, file: Path, first_line: int = 1) -> str:
+    """UTF-8, or else Windows-1252."""
+    try:
+        if b"\0" in raw:
+            raise UnicodeDecodeError("utf-8", raw, raw.index(b"\0"), len(raw), "binary")
+        return raw.decode()
+    except UnicodeDecodeError as error:
+        position = error.start
+    if b"\0" not in raw and not _VALID_UTF8_BEYOND_ASCII.search(raw):
+        try:
+            return raw.decode("cp1252")
+        except UnicodeDecodeError as error:
+            position = error.start
+    line = first_line + raw.count(b"\n", 0, position)
+    raise UsageError(f"{file}, line {line:,}: this is not text in one encoding. Save it as UTF-8.")
+
+
+def _unpacked(raw: io.BufferedReader, file: Path, stack: ExitStack) -> IO[bytes]:
+    """By its first bytes, since browsers unpack files and keep their names."""
+    magic = raw.peek(10)[:10]
+    unpacked: Any = None
+    if magic.startswith(b"\x1f\x8b"):
+        unpacked = gzip.GzipFile(fileobj=raw)
+    elif re.match(rb"BZh[1-9]1AY&SY", magic):
+        unpacked = bz2.BZ2File(raw)
+    elif magic.startswith(b"\xfd7zXZ"):
+        unpacked = lzma.LZMAFile(raw)  # noqa: SIM115
+    elif magic.startswith(b"\x28\xb5\x2f\xfd"):
+        unpacked = needs("pyarrow", "files", str(file)).CompressedInputStream(raw, "zstd")
+    elif magic.startswith(b"PK") and file.suffix.lower() == ".zip":
+        archive = stack.enter_context(zipfile.ZipFile(raw))
+        unpacked = archive.open(_only_member(archive, file))
+    return raw if unpacked is None else io.BufferedReader(stack.enter_context(unpacked))
+
+
+def _only_member(archive: zipfile.ZipFile, file: Path) -> str:
+    names = [n for n in archive.namelist() if not n.endswith("/") and not is_litter(Path(n))]
+    if len(names) != 1:
+        raise UsageError(f"{file} holds {len(names)} files: {listing(names, 5)}. Unpack it.")
+    return names[0]
+
+
+def _can_jump(stream: IO[bytes]) -> bool:
+    return isinstance(getattr(stream, "raw", None), io.FileIO)
+
+
+def _utf16_kind(start: bytes) -> str | None:
+    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    zeros = "".join("0" if byte == 0 else "x" for byte in start)
+    return {"x0x0": "utf-16-le", "0x0x": "utf-16-be"}.get(zeros)
+
+
+class _Transcoding(io.RawIOBase):
+    def __init__(self, text: IO[str]) -> None:
+        self._text, self._ready = text, b""
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._ready = self._ready or self._text.read(2**14).encode()
+        given, self._ready = self._ready[: len(buffer)], self._ready[len(buffer) :]
+        buffer[: len(given)] = given
+        return len(given)
