@@ -15,6 +15,7 @@ os.environ.update(
     TORCH_CPP_LOG_LEVEL="ERROR",
     WANDB_ERROR_REPORTING="false",
     HF_HUB_OFFLINE="1",
+    TOKENIZERS_PARALLELISM="false",
 )
 
 import pytest
@@ -44,6 +45,18 @@ def lab(tmp_path):
     lab = Lab(tmp_path)
     yield lab
     lab.close()
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("EVENSTEP_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture(scope="session")
+def tiny_models(tmp_path_factory):
+    from tests.support.pretrained import write_tiny_models
+
+    return write_tiny_models(tmp_path_factory.mktemp("pretrained"))
 
 
 @pytest.fixture

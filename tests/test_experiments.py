@@ -8,15 +8,23 @@ from torch.nn.functional import cross_entropy
 
 from evenstep.compose import BUILT_IN_CONF
 from tests.support.datasets import TEXT, write_fashion
+from tests.support.pretrained import REVIEWS, as_lines
 
 
 @pytest.mark.parametrize("name", sorted(f.stem for f in (BUILT_IN_CONF / "experiment").iterdir()))
-def test_each_experiment_learns(lab, name):
+def test_each_experiment_learns(lab, name, request):
     data = ""
     if name.startswith("fashion"):
         data = f"data.path={write_fashion(lab.path / 'data')} data.holdout=10"
     elif name.startswith("shakespeare"):
         data = f"data.path={lab.write('text.txt', TEXT)}"
+    elif name.startswith("finetune"):
+        model = "llama" if name == "finetune_lm" else "bert"
+        rows = lab.write("rows.jsonl", as_lines(REVIEWS))
+        data = (
+            f"model.pretrained={request.getfixturevalue('tiny_models') / model} data.path={rows} "
+            f"data.val_path={rows} data.context=32 optimizer.lr=3e-3 model.dropout=0"
+        )
     elif name == "gpt_7b":
         data = (
             "hardware=cpu hardware.nodes=1 hardware.devices=2 data.context=16 data.vocabulary=50 "

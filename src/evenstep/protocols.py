@@ -14,6 +14,7 @@ class Total(NamedTuple):
     """A sum and what it is a sum over. Totals add up across batches and ranks; means do not."""
 
     sum: Tensor
+    """One number, or for evaluation a vector."""
     weight: Tensor | float
 
 
@@ -61,6 +62,14 @@ class Stored(Protocol):
 
 
 @dataclass(frozen=True)
+class Vocabulary:
+    size: int
+    padding: int
+    context: int
+    """The most tokens in a sample."""
+
+
+@dataclass(frozen=True)
 class SampleSpec:
     """What models and tasks may know about the data."""
 
@@ -71,6 +80,12 @@ class SampleSpec:
     target_is_integer: bool
     count_classes: Callable[[], int]
     """A function, because it may have to read every target."""
+    is_collated: bool = False
+    """By a function of the data's own, so that shapes may differ from batch to batch."""
+    labels: tuple[str, ...] | None = None
+    target_scale: tuple[float, ...] | None = None
+    """What each target was divided by."""
+    vocabulary: Vocabulary | None = None
 
 
 class Task(Protocol):
@@ -84,7 +99,7 @@ class Task(Protocol):
     def measure(self, output: Any, target: Any) -> dict[str, Total]:
         """The loss and whatever else `summarize` needs."""
 
-    def summarize(self, means: dict[str, float]) -> dict[str, float]:
+    def summarize(self, means: dict[str, Any]) -> dict[str, float]:
         """Turn the means over a whole split into its metrics."""
 
 

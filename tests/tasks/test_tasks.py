@@ -33,6 +33,38 @@ def test_regression_against_scikit_learn(lab, loss):
     assert found["val/loss"] == pytest.approx(expected[loss])
     assert found["val/mae"] == pytest.approx(expected["mae"])
     assert found["val/rmse"] == pytest.approx(math.sqrt(expected["mse"]))
+    assert found["val/r2"] == pytest.approx(metrics.r2_score(y, x))
+
+
+def test_r2_of_one_target_and_of_a_constant_one(lab):
+    x, y = save_pairs(lab)
+    assert lab.train(STILL, "task=regression").series("val/r2") == pytest.approx(
+        [metrics.r2_score(y, x)]
+    )
+    pair = x, torch.full_like(y, 0.1)
+    torch.save({"train": pair, "val": pair}, lab.path / "data.pt")
+    assert lab.train(STILL, "task=regression", into="constant").series("val/r2") == [0]
+
+
+@pytest.mark.parametrize("classes", [2, 7])
+def test_classification_against_scikit_learn(lab, classes):
+    """Some targets are ignored, and of seven classes one never occurs and one is only predicted."""
+    logits, _ = save_pairs(lab, (41, classes))
+    logits[:, 6:] = -100
+    targets = torch.arange(41) * 3 % min(classes, 5)
+    targets[::10] = -100
+    torch.save({"train": (logits, targets), "val": (logits, targets)}, lab.path / "data.pt")
+    command = STILL, "task.top_k=[1,3] eval.metric=val/f1 hardware.devices=4"
+    found = lab.train(*command).result["metrics"]
+    scores, actual = logits[targets >= 0], targets[targets >= 0]
+    top3 = metrics.top_k_accuracy_score(actual, scores, k=3, labels=range(7)) if classes > 2 else 1
+    assert found["val/f1"] == pytest.approx(
+        metrics.f1_score(actual, scores.argmax(1), average="macro")
+    )
+    assert found["val/accuracy"] == pytest.approx(metrics.accuracy_score(actual, scores.argmax(1)))
+    assert (found["val/top1_accuracy"], found["val/top3_accuracy"]) == pytest.approx(
+        (found["val/accuracy"], top3)
+    )
 
 
 def test_perplexity_is_that_of_the_whole_split(lab):

@@ -65,7 +65,7 @@ class Check:
 
     def _start(self, settings: Settings, steps: int) -> None:
         self.findings: Findings = examine(settings)
-        self.steps = min(steps, self.findings.steps)
+        self.steps = min(steps, self.findings.steps or steps)
         self.base = Variation(micro_batch=self.findings.micro_batch).applied_to(settings)
         self._reference = self._trials.run(self.base, self.steps)
 

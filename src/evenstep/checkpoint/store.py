@@ -28,11 +28,15 @@ class CheckpointStore:
 
     def newest(self) -> Checkpoint | None:
         """The newest that is intact."""
-        for step in reversed(self.steps()):
-            if not (damage := self.at(step).damage()):
-                return self.at(step)
+        return next(map(self.at, filter(self._is_intact, reversed(self.steps()))), None)
+
+    def intact_steps(self) -> list[int]:
+        return list(filter(self._is_intact, self.steps()))
+
+    def _is_intact(self, step: int) -> bool:
+        if damage := self.at(step).damage():
             log.warning("The checkpoint of step %d is damaged: %s. It is not used.", step, damage)
-        return None
+        return not damage
 
     def recover(self) -> Checkpoint | None:
         """Like `newest`, and makes room for the steps after it to be saved again."""

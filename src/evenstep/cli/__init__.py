@@ -12,6 +12,9 @@ COMMANDS = {
     "plan": "show an experiment's arithmetic, and train nothing",
     "check": "try whether an experiment takes the same steps on other layouts",
     "eval": "evaluate a run, given its folder",
+    "predict": "give a run's predictions for new inputs, or let it generate text",
+    "export": "write a run's model as plain weights, or as a Hugging Face folder",
+    "init": "write a small working project into a folder",
     "status": "show where runs stand",
     "cancel": "take runs out of their queue, and pause those that are running",
     "sync": "upload what runs logged offline to W&B",
@@ -43,7 +46,7 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _help() -> str:
-    lines = [f"  {name:<8}{summary}" for name, summary in COMMANDS.items()]
+    lines = [f"  {name:<9}{summary}" for name, summary in COMMANDS.items()]
     return "\n".join(
         [
             "usage: evenstep COMMAND [ARGUMENTS]\n",

@@ -37,6 +37,11 @@ def add_overrides(parser: ArgumentParser) -> None:
     )
 
 
+def add_run(parser: ArgumentParser) -> None:
+    parser.add_argument("run", type=Path, metavar="RUN", help="a run folder, or a checkpoint in it")
+    parser.add_argument("--best", action="store_true", help="the best checkpoint, not the last")
+
+
 def add_json(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON value and nothing else")
 

@@ -14,15 +14,14 @@ def report_memory(forecast: Forecast, layout: Layout) -> tuple[dict[str, Any], s
     peak, alternatives = forecast.peak(layout), forecast.alternatives()
     parameters = sum(weight.count for weight in footprint.weights)
     trained = sum(weight.count for weight in footprint.weights if weight.is_trained)
-    epochs, rest = divmod(plan.steps, plan.epoch.steps)
-    samples = epochs * plan.epoch.samples + rest * plan.epoch.batch
-    per_step = footprint.flops_per_sample * min(plan.epoch.batch, plan.epoch.samples)
+    per_step = footprint.flops_per_sample * plan.epoch.usual_batch
+    in_all = plan.steps and round(footprint.flops_per_sample * plan.epoch.samples_in(plan.steps))
     numbers = {
         "is_estimate": True,
         "parameters": parameters,
         "trained_parameters": trained,
         "flops_per_step": round(per_step),
-        "flops": round(footprint.flops_per_sample * samples),
+        "flops": in_all,
         "peak_bytes": round(peak.total),
         "at_peak": {name: round(size) for name, size in peak._asdict().items()},
         "device_bytes": capacity.size,
@@ -41,7 +40,7 @@ def report_memory(forecast: Forecast, layout: Layout) -> tuple[dict[str, Any], s
     shares = (f"{name} {in_bytes(size)}" for name, size in peak._asdict().items() if size > 0)
     lines = {
         "parameters": f"{parameters:,}" + f", {trained:,} of them trained" * (trained < parameters),
-        "FLOPs": f"{per_step:.3g} a step, {numbers['flops']:.3g} in all",
+        "FLOPs": f"{per_step:.3g} a step" + (f", {in_all:.3g} in all" if in_all else ""),
         "device": f"{in_bytes(capacity.size)} ({capacity.source})",
         "peak": f"{in_bytes(peak.total)} of tensors. "
         + ("It does not fit." if peak.total > capacity.size else verdict),

@@ -56,7 +56,9 @@ def _plan_run(app: "App", with_memory: bool) -> tuple[Any, str]:
     folder = folder_of(job.settings, experiment.run_id)
     result = folder.read_result()
     state = f" ({result.status} at step {result.step:,})" if result else ""
-    lines = describe(job.settings, experiment.plan) | {"folder": folder.shown() + state}
+    lines = describe(job.settings, experiment.plan, experiment.data.summary) | {
+        "folder": folder.shown() + state
+    }
     words = labelled(f"{job.settings.name}, run {experiment.run_id}", lines)
     numbers: dict[str, Any] = experiment.plan.numbers() | {
         "run_id": experiment.run_id,

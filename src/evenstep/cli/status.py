@@ -48,7 +48,7 @@ def _table(states: list["RunState"]) -> str:
     common = set.intersection(*known) if len(known) > 1 else set()
     rows = [("run", "status", "step", "settings", "")]
     for state, given in zip(states, arguments, strict=True):
-        steps = f"/{state.result.steps:,}" if state.result else ""
+        steps = f"/{state.result.steps:,}" if state.result and state.result.steps else ""
         own = " ".join(text.lstrip("+") for text in given if text not in common)
         rows.append(
             (state.folder.shown(), state.status, f"{state.step:,}{steps}", own, _remark(state))

@@ -19,6 +19,8 @@ class Fingerprints:
     """The source of the user's own targets."""
     init: str | None = None
     """The content of `init.path`."""
+    model: str | None = None
+    """The weights of a pretrained model."""
 
 
 def run_id(settings: Settings, fingerprints: Fingerprints) -> str:

@@ -1,10 +1,11 @@
 """The `optimizer` group. Arguments go by torch's names."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import ConfigDict, ValidationError, model_validator
+from pydantic import ConfigDict, Field, ValidationError, model_validator
 
 from evenstep.config.fields import (
+    AddedLater,
     BadSettingError,
     BelowOne,
     BuiltIn,
@@ -47,6 +48,8 @@ class Optimizer(Section):
     """Other arguments for the parameters that match a pattern."""
     freeze: Several[str] = ()
     """Name patterns of the parameters that are not trained."""
+    layer_decay: Annotated[Positive, Field(le=1), AddedLater(1.0)] = 1.0
+    """Each block's rate is this times the next one's. The head has the full rate."""
 
     @model_validator(mode="after")
     def _check_group_rates(self) -> Self:

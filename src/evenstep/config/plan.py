@@ -1,54 +1,81 @@
 """The arithmetic of a run: every count of steps, from the settings and the size of the data."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 
 from evenstep.config.degrees import limits_in
 from evenstep.config.duration import Duration, Unit
 from evenstep.config.layout import Layout, make_layout
-from evenstep.config.schedulers import InverseSqrt, Phases, Scheduler, Step, WarmupStableDecay
+from evenstep.config.schedulers import (
+    Constant,
+    InverseSqrt,
+    Phases,
+    Plateau,
+    Scheduler,
+    Step,
+    WarmupStableDecay,
+)
 from evenstep.config.settings import Settings
 from evenstep.errors import UsageError
 
 
 @dataclass(frozen=True)
 class DataSize:
-    train: int
-    val: int = 0
-    test: int = 0
+    """None is the size of a stream that has not been counted."""
+
+    train: int | None
+    val: int | None = 0
+    test: int | None = 0
     tokens_per_sample: int | None = None
+
+    @property
+    def has_val(self) -> bool:
+        return self.val != 0
 
 
 @dataclass(frozen=True)
 class Interval:
-    """In steps, in wall time, or neither: never."""
+    """In steps, in wall time, in epochs of unknown length, or none of them: never."""
 
     steps: int | None = None
     seconds: float | None = None
+    epochs: int | None = None
+
+    def ends_at(self, step: int, ended_epoch: int | None) -> bool:
+        """`ended_epoch` counts the epochs, if this step was the last of one."""
+        if self.epochs:
+            return ended_epoch is not None and ended_epoch % self.epochs == 0
+        return self.steps is not None and step % self.steps == 0
 
 
 @dataclass(frozen=True)
 class Epoch:
     """One pass over the training data, and the conversion of durations that follows from it."""
 
-    samples: int
+    samples: int | None
     batch: int
     tokens_per_sample: int | None
 
     @property
-    def steps(self) -> int:
-        return -(-self.samples // self.batch)
+    def steps(self) -> int | None:
+        return self.samples and -(-self.samples // self.batch)
 
-    def count_steps(self, key: str, duration: Duration, run_steps: int = 0) -> int:
+    @property
+    def usual_batch(self) -> int:
+        return min(self.batch, self.samples or self.batch)
+
+    def count_steps(self, key: str, duration: Duration, run_steps: int | None = None) -> int:
         """The fewest steps, from the start of the run, that cover `duration`."""
         match duration.unit:
             case Unit.STEPS:
                 return math.ceil(duration.amount)
-            case Unit.PERCENT:
+            case Unit.PERCENT if run_steps:
                 return math.ceil(duration.amount * run_steps / 100)
-            case Unit.EPOCHS:
+            case Unit.EPOCHS if self.steps:
                 return math.ceil(duration.amount * self.steps)
+            case Unit.PERCENT | Unit.EPOCHS:
+                raise _unknown_length(f"{key}={duration}", key)
             case Unit.SAMPLES:
                 return self._steps_to_see(duration.amount)
             case Unit.TOKENS if self.tokens_per_sample:
@@ -58,9 +85,18 @@ class Epoch:
             "Use steps, epochs or samples."
         )
 
+    def open_ended(self, duration: Duration) -> int | None:
+        """The epochs, if they are whole and their steps cannot be counted."""
+        is_whole = duration.unit is Unit.EPOCHS and duration.amount.denominator == 1
+        return int(duration.amount) if is_whole and self.samples is None else None
+
+    def samples_in(self, steps: int) -> int:
+        epochs, rest = divmod(steps, self.steps) if self.steps else (0, steps)
+        return epochs * (self.samples or 0) + rest * self.batch
+
     def _steps_to_see(self, samples: Fraction) -> int:
-        epochs, rest = divmod(samples, self.samples)
-        return epochs * self.steps + math.ceil(rest / self.batch)
+        epochs, rest = divmod(samples, self.samples) if self.samples else (0, samples)
+        return epochs * (self.steps or 0) + math.ceil(rest / self.batch)
 
 
 @dataclass(frozen=True)
@@ -68,16 +104,21 @@ class Plan:
     data: DataSize
     epoch: Epoch
     layout: Layout
-    steps: int
+    steps: int | None
+    epochs: int | None
+    """In place of `steps`, where those are known only at the end."""
     warmup_steps: int
     schedule_steps: tuple[int, ...]
     """The scheduler's own lengths: its timescale, decay, milestones, interval or phases."""
-    eval_every: int | None
+    eval_every: Interval
     log_every: Interval
     checkpoint_every: Interval
     stop_after: Interval
 
-    def numbers(self) -> dict[str, int]:
+    def is_over(self, step: int, epoch: int) -> bool:
+        return step >= self.steps if self.steps else epoch >= (self.epochs or 0)
+
+    def numbers(self) -> dict[str, int | None]:
         """As `evenstep plan --json` gives them."""
         return {
             "steps": self.steps,
@@ -92,17 +133,24 @@ class Plan:
 
 def make_plan(settings: Settings, data: DataSize) -> Plan:
     layout = make_layout(settings, limits_in(settings, data.tokens_per_sample))
-    epoch = _make_epoch(settings, data)
-    steps = epoch.count_steps("train.duration", settings.train.duration)
+    data = replace(data, train=settings.train.samples_per_epoch or data.train)
+    epoch, duration = _make_epoch(settings, data), settings.train.duration
+    epochs = epoch.open_ended(duration)
+    steps = None if epochs else epoch.count_steps("train.duration", duration)
+    if epochs and _needs_horizon(settings.scheduler):
+        setting = f"scheduler={settings.scheduler.name} with train.duration={duration}"
+        raise _unknown_length(setting, "train.duration")
 
     def interval(key: str, duration: Duration | None) -> Interval:
         if duration is None:
             return Interval()
         if duration.is_wall_time:
             return Interval(seconds=float(duration.amount))
+        if count := epoch.open_ended(duration):
+            return Interval(epochs=count)
         return Interval(steps=epoch.count_steps(key, duration, steps))
 
-    if settings.validation_steers and not data.val:
+    if settings.validation_steers and not data.has_val:
         key = f"eval.patience={settings.eval.patience}" if settings.eval.patience else None
         raise UsageError(f"{key or 'scheduler=plateau'} needs a val split. Add one to the data.")
     warmup = epoch.count_steps("scheduler.warmup", settings.scheduler.warmup, steps)
@@ -111,9 +159,10 @@ def make_plan(settings: Settings, data: DataSize) -> Plan:
         epoch=epoch,
         layout=layout,
         steps=steps,
+        epochs=epochs,
         warmup_steps=warmup,
         schedule_steps=_schedule_steps(settings.scheduler, epoch, steps, warmup),
-        eval_every=interval("eval.every", settings.eval.every).steps,
+        eval_every=interval("eval.every", settings.eval.every),
         log_every=interval("log.every", settings.log.every),
         checkpoint_every=interval("checkpoint.every", settings.checkpoint.every),
         stop_after=interval("train.stop_after", settings.train.stop_after),
@@ -122,6 +171,8 @@ def make_plan(settings: Settings, data: DataSize) -> Plan:
 
 def _make_epoch(settings: Settings, data: DataSize) -> Epoch:
     batch, remainder = settings.train.batch_size, settings.train.remainder
+    if data.train is None:
+        return Epoch(None, batch, data.tokens_per_sample)
     left_over = data.train % batch
     if remainder == "error" and left_over:
         raise UsageError(
@@ -137,7 +188,25 @@ def _make_epoch(settings: Settings, data: DataSize) -> Epoch:
     return Epoch(samples, batch, data.tokens_per_sample)
 
 
-def _schedule_steps(scheduler: Scheduler, epoch: Epoch, steps: int, warmup: int) -> tuple[int, ...]:
+def _unknown_length(setting: str, key: str) -> UsageError:
+    return UsageError(
+        f"{setting} needs the length of the stream, which is unknown. Set "
+        f"train.samples_per_epoch, or give {key} in steps."
+    )
+
+
+def _needs_horizon(scheduler: Scheduler) -> bool:
+    match scheduler:
+        case Step():
+            return not (scheduler.milestones or scheduler.every)
+        case Phases():
+            return scheduler.phases[-1].duration is None
+    return not isinstance(scheduler, Constant | InverseSqrt | Plateau)
+
+
+def _schedule_steps(
+    scheduler: Scheduler, epoch: Epoch, steps: int | None, warmup: int
+) -> tuple[int, ...]:
     def count(key: str, duration: Duration) -> int:
         return epoch.count_steps(f"scheduler.{key}", duration, steps)
 
@@ -146,7 +215,7 @@ def _schedule_steps(scheduler: Scheduler, epoch: Epoch, steps: int, warmup: int)
             return (count("timescale", timescale) if timescale else warmup or 10_000,)
         case WarmupStableDecay():
             decay = count("decay", scheduler.decay)
-            if warmup + decay > steps:
+            if steps and warmup + decay > steps:
                 raise UsageError(
                     f"scheduler.warmup={scheduler.warmup} and scheduler.decay={scheduler.decay} "
                     f"take {warmup:,} + {decay:,} steps, and the run has {steps:,}. Shorten one."
@@ -159,7 +228,7 @@ def _schedule_steps(scheduler: Scheduler, epoch: Epoch, steps: int, warmup: int)
             return tuple(sorted(count("milestones", milestone) for milestone in milestones))
         case Phases():
             lengths = [count("phases", p.duration) for p in scheduler.phases if p.duration]
-            if len(lengths) < len(scheduler.phases):
+            if steps and len(lengths) < len(scheduler.phases):
                 lengths.append(max(1, steps - warmup - sum(lengths)))
             return tuple(lengths)
     return ()

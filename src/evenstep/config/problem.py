@@ -24,6 +24,7 @@ from evenstep.config.fields import (
 from evenstep.config.files import Holdout
 from evenstep.config.images import Images
 from evenstep.config.tables import Table
+from evenstep.config.text import Text
 
 
 class LinearModel(BuiltIn):
@@ -95,6 +96,30 @@ class GPT(BuiltIn):
         return self
 
 
+class HuggingFace(BuiltIn):
+    pretrained: Annotated[str, Unhashed]
+    """A folder, or a name on the Hub with an optional `@REVISION`. Its weights enter the id."""
+    dropout: BelowOne | None = None
+    """In place of all the dropout rates in its config."""
+    new_head: bool = False
+    """Draw a classifier's head anew, even if the one that it has fits the classes."""
+    lora_rank: OrOff[PositiveInt] = None
+    """Train adapters of this rank, and not the weights."""
+    lora_alpha: Positive | None = None
+    """By default twice the rank."""
+    lora_dropout: BelowOne = 0.0
+    lora_modules: Several[str] = ()
+    """The ends of the names of the layers to adapt. By default all linear ones but the head."""
+
+    @model_validator(mode="after")
+    def _check_lora(self) -> Self:
+        for key in ("lora_alpha", "lora_dropout", "lora_modules"):
+            if not self.lora_rank and getattr(self, key):
+                reason = "only LoRA uses it. Set model.lora_rank=8"
+                raise BadSettingError(key, getattr(self, key), reason)
+        return self
+
+
 class BuiltInData(BuiltIn):
     path: Annotated[AbsolutePath | None, Unhashed] = None
     """Where the files are. The run id follows their content, not their place."""
@@ -131,10 +156,11 @@ class RandomTokens(BuiltIn):
 
 
 class Classification(BuiltIn):
-    pass
+    top_k: Annotated[Several[PositiveInt], Unhashed] = ()
+    """Also measure how often the target is among the k likeliest, as in `val/top5_accuracy`."""
 
 
-class CausalLM(BuiltIn):
+class CausalLM(Classification):
     pass
 
 
@@ -152,6 +178,7 @@ MODELS: dict[str, type[Section]] = {
     "mlp": MLP,
     "cnn": CNN,
     "gpt": GPT,
+    "huggingface": HuggingFace,
     "custom": Target,
 }
 DATA: dict[str, type[Section]] = {
@@ -161,6 +188,7 @@ DATA: dict[str, type[Section]] = {
     "random_tokens": RandomTokens,
     "table": Table,
     "images": Images,
+    "text": Text,
     "custom": Target,
 }
 TASKS: dict[str, type[Section]] = {

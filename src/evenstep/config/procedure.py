@@ -8,6 +8,7 @@ from pydantic import Field, ValidatorFunctionWrapHandler, field_validator, model
 from evenstep.config.duration import Duration, Unit
 from evenstep.config.fields import (
     AbsolutePath,
+    AddedLater,
     BadSettingError,
     Float,
     Length,
@@ -41,6 +42,10 @@ class Train(Section):
     """Save and pause after this much, counted from this start."""
     shuffle: bool = True
     """Unshuffled means the data's own order."""
+    shuffle_window: Annotated[PositiveInt, AddedLater(10_000)] = 10_000
+    """How many samples of a stream are shuffled together."""
+    samples_per_epoch: Annotated[PositiveInt | None, AddedLater(None)] = None
+    """The length of a stream that cannot be counted."""
     data_seed: Seed | None = None
     """Seeds the order and the augmentation. By default `seed`."""
     remainder: Literal["keep", "drop", "error"] = "keep"

@@ -47,11 +47,26 @@ def bind(key: str, node: Target, supplied: int = 0) -> partial[Any]:
     return partial(function, *positional, **arguments)
 
 
-def check_arguments(key: str, node: Target, function: Callable[..., Any], positional: int) -> None:
+def missing_arguments(function: Callable[..., Any], node: Target) -> list[str]:
+    """Those that it needs and the node does not set."""
+    return _missing(_parameters(function)[len(node.arguments.get("_args_", ())) :], node)
+
+
+def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
     try:
-        parameters = list(inspect.signature(function).parameters.values())
-    except (TypeError, ValueError):
-        return  # Some built-in functions have no signature.
+        return list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):  # Some built-in functions have no signature.
+        return [inspect.Parameter("anything", inspect.Parameter.VAR_KEYWORD)]
+
+
+def _missing(parameters: list[inspect.Parameter], node: Target) -> list[str]:
+    given = {*node.arguments, *type(node).model_fields}
+    required = (p.name for p in parameters if p.kind in _NAMED and p.default is p.empty)
+    return [name for name in required if name not in given]
+
+
+def check_arguments(key: str, node: Target, function: Callable[..., Any], positional: int) -> None:
+    parameters = _parameters(function)
     named = [parameter for parameter in parameters[positional:] if parameter.kind in _NAMED]
     names = [parameter.name for parameter in named]
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
@@ -61,11 +76,9 @@ def check_arguments(key: str, node: Target, function: Callable[..., Any], positi
             raise UsageError(
                 f"{key}.{name}={show(value)}: {node.target} has no such argument. {hint}"
             )
-    given = {*node.arguments, *type(node).model_fields}
-    for parameter in named:
-        if parameter.default is parameter.empty and parameter.name not in given:
-            setting = f"{key}.{parameter.name}"
-            raise UsageError(f"{setting} is missing: {node.target} needs it. Add +{setting}=VALUE.")
+    for name in _missing(named, node):
+        setting = f"{key}.{name}"
+        raise UsageError(f"{setting} is missing: {node.target} needs it. Add +{setting}=VALUE.")
 
 
 def _build(key: str, value: Any) -> Any:

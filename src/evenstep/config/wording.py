@@ -7,6 +7,7 @@ from evenstep.config.fields import Section, Target
 from evenstep.config.layout import Layout
 from evenstep.config.optimizers import CustomOptimizer
 from evenstep.config.plan import Interval, Plan
+from evenstep.config.problem import HuggingFace
 from evenstep.config.schedulers import Decaying, Phases, Step, WarmupStableDecay
 from evenstep.config.settings import Settings
 
@@ -28,13 +29,26 @@ def kind_name(section: Section) -> str:
     return section.target if isinstance(section, Target) else str(dict(section)["name"])
 
 
-def describe(settings: Settings, plan: Plan) -> dict[str, str]:
-    """Labelled lines."""
+def out_of(step: float, steps: int | None) -> str:
+    return f"{step:,}" + (f"/{steps:,}" if steps else "")
+
+
+def describe(settings: Settings, plan: Plan, summary: str = "") -> dict[str, str]:
+    """Labelled lines. `summary` is the data's own."""
     sizes = {"train": plan.data.train, "val": plan.data.val, "test": plan.data.test}
-    splits = ", ".join(f"{size:,} {split}" for split, size in sizes.items() if size)
+    splits = ", ".join(
+        f"{split} of unknown length" if size is None else f"{size:,} {split}"
+        for split, size in sizes.items()
+        if size != 0
+    )
+    model = (
+        settings.model.pretrained
+        if isinstance(settings.model, HuggingFace)
+        else kind_name(settings.model)
+    )
     return {
-        "data": f"{kind_name(settings.data)}: {splits}",
-        "model": f"{kind_name(settings.model)} for {kind_name(settings.task)}",
+        "data": f"{kind_name(settings.data)}: {splits}" + f"; {summary}" * bool(summary),
+        "model": f"{model} for {kind_name(settings.task)}",
         "length": _length(settings, plan),
         "epoch": _epoch(plan),
         "batch": _batch(plan),
@@ -47,16 +61,9 @@ def describe(settings: Settings, plan: Plan) -> dict[str, str]:
 
 def cautions(settings: Settings, plan: Plan) -> Iterator[str]:
     """Settings that are valid, but will not do what they seem to ask for."""
-    scheduler, run = settings.scheduler, f"the run's {counted(plan.steps, 'step')}"
-    if plan.warmup_steps >= plan.steps:
-        yield f"scheduler.warmup={scheduler.warmup} outlasts {run}, so the peak is never reached."
-    if isinstance(scheduler, Step) and plan.schedule_steps[-1] >= plan.steps:
-        yield f"The rate's drop at step {plan.schedule_steps[-1]:,} comes after {run}."
-    if isinstance(scheduler, Phases) and plan.warmup_steps + sum(plan.schedule_steps) > plan.steps:
-        yield f"scheduler.phases outlast {run}, and are cut short."
-    if settings.validation_steers and (plan.eval_every or 0) >= plan.steps:
-        yield f"eval.every={settings.eval.every} outlasts {run}, so no validation can steer it."
-    if not plan.data.val and (settings.eval.every or settings.eval.at_start):
+    if plan.steps:
+        yield from _outlasting(settings, plan, plan.steps)
+    if not plan.data.has_val and (settings.eval.every or settings.eval.at_start):
         yield "The data has no val split, so eval.every and eval.at_start have nothing to evaluate."
     if isinstance(settings.optimizer, CustomOptimizer) and _splits_optimizer(plan.layout):
         yield (
@@ -66,25 +73,44 @@ def cautions(settings: Settings, plan: Plan) -> Iterator[str]:
         )
 
 
+def _outlasting(settings: Settings, plan: Plan, steps: int) -> Iterator[str]:
+    scheduler, run = settings.scheduler, f"the run's {counted(steps, 'step')}"
+    if plan.warmup_steps >= steps:
+        yield f"scheduler.warmup={scheduler.warmup} outlasts {run}, so the peak is never reached."
+    if isinstance(scheduler, Step) and plan.schedule_steps[-1] >= steps:
+        yield f"The rate's drop at step {plan.schedule_steps[-1]:,} comes after {run}."
+    if isinstance(scheduler, Phases) and plan.warmup_steps + sum(plan.schedule_steps) > steps:
+        yield f"scheduler.phases outlast {run}, and are cut short."
+    if settings.validation_steers and (plan.eval_every.steps or 0) >= steps:
+        yield f"eval.every={settings.eval.every} outlasts {run}, so no validation can steer it."
+
+
 def _splits_optimizer(layout: Layout) -> bool:
     return layout.ranks > 1 and (layout.parallel.name != "ddp" or layout.parallel.needs_plan)
 
 
 def _length(settings: Settings, plan: Plan) -> str:
-    duration, epoch, steps = settings.train.duration, plan.epoch, counted(plan.steps, "step")
+    duration, epoch = settings.train.duration, plan.epoch
+    if plan.steps is None:
+        return f"{duration.in_words()} at batch {epoch.batch:,}, in as many steps as they take"
+    steps = counted(plan.steps, "step")
     result = f"at batch {epoch.batch:,} = {steps}"
-    if duration.unit is Unit.EPOCHS:
+    if duration.unit is Unit.EPOCHS and plan.data.train:
         return f"{counted(plan.data.train, 'sample')} × {duration.in_words()} {result}"
     if duration.unit is Unit.TOKENS:
         return f"{duration.in_words()} ÷ {epoch.tokens_per_sample:,} a sample {result}"
     if duration.unit is Unit.SAMPLES:
         return f"{duration.in_words()} {result}"
+    if epoch.steps is None:
+        return f"{steps} at batch {epoch.batch:,}"
     epochs = f"{plan.steps / epoch.steps:,.3f}".rstrip("0").removesuffix(".")
     return f"{steps} at batch {epoch.batch:,} = {epochs} epoch{'s' * (epochs != '1')}"
 
 
 def _epoch(plan: Plan) -> str:
     epoch = plan.epoch
+    if not (epoch.samples and epoch.steps and plan.data.train):
+        return "until the stream ends, and then it starts again"
     steps, short = counted(epoch.steps, "step"), epoch.samples % epoch.batch
     if epoch.samples < epoch.batch:
         return f"{steps} of {counted(short, 'sample')}: the data is smaller than the batch"
@@ -160,11 +186,13 @@ def _intervals(plan: Plan) -> str:
     def length(interval: Interval) -> str | None:
         if interval.seconds:
             return clock(interval.seconds)
+        if interval.epochs:
+            return counted(interval.epochs, "epoch")
         return counted(interval.steps, "step") if interval.steps else None
 
     regular = {"log": plan.log_every, "save": plan.checkpoint_every}
-    if plan.data.val:
-        regular = {"validate": Interval(plan.eval_every), **regular}
+    if plan.data.has_val:
+        regular = {"validate": plan.eval_every, **regular}
     parts = [
         f"{verb} every {length(interval)}" if length(interval) else f"{verb} at the end"
         for verb, interval in regular.items()

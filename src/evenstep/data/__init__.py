@@ -21,7 +21,7 @@ def load_data(settings: Section, wishes: Wishes | None = None, codec: Codec | No
         case problem.FashionMNIST():
             return Data(Loaded(fashion_mnist.load(settings)))
         case problem.Shakespeare():
-            return Data(Loaded(shakespeare.load(settings)))
+            return Data(shakespeare.load(settings))
         case problem.RandomTokens():
             return Data(Loaded(random_tokens.load(settings)))
         case Target():

@@ -1,7 +1,8 @@
 """From indices to one micro-batch."""
 
-from collections.abc import Sequence
-from typing import Any, Protocol, runtime_checkable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, Self, runtime_checkable
 
 import numpy as np
 import torch
@@ -20,6 +21,24 @@ class Indexed(Protocol):
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: Any, /) -> Any: ...
+
+
+@dataclass
+class Samples:
+    """Samples that have been read already."""
+
+    samples: list[Any]
+    collate_fn: Callable[[list[Any]], Any] | None = None
+
+    @classmethod
+    def of(cls, source: object, samples: list[Any]) -> Self:
+        return cls(samples, own_attribute(source, "collate_fn"))
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.samples[index]
 
 
 def is_in_memory(dataset: Indexed) -> bool:
@@ -45,10 +64,12 @@ def load_sample(dataset: Indexed, index: int, seed: int) -> Any:
 def load_batch(dataset: Indexed, indices: Indices, seed: int) -> tuple[Any, Any]:
     if is_in_memory(dataset):
         return _pair(dataset[torch.from_numpy(indices)])
+    if isinstance(dataset, Samples):
+        return collate(dataset, [dataset[index] for index in indices.tolist()])
     return collate(dataset, [load_sample(dataset, index, seed) for index in indices.tolist()])
 
 
-def collate(dataset: Indexed, samples: list[Any]) -> tuple[Any, Any]:
+def collate(dataset: object, samples: list[Any]) -> tuple[Any, Any]:
     if own_collate := own_attribute(dataset, "collate_fn"):
         return _pair(own_collate(samples))
     try:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Protocol, Self
 
 from evenstep.data.batches import Indexed
+from evenstep.protocols import Vocabulary
 
 
 @dataclass(frozen=True)
@@ -63,3 +64,4 @@ class Loaded:
     """For the banner, such as `12 inputs, 3 classes`."""
     notes: tuple[str, ...] = ()
     """All that was skipped, filled in or cut short."""
+    vocabulary: Vocabulary | None = None

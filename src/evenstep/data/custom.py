@@ -7,13 +7,15 @@ from torch.utils.data import IterableDataset
 from evenstep.config.fields import Target
 from evenstep.config.targets import bind
 from evenstep.data.batches import Indexed
+from evenstep.data.splits import Split, size_of
+from evenstep.data.streams import OwnStream
 from evenstep.errors import UsageError, choices
 from evenstep.seeding import seed_host
 
 _SPLITS = ("train", "val", "test")
 
 
-def load(settings: Target) -> dict[str, Indexed]:
+def load(settings: Target) -> dict[str, Split]:
     make = bind("data", settings)
     # A random split or synthetic data must be the same for every seed, rank and restart.
     seed_host(0)
@@ -29,11 +31,13 @@ def load(settings: Target) -> dict[str, Indexed]:
     for split, dataset in splits.items():
         if split not in _SPLITS:
             raise UsageError(f"{setting} returned a split {split}. {choices(str(split), _SPLITS)}")
-        if isinstance(dataset, IterableDataset) or not isinstance(dataset, Indexed):
+        if isinstance(dataset, IterableDataset):
+            splits[split] = OwnStream(dataset)
+        elif not isinstance(dataset, Indexed):
             raise UsageError(
-                f"{setting}: the {split} split ({type(dataset).__name__}) cannot be indexed. "
-                "Return a Dataset with __len__ and __getitem__."
+                f"{setting}: the {split} split is {type(dataset).__name__}. Return a Dataset with "
+                "__len__ and __getitem__, or an IterableDataset."
             )
-    if not len(splits["train"]):
+    if size_of(splits["train"]) == 0:
         raise UsageError(f"{setting}: the train split is empty. Check the data's arguments.")
     return splits

@@ -3,13 +3,13 @@
 import gzip
 import hashlib
 import logging
-import os
 import sys
 import uuid
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
+from evenstep.cache import cache_folder
 from evenstep.config.problem import DownloadedData
 from evenstep.errors import UsageError, listing
 
@@ -81,11 +81,6 @@ class PublicFiles:
         content = _unpack(file)
         intact = content and hashlib.sha256(content).hexdigest() == self.checksums[name]
         return content if intact else None
-
-
-def cache_folder() -> Path:
-    shared = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "evenstep"
-    return Path(os.environ.get("EVENSTEP_CACHE") or shared).expanduser()
 
 
 def _unpack(file: Path) -> bytes | None:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch.utils.data import Subset
 
-from evenstep.data.batches import Indexed, own_attribute
+from evenstep.data.batches import own_attribute
 
 _WHOLE_UP_TO_BYTES = 256 << 20
 """Of a larger array, evenly spaced rows of this total size are read."""
@@ -16,13 +16,13 @@ _WHOLE_UP_TO_ITEMS = 1_000_000
 _DEEPEST = 8
 
 
-def fingerprint(dataset: Indexed, probes: list[Any]) -> bytes:
+def fingerprint(dataset: object, size: int | None, probes: list[Any]) -> bytes:
     """Covers the length, the arrays and lists that the data set holds, and a few samples.
 
     A data set that knows better says so with a `fingerprint` attribute.
     """
     has_own = bool(own_attribute(dataset, "fingerprint"))
-    digest = hashlib.sha256(str(len(dataset)).encode())
+    digest = hashlib.sha256(str(size).encode())
     _feed(digest, [_content(dataset), [] if has_own else probes])
     return digest.digest()
 

@@ -1,18 +1,21 @@
 """One rank's share of each batch, loaded here or by workers."""
 
+import itertools
 import pickle
 import signal
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, TypeVar
 
 import numpy as np
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from evenstep.config.layout import Layout
-from evenstep.data.batches import Indexed, Indices, load_batch
+from evenstep.data.batches import Indexed, Indices, Samples, load_batch
 from evenstep.data.order import Cursor, GlobalBatch
+from evenstep.data.splits import Split
+from evenstep.data.streams import Reading, Stream
 from evenstep.errors import UsageError
 from evenstep.processes import PAUSE_SIGNALS, START_METHOD, exit_with_parent
 from evenstep.protocols import MicroBatch
@@ -33,28 +36,50 @@ class StepBatch:
 
 
 @dataclass(frozen=True)
+class Restartable(Generic[Request]):
+    """Unlike a generator, it can be handed to a worker that is not forked."""
+
+    start: Callable[[], Iterator[Request]]
+
+    def __iter__(self) -> Iterator[Request]:
+        return self.start()
+
+
+@dataclass(frozen=True)
 class Loader:
     layout: Layout
     rank: int
     workers: int
 
-    def training(self, dataset: Indexed, batches: Iterable[GlobalBatch]) -> Generator[StepBatch]:
-        return self._load(partial(self._load_step, dataset), batches)
+    def training(self, dataset: Split, batches: Iterable[GlobalBatch]) -> Generator[StepBatch]:
+        return self._load(dataset, partial(self._load_step, dataset), batches)
 
-    def evaluation(self, dataset: Indexed) -> Generator[MicroBatch]:
+    def evaluation(self, dataset: Split) -> Generator[MicroBatch]:
         """Each sample counts on one data-parallel rank, also where the shares are uneven."""
+        if isinstance(dataset, Stream):
+            return self._load(
+                dataset, _unchanged, Restartable(partial(self._evaluation_stream, dataset))
+            )
         size, micro = len(dataset), self.layout.eval_micro_batch
         offset, stride = self._data_rank * micro, self.layout.data_parallel * micro
         starts = range(offset, size + offset * self.layout.in_lockstep, stride)
         requests = (np.arange(start, min(start + micro, size)) for start in starts)
         load = partial(_load_micro_batch, dataset, seed=_EVALUATION_SEED, spare=np.arange(1))
-        return self._load(load, requests)
+        return self._load(dataset, load, requests)
+
+    def _evaluation_stream(self, stream: Stream) -> Iterator[MicroBatch]:
+        micro, samples = self.layout.eval_micro_batch, stream.read(Reading(_EVALUATION_SEED))
+        while some := list(itertools.islice(samples, micro * self.layout.data_parallel)):
+            own = np.arange(len(some))[self._data_rank * micro :][:micro]
+            if len(own) or self.layout.in_lockstep:
+                yield _load_micro_batch(Samples.of(stream, some), own, 0, spare=np.arange(1))
 
     @property
     def _data_rank(self) -> int:
         return self.layout.place(self.rank).data
 
-    def _load_step(self, dataset: Indexed, batch: GlobalBatch) -> StepBatch:
+    def _load_step(self, split: Split, batch: GlobalBatch) -> StepBatch:
+        dataset: Any = batch.samples or split
         layout, size, rank = self.layout, len(batch.indices), self._data_rank
         first, last, most = (-(-size * r // layout.data_parallel) for r in (rank, rank + 1, 1))
         count = max(1, -(-(most if layout.in_lockstep else last - first) // layout.micro_batch))
@@ -65,17 +90,22 @@ class Loader:
         return StepBatch(micro_batches, size, batch.end)
 
     def _load(
-        self, load: Callable[[Request], Loaded], requests: Iterable[Request]
+        self, dataset: Split, load: Callable[[Request], Loaded], requests: Iterable[Request]
     ) -> Generator[Loaded]:
         if not self.workers:
             yield from map(load, requests)
             return
+        options: Any = {
+            "dataset": _Requests(load),
+            "sampler": requests,
+            "num_workers": self.workers,
+        }
+        if isinstance(dataset, Stream):  # It has to be read in order, so by one worker.
+            options = {"dataset": _InOrder(load, requests), "num_workers": 1, "prefetch_factor": 8}
         loader = DataLoader(
-            _Requests(load),
-            sampler=requests,
+            **options,
             batch_size=None,
             collate_fn=_unchanged,
-            num_workers=self.workers,
             worker_init_fn=_start_worker,
             multiprocessing_context=START_METHOD,
         )
@@ -108,6 +138,18 @@ class _Requests(Dataset[Any], Generic[Request]):
         # A tensor in shared memory holds a file descriptor, and too many of them hang the loader.
         is_large = isinstance(loaded, StepBatch) and len(loaded.micro_batches) > _SHARED_UP_TO
         return pickle.dumps(loaded) if is_large else loaded
+
+
+@dataclass
+class _InOrder(IterableDataset[Any], Generic[Request]):
+    load: Callable[[Request], Any]
+    requests: Iterable[Request]
+
+    def __iter__(self) -> Iterator[Any]:
+        try:
+            yield from map(_Requests(self.load).__getitem__, self.requests)
+        except UsageError as error:
+            yield error
 
 
 def _unchanged(loaded: Any) -> Any:

@@ -1,12 +1,20 @@
 """Which samples each step sees. A function of the seed and the position, and of nothing else."""
 
+import hashlib
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from evenstep.config.plan import Plan
-from evenstep.data.batches import Indices
+from evenstep.config.settings import Settings
+from evenstep.data.batches import Indexed, Indices, Samples
+from evenstep.data.fingerprint import digest_of
+from evenstep.data.splits import Data
+from evenstep.data.streams import Reading, Stream, of_length, require_samples
+from evenstep.errors import UsageError
 from evenstep.seeding import derive_seed
 
 
@@ -16,6 +24,8 @@ class Cursor:
 
     epoch: int = 0
     offset: int = 0
+    digest: str | None = None
+    """Of what a stream has given in this epoch, if a resumed run has to read that again anyway."""
 
 
 @dataclass(frozen=True)
@@ -24,21 +34,91 @@ class GlobalBatch:
     seed: int
     """Seeds the augmentation of this epoch's samples."""
     end: Cursor
+    samples: Indexed | None = None
+    """Those of a stream, which the indices then refer to."""
 
 
-def global_batches(plan: Plan, start: Cursor, seed: int, shuffle: bool) -> Iterator[GlobalBatch]:
+def global_batches(
+    data: Data, plan: Plan, settings: Settings, start: Cursor
+) -> Iterator[GlobalBatch]:
     """Without end."""
-    size, used, batch = plan.data.train, plan.epoch.samples, plan.epoch.batch
-    epoch, first = start.epoch, start.offset
-    while True:
-        if shuffle:
-            # RandomState, because NumPy promises never to change its stream.
-            order = np.random.RandomState(derive_seed(seed, "order", epoch)).permutation(size)
+    train, seed = data.splits["train"], settings.data_seed
+    for epoch in itertools.count(start.epoch):
+        cursor = start if epoch == start.epoch else Cursor(epoch)
+        if isinstance(train, Stream):
+            window = settings.train.shuffle_window if settings.train.shuffle else 1
+            samples = _shuffled(data, train, Reading(seed, epoch, window), cursor, plan.data.train)
+            yield from _in_batches(train, samples, cursor, settings)
         else:
-            order = np.arange(size)
-        sample_seed = derive_seed(seed, "samples", epoch)
-        for offset in range(first, used, batch):
-            stop = min(offset + batch, used)
-            end = Cursor(epoch, stop) if stop < used else Cursor(epoch + 1, 0)
-            yield GlobalBatch(order[offset:stop], sample_seed, end)
-        epoch, first = epoch + 1, 0
+            yield from _indexed(len(train), plan, cursor, seed, settings.train.shuffle)
+
+
+def _indexed(
+    size: int, plan: Plan, start: Cursor, seed: int, shuffle: bool
+) -> Iterator[GlobalBatch]:
+    epoch, used, batch = start.epoch, plan.epoch.samples or size, plan.epoch.batch
+    order = _permutation(size, seed, "order", epoch) if shuffle else np.arange(size)
+    sample_seed = derive_seed(seed, "samples", epoch)
+    for offset in range(start.offset, used, batch):
+        stop = min(offset + batch, used)
+        end = Cursor(epoch, stop) if stop < used else Cursor(epoch + 1, 0)
+        yield GlobalBatch(order[offset:stop], sample_seed, end)
+
+
+def _permutation(size: int, *position: int | str) -> Indices:
+    # RandomState, because NumPy promises never to change its stream.
+    return np.random.RandomState(derive_seed(*position)).permutation(size)
+
+
+def _shuffled(
+    data: Data, stream: Stream, reading: Reading, start: Cursor, length: int | None
+) -> Iterator[tuple[Any, str | None]]:
+    """The rest of the epoch. Each sample comes with the digest up to the end of its window."""
+    window, digest = reading.window, hashlib.sha256()
+    first = max(0, start.offset - 1) // window * window
+    is_checked = data.is_repeatable and not stream.seeks
+    if stream.seeks:
+        source = stream.read(reading, first)
+    else:
+        source = of_length(stream, reading, length) if length else stream.read(reading)
+        for sample in itertools.islice(source, first):
+            digest.update(digest_of(sample) if is_checked else b"")
+    for position in itertools.count(first, window):
+        held = list(itertools.islice(source, window))
+        for sample in held if is_checked else ():
+            digest.update(digest_of(sample))
+        mark = digest.hexdigest()[:16] if is_checked else None
+        if position == first and start.digest and mark != start.digest:
+            raise UsageError(
+                f"The data has changed: the stream's first {first + len(held):,} samples are not "
+                "those that this run was trained on. Put it back, or start anew with fresh=true."
+            )
+        if window > 1:
+            order = _permutation(len(held), reading.seed, "window", reading.epoch, position)
+            held = [held[index] for index in order.tolist()]
+        yield from zip(held[max(0, start.offset - position) :], itertools.repeat(mark))
+        if len(held) < window:
+            return
+        held.clear()
+
+
+def _in_batches(
+    stream: Stream, samples: Iterator[tuple[Any, str | None]], start: Cursor, settings: Settings
+) -> Iterator[GlobalBatch]:
+    """It looks one batch ahead, so that the epoch's last batch is known as such."""
+    size, remainder, offset = settings.train.batch_size, settings.train.remainder, start.offset
+    batch = list(itertools.islice(samples, size))
+    require_samples(len(batch))
+    while batch:
+        if len(batch) < size and remainder != "keep":
+            raise UsageError(
+                f"train.remainder={remainder}: the stream's {offset + len(batch):,} samples at "
+                f"train.batch_size={size} leave a last batch of {len(batch)}. Use keep."
+            )
+        following, offset = list(itertools.islice(samples, size)), offset + len(batch)
+        if len(following) < size and remainder == "drop":
+            following = []
+        end = Cursor(start.epoch, offset, batch[-1][1]) if following else Cursor(start.epoch + 1)
+        taken = Samples.of(stream, [sample for sample, _ in batch])
+        yield GlobalBatch(np.arange(len(batch)), 0, end, taken)
+        batch = following

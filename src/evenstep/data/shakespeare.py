@@ -8,8 +8,13 @@ from torch.nn.functional import pad
 
 from evenstep.config.problem import Shakespeare
 from evenstep.data.arrays import Arrays
+from evenstep.data.codec import Loaded
 from evenstep.data.download import PublicFiles
 from evenstep.data.holdout import training_share
+from evenstep.data.text.codec import TextCodec
+from evenstep.data.text.forms import Form
+from evenstep.data.text.recipe import Recipe
+from evenstep.data.text.tokenizers import Characters
 from evenstep.errors import UsageError
 from evenstep.protocols import IGNORED_TARGET
 
@@ -19,7 +24,7 @@ FILES = PublicFiles(
 )
 
 
-def load(settings: Shakespeare) -> dict[str, Arrays]:
+def load(settings: Shakespeare) -> Loaded:
     text = _decode(FILES.read(settings)["input.txt"], settings)
     characters = np.frombuffer(text.encode("utf-32-le"), dtype="<u4")
     alphabet = np.unique(characters)
@@ -31,7 +36,12 @@ def load(settings: Shakespeare) -> dict[str, Arrays]:
             "Lower it, or set data.path to a longer text."
         )
     parts = {"train": tokens[:size], "val": tokens[size:]}
-    return {split: _windows(part, settings.context, len(alphabet)) for split, part in parts.items()}
+    splits = {
+        split: _windows(part, settings.context, len(alphabet)) for split, part in parts.items()
+    }
+    tokenizer = Characters("".join(map(chr, alphabet.tolist())), has_end=False)
+    recipe = Recipe(Form("text", "text"), tokenizer, settings.context, pack=True)
+    return Loaded(splits, TextCodec(recipe, trims=False))
 
 
 def _decode(content: bytes, settings: Shakespeare) -> str:

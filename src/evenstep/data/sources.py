@@ -12,9 +12,11 @@ import zlib
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 from evenstep.errors import UsageError, closest, listing, needs
+
+Name = TypeVar("Name", str, Path)
 
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")
 _LITTER = ("thumbs.db", "desktop.ini", "__macosx")
@@ -55,10 +57,10 @@ def find_files(key: str, source: str, formats: Collection[str]) -> tuple[list[Pa
     return files, [f"In {path.name}, these are not read: {listing(others, 5)}."] * bool(others)
 
 
-def in_natural_order(paths: Collection[Path]) -> list[Path]:
+def in_natural_order(paths: Collection[Name]) -> list[Name]:
     """part-2 comes before part-10."""
 
-    def key(path: Path) -> tuple[list[Any], str]:
+    def key(path: Name) -> tuple[list[Any], str]:
         pieces = re.split(r"([0-9]+)", str(path))
         return [int(piece) if i % 2 else piece for i, piece in enumerate(pieces)], str(path)
 

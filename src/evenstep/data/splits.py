@@ -1,9 +1,9 @@
 """Loaded data, and what can be told about it from a few samples."""
 
 import hashlib
+import itertools
 import logging
-from collections.abc import Mapping
-from functools import cache
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,71 +11,117 @@ from torch import Tensor
 
 from evenstep.config.plan import DataSize
 from evenstep.data.batches import Indexed, collate, load_batch, load_sample, own_attribute
-from evenstep.data.codec import Loaded
+from evenstep.data.codec import Loaded, Targets
 from evenstep.data.fingerprint import digest_of, fingerprint
-from evenstep.protocols import SampleSpec
+from evenstep.data.streams import OwnStream, Reading, Stream, require_samples
+from evenstep.errors import UsageError
+from evenstep.protocols import MicroBatch, SampleSpec
 
 log = logging.getLogger(__name__)
 
+Split = Indexed | Stream
+
 _SCAN_BATCH = 1024
+_LONG_SCAN = 100 * _SCAN_BATCH
+_STREAM_PROBES = 16
 
 
 class Data:
     def __init__(self, loaded: Loaded) -> None:
         self.codec, self.summary, self.notes = loaded.codec, loaded.summary, loaded.notes
-        splits: Mapping[str, Indexed] = loaded.splits
-        self.splits = {
-            split: splits[split] for split in ("train", "val", "test") if len(splits.get(split, ()))
-        }
+        self.targets = loaded.codec.targets if loaded.codec else Targets()
+        given = {split: loaded.splits.get(split, ()) for split in ("train", "val", "test")}
+        probes = {split: found for split, dataset in given.items() if (found := _probe(dataset))}
+        require_samples(len(probes.get("train", ())))
+        self.splits: dict[str, Split] = {split: given[split] for split in probes}
         train = self.splits["train"]
-        probes = {split: _probe(dataset) for split, dataset in self.splits.items()}
         examples = [collate(train, [sample]) for sample in probes["train"]]
-        self.is_repeatable = digest_of(probes["train"][-1]) == digest_of(_last(train))
+        self.is_repeatable = digest_of(probes["train"]) == digest_of(_probe(train))
         """False if samples draw on a random generator that Evenstep cannot seed."""
 
         digest = hashlib.sha256()
+        sizes = {split: size_of(dataset) for split, dataset in self.splits.items()}
         for split, dataset in self.splits.items():
             digest.update(split.encode())
-            digest.update(fingerprint(dataset, probes[split] if self.is_repeatable else []))
+            seen = probes[split] if self.is_repeatable else []
+            holder = dataset.dataset if isinstance(dataset, OwnStream) else dataset
+            digest.update(fingerprint(holder, sizes[split], seen))
         self.fingerprint = digest.hexdigest()[:16]
 
         lengths = {_token_count(inputs) for inputs, _ in examples}
-        tokens = lengths.pop() if len(lengths) == 1 else None
-        sizes = {split: len(dataset) for split, dataset in self.splits.items()}
-        self.size = DataSize(**sizes, tokens_per_sample=tokens)
+        is_even = len(lengths) == 1 and not own_attribute(train, "varies_in_length")
+        self.size = DataSize(**sizes, tokens_per_sample=lengths.pop() if is_even else None)
 
+        self.known_classes: int | None = None
+        """Once a model has asked for them."""
         inputs, targets = examples[0]
         self.spec = SampleSpec(
             input_shape=_sample_shape(inputs),
             input_is_tokens=_token_count(inputs) is not None,
             target_shape=_sample_shape(targets),
             target_is_integer=isinstance(targets, Tensor) and not targets.is_floating_point(),
-            count_classes=cache(self._count_classes),
+            count_classes=self._count_classes_once,
+            is_collated=own_attribute(train, "collate_fn") is not None,
+            labels=self.targets.labels,
+            target_scale=self.targets.scale,
+            vocabulary=loaded.vocabulary,
         )
+
+    def first_batch(self, count: int, skip: int = 0) -> MicroBatch:
+        """Of the training data in its own order, going round if it has fewer."""
+        train = self.splits["train"]
+        if isinstance(train, Stream):
+            some = itertools.cycle(itertools.islice(train.read(Reading()), skip + count))
+            return MicroBatch(
+                *collate(train, list(itertools.islice(some, skip, skip + count))), count
+            )
+        indices = np.arange(skip, skip + count) % len(train)
+        return MicroBatch(*load_batch(train, indices, seed=0), count)
+
+    def _count_classes_once(self) -> int:
+        self.known_classes = self.known_classes or self._count_classes()
+        return self.known_classes
 
     def _count_classes(self) -> int:
         train = self.splits["train"]
         classes = own_attribute(train, "classes")
         if count := own_attribute(train, "num_classes") or (classes is not None and len(classes)):
             return int(count)
-        if len(train) > 100 * _SCAN_BATCH:
+        if (self.size.train or 0) > _LONG_SCAN:
             log.info("Reading all targets. A num_classes attribute on the data set saves this.")
         largest = 0
-        for dataset in self.splits.values():
-            for start in range(0, len(dataset), _SCAN_BATCH):
-                indices = np.arange(start, min(start + _SCAN_BATCH, len(dataset)))
-                inputs, targets = load_batch(dataset, indices, seed=0)
-                is_text = self.spec.input_is_tokens and inputs.shape == targets.shape
-                largest = max(largest, int(targets.max()), int(inputs.max()) if is_text else 0)
+        for inputs, targets in itertools.chain(*map(_scan, self.splits.values())):
+            is_text = self.spec.input_is_tokens and inputs.shape == targets.shape
+            largest = max(largest, int(targets.max()), int(inputs.max()) if is_text else 0)
         return largest + 1
 
 
-def _probe(dataset: Indexed) -> list[Any]:
-    return [load_sample(dataset, 0, seed=0), _last(dataset)]
+def size_of(dataset: Split) -> int | None:
+    return dataset.size if isinstance(dataset, Stream) else len(dataset)
 
 
-def _last(dataset: Indexed) -> Any:
-    return load_sample(dataset, len(dataset) - 1, seed=0)
+def _scan(dataset: Split) -> Iterator[tuple[Any, Any]]:
+    if not isinstance(dataset, Stream):
+        for start in range(0, len(dataset), _SCAN_BATCH):
+            indices = np.arange(start, min(start + _SCAN_BATCH, len(dataset)))
+            yield load_batch(dataset, indices, seed=0)
+        return
+    samples = dataset.read(Reading())
+    for _ in range(_LONG_SCAN // _SCAN_BATCH):
+        if not (some := list(itertools.islice(samples, _SCAN_BATCH))):
+            return
+        yield collate(dataset, some)
+    raise UsageError(
+        "The model needs the number of classes, and the stream is too long to find it in. Give "
+        "the stream an attribute num_classes."
+    )
+
+
+def _probe(dataset: Split) -> list[Any]:
+    if isinstance(dataset, Stream):
+        return list(itertools.islice(dataset.read(Reading()), _STREAM_PROBES))
+    ends = (0, len(dataset) - 1) if len(dataset) else ()
+    return [load_sample(dataset, index, seed=0) for index in ends]
 
 
 def _sample_shape(batch: object) -> tuple[int, ...] | None:

@@ -101,7 +101,7 @@ class Engine:
 
         totals = _merged(world.gather(sums)) if has_extras else {}
         if AUX_LOSS in totals:
-            totals[AUX_LOSS] = totals[AUX_LOSS][0], weight
+            totals[AUX_LOSS][-1] = weight
         extras = {name: total / over if over else 0.0 for name, (total, over) in totals.items()}
         return loss_sum / weight if weight else 0.0, weight, norm, extras
 
@@ -129,9 +129,7 @@ class Engine:
         counts, shares = zip(
             *self.world.gather((work.tally.count, work.tally.numbers())), strict=True
         )
-        means = {
-            name: s / over if over else math.nan for name, (s, over) in _merged(shares).items()
-        }
+        means = {name: _mean(*total) for name, total in _merged(shares).items()}
         metrics = self._task.summarize(means) if means else {}
         return metrics | {"count": sum(counts)}
 
@@ -188,12 +186,18 @@ class Engine:
             self._trained.copy_to_model()
 
 
-def _merged(shares: Iterable[dict[str, list[float]]]) -> dict[str, tuple[float, float]]:
-    totals: dict[str, tuple[float, float]] = {}
-    for name, (total, weight) in (item for share in shares for item in share.items()):
-        before = totals.get(name, (0.0, 0.0))
-        totals[name] = before[0] + total, before[1] + weight
+def _merged(shares: Iterable[dict[str, list[float]]]) -> dict[str, list[float]]:
+    totals: dict[str, list[float]] = {}
+    for name, numbers in (item for share in shares for item in share.items()):
+        before = totals.get(name, [0.0] * len(numbers))
+        totals[name] = [a + b for a, b in zip(before, numbers, strict=True)]
     return totals
+
+
+def _mean(*numbers: float) -> float | list[float]:
+    *sums, weight = numbers
+    means = [total / weight if weight else math.nan for total in sums]
+    return means[0] if len(means) == 1 else means
 
 
 @contextmanager

@@ -33,11 +33,12 @@ class Tally:
 
     def add(self, name: str, total: Total) -> None:
         if name not in self.totals:
-            self.totals[name] = total.sum.new_zeros(2, dtype=torch.float64)
-        self.totals[name][0] += total.sum.detach()
-        self.totals[name][1] += total.weight
+            self.totals[name] = total.sum.new_zeros(total.sum.numel() + 1, dtype=torch.float64)
+        self.totals[name][:-1] += total.sum.detach()
+        self.totals[name][-1] += total.weight
 
     def numbers(self) -> dict[str, list[float]]:
+        """Each name's sums, and last its weight."""
         return {name: pair.tolist() for name, pair in self.totals.items()}
 
 

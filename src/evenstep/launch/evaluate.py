@@ -1,12 +1,11 @@
 """`evenstep eval`: a run's stored settings, on the hardware at hand."""
 
-import sys
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from evenstep.compose.overrides import apply, parse
 from evenstep.config import yaml_files
+from evenstep.config.files import FileData
 from evenstep.config.layout import make_layout
 from evenstep.config.settings import Settings
 from evenstep.config.validation import validate
@@ -16,37 +15,23 @@ from evenstep.launch.ranks import Report
 from evenstep.launch.seats import given_seat, settle_hardware
 from evenstep.runs.folder import RunFolder
 from evenstep.runs.metrics import Row
-from evenstep.runs.result import Ending, Result, Status
+from evenstep.runs.reopening import Reopened
+from evenstep.runs.result import Ending, Status
 
 if TYPE_CHECKING:
     from evenstep.engine.world import World
 
 _CHANGEABLE = ("hardware", "parallel", "precision", "data", "task")
+_PLACES = ("path", "val_path", "test_path", "holdout", "split_seed")
 
 
-def evaluate_run(path: Path, overrides: list[str], best: bool) -> Row | None:
+def evaluate_run(run: Reopened, overrides: list[str], every: bool) -> list[Row] | None:
     """None if the evaluation failed. Empty on any rank of torchrun but the first."""
-    path = path.absolute()
-    folder = next(
-        (RunFolder(p) for p in (path, *path.parents[:2]) if RunFolder(p).config.is_file()), None
-    )
-    if folder is None or not path.exists():
-        raise UsageError(
-            f"{path} is not a run folder or one of its checkpoints. Name a folder with a "
-            "config.yaml, such as runs/<experiment>/<run id>."
-        )
-    result = folder.read_result()
-    if best:
-        if not result or not result.best:
-            raise UsageError(f"--best: {folder.shown()} has not been validated. Leave it out.")
-        path = folder.checkpoints / f"step-{result.best.step}"
-    if result and result.workdir:
-        sys.path.append(result.workdir)
-    settings = _settings_for(folder, overrides)
-    outcome = run_on_ranks(partial(_score, settings, path, result), settings, pausable=False)
+    settings = _settings_for(run.folder, overrides)
+    outcome = run_on_ranks(partial(_score, settings, run, every), settings, pausable=False)
     if outcome.ending.status is Status.FAILED:
         return None
-    return next((report for report in outcome.reports if isinstance(report, dict)), {})
+    return [report for report in outcome.reports if isinstance(report, dict)]
 
 
 def _settings_for(folder: RunFolder, overrides: list[str]) -> Settings:
@@ -65,6 +50,11 @@ def _settings_for(folder: RunFolder, overrides: list[str]) -> Settings:
         section, _, name = override.key_or_group.partition(".")
         if section not in _CHANGEABLE:
             raise UsageError(f"{override.input_line}: eval can change only {listing(_CHANGEABLE)}.")
+        if section == "data" and isinstance(trained.data, FileData) and name not in _PLACES:
+            raise UsageError(
+                f"{override.input_line}: the data is read as in training. Of it, eval can change "
+                f"only {listing(_PLACES)}."
+            )
         if name:
             apply(tree, override)
         else:
@@ -76,11 +66,17 @@ def _settings_for(folder: RunFolder, overrides: list[str]) -> Settings:
 
 
 def _score(
-    settings: Settings, path: Path, result: Result | None, world: "World", _: object, report: Report
+    settings: Settings, run: Reopened, every: bool, world: "World", _: object, report: Report
 ) -> Ending:
+    from evenstep.checkpoint.store import CheckpointStore
     from evenstep.training.scoring import score
 
-    metrics = score(settings, path, result, world)
-    if world.is_main:
-        report(metrics)
+    store, sources = CheckpointStore(run.folder.checkpoints), {0: run.source}
+    if every and not (sources := {s: store.at(s).path for s in world.ask_main(store.intact_steps)}):
+        raise UsageError(f"--all: {run.folder.shown()} has no intact checkpoint.")
+    for step, metrics in zip(
+        sources, score(settings, run, [*sources.values()], world), strict=True
+    ):
+        if world.is_main:
+            report({"step": step, **metrics} if every else metrics)
     return Ending(Status.FINISHED)

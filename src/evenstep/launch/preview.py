@@ -41,12 +41,13 @@ def _grid(placement: Placement, sweep: Sweep) -> tuple[Any, list[str]]:
         plan, status = point.submission.plan, state.status if point.folder.contents() else "new"
         place = {"run_id": point.submission.run_id, "run_dir": str(point.folder.path)}
         jobs.append({"overrides": point.choice, **plan.numbers(), **place, "status": status})
-        steps = counted(plan.steps, "step")
+        steps = counted(plan.steps, "step") if plan.steps else counted(plan.epochs or 0, "epoch")
         lines.append(f"{point.label:<{width}}  {steps:>12}  {point.folder.shown()}  {status}")
-    total = counted(sum(point.submission.plan.steps for point in points), "step")
+    counts = [point.submission.plan.steps or 0 for point in points]
+    total = f" In full, they have {counted(sum(counts), 'step')}." if all(counts) else ""
     # With halving, which of the paused jobs resume is decided by their scores.
     actions = f"{counted(len(points), 'job')}." if sweep.halving else overview(states)
-    return jobs, [*lines, f"{actions} In full, they have {total}."]
+    return jobs, [*lines, actions + total]
 
 
 def _search(sweep: Sweep) -> tuple[Any, list[str]]:

@@ -38,8 +38,10 @@ def check_trials(app: App, sweep: Sweep) -> Placement:
     for settings in (point.job.settings for point in placement.points):
         if settings.eval.metric != placement.points[0].job.settings.eval.metric:
             raise UsageError("Trials are compared by eval.metric, so it must be the same for all.")
-    if not all(point.submission.plan.data.val for point in placement.points):
+    if not all(point.submission.plan.data.has_val for point in placement.points):
         raise UsageError("Trials are compared on the val split, and the data has none. Add one.")
+    if sweep.halving and not all(point.submission.plan.steps for point in placement.points):
+        raise UsageError("Halving needs the number of steps. Set train.samples_per_epoch.")
     return placement
 
 
@@ -125,7 +127,8 @@ class Trials:
 
 
 def _paused_at(point: Point, share: Fraction) -> Point:
-    step = None if share == WHOLE else math.ceil(share * point.submission.plan.steps)
+    steps = point.submission.plan.steps
+    step = math.ceil(share * steps) if steps and share != WHOLE else None
     submission = replace(point.submission, pause_at=step)
     return replace(point, job=replace(point.job, submission=submission))
 

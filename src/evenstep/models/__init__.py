@@ -2,33 +2,83 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
 from evenstep.config import problem
 from evenstep.config.fields import BuiltIn, Section, Target
-from evenstep.config.targets import bind
+from evenstep.config.targets import bind, locate, missing_arguments
 from evenstep.errors import UsageError
 from evenstep.models.cnn import CNN
 from evenstep.models.deferred import on_meta
 from evenstep.models.gpt import GPT
+from evenstep.models.huggingface import Pretrained
 from evenstep.models.mlp import MLP, Linear
 from evenstep.protocols import SampleSpec
 
 
-def model_factory(settings: Section, task: Section, spec: SampleSpec) -> Callable[[], nn.Module]:
-    """Check that the model suits the data, without allocating it yet."""
+@dataclass(frozen=True)
+class ModelFactory:
+    build: Callable[[], nn.Module]
+    pretrained: Pretrained | None = None
+
+    def sketch(self) -> nn.Module:
+        """The model on the meta device."""
+        return on_meta(self.pretrained.without_weights if self.pretrained else self.build)
+
+    @property
+    def fingerprint(self) -> str | None:
+        return self.pretrained.fingerprint() if self.pretrained else None
+
+    def save(self, folder: Path) -> None:
+        if self.pretrained:
+            self.pretrained.save(folder)
+
+
+def model_factory(
+    settings: Section, task: Section, spec: SampleSpec, saved: Path | None = None
+) -> ModelFactory:
+    """Check that the model suits the data, without allocating it yet.
+
+    With the folder that a run has `saved`, nothing is downloaded.
+    """
+    if isinstance(settings, problem.HuggingFace):
+        pretrained = Pretrained.find(settings, spec, saved)
+        return ModelFactory(pretrained, pretrained)
     if isinstance(settings, Target):
-        make = _deferred(bind("model", settings))
-        return lambda: _checked(make(), settings)
+        make = _deferred(bind("model", _with_sizes(settings, task, spec)))
+        return ModelFactory(lambda: _checked(make(), settings))
+    return ModelFactory(_built_in(settings, task, spec))
+
+
+def _with_sizes(settings: Target, task: Section, spec: SampleSpec) -> Target:
+    """A target is told the data's sizes, if it has arguments for them that are not set."""
+    sizes: dict[str, Callable[[], int]] = {}
+    if spec.vocabulary or spec.input_shape is not None:
+        size = spec.vocabulary.size if spec.vocabulary else math.prod(spec.input_shape or ())
+        sizes["num_inputs"] = lambda: size
+    if (targets := spec.target_shape) is not None:
+        has_classes = _has_classes(task, spec)
+        sizes["num_outputs"] = spec.count_classes if has_classes else lambda: math.prod(targets)
+    missing = missing_arguments(locate("model._target_", settings.target), settings)
+    return settings.model_copy(update={name: sizes[name]() for name in missing if name in sizes})
+
+
+def _has_classes(task: Section, spec: SampleSpec) -> bool:
+    return spec.target_is_integer and not isinstance(task, problem.Regression)
+
+
+def _built_in(settings: Section, task: Section, spec: SampleSpec) -> Callable[[], nn.Module]:
     assert isinstance(settings, BuiltIn)
     inputs, targets = spec.input_shape, spec.target_shape
     if inputs is None or targets is None:
         raise UsageError(
             f"model={settings.name} needs one tensor as input and one as target. "
-            "For other data, bring a model of your own with model=custom."
+            "For labelled texts use model=huggingface, and for other data model=custom."
         )
     if isinstance(settings, problem.GPT):
         if not spec.input_is_tokens or not spec.target_is_integer or targets != inputs:
@@ -38,8 +88,7 @@ def model_factory(settings: Section, task: Section, spec: SampleSpec) -> Callabl
             )
         return _deferred(partial(GPT, spec.count_classes(), inputs[0], **_arguments(settings)))
 
-    has_classes = spec.target_is_integer and not isinstance(task, problem.Regression)
-    outputs = (*targets, spec.count_classes()) if has_classes else targets
+    outputs = (*targets, spec.count_classes()) if _has_classes(task, spec) else targets
     if isinstance(settings, problem.CNN):
         image = _image_shape(inputs, poolings=len(settings.channels))
         return partial(CNN, image, outputs, **_arguments(settings))

@@ -143,4 +143,5 @@ def _rate_factor(key: GroupKey, settings: optimizers.Optimizer) -> float:
     rate = None if key.index is None else settings.groups[key.index].lr
     if rate is None and isinstance(settings, optimizers.Muon) and not key.orthogonalised:
         rate = settings.adamw_lr
-    return 1.0 if rate is None else rate.given(settings.lr) / settings.lr
+    share = 1.0 if rate is None else rate.given(settings.lr) / settings.lr
+    return share * settings.layer_decay**key.depth

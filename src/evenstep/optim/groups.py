@@ -22,9 +22,12 @@ class GroupKey:
     exempt: bool
     """From weight decay."""
     orthogonalised: bool
+    depth: int
+    """Below the head, for `optimizer.layer_decay`."""
 
     def __str__(self) -> str:
         base = "default" if self.index is None else f"group{self.index}"
+        base += f".depth{self.depth}" * bool(self.depth)
         return base + ".exempt" * self.exempt + ".muon" * self.orthogonalised
 
 
@@ -45,10 +48,12 @@ def group_names(model: nn.Module, settings: Optimizer) -> dict[GroupKey, list[st
     ]
     exempt = set() if settings.decay_biases_and_norms else _biases_and_norms(model)
     matrices = _hidden_matrices(model, settings) if isinstance(settings, Muon) else set()
+    depths = _depths(model) if settings.layer_decay < 1 else {}
     groups: dict[GroupKey, list[str]] = {}
     for name in (name for name, p in model.named_parameters() if p.requires_grad):
         index = next((index for index, names in enumerate(matches) if name in names), None)
-        groups.setdefault(GroupKey(index, name in exempt, name in matrices), []).append(name)
+        key = GroupKey(index, name in exempt, name in matrices, depths.get(name, 0))
+        groups.setdefault(key, []).append(name)
     for index, group in enumerate(settings.groups):
         if not any(key.index == index for key in groups):
             raise UsageError(
@@ -75,6 +80,20 @@ def _matching(model: nn.Module, key: str, patterns: Iterable[str]) -> set[str]:
             )
         found |= hits
     return found
+
+
+def _depths(model: nn.Module) -> dict[str, int]:
+    """The blocks are the largest list of modules. What is defined before it lies below them all."""
+    lists = (m for m in model.modules() if isinstance(m, nn.ModuleList | nn.Sequential))
+    largest = max(lists, key=lambda m: sum(p.numel() for p in m.parameters()), default=())
+    if not (blocks := [block for block in largest if list(block.parameters())]):
+        raise UsageError("optimizer.layer_decay: the model has no list of blocks. Use groups.")
+    inside = {p: len(blocks) - n for n, block in enumerate(blocks) for p in block.parameters()}
+    depths, outside = {}, len(blocks) + 1
+    for name, parameter in model.named_parameters():
+        outside = 0 if parameter in inside else outside
+        depths[name] = inside.get(parameter, outside)
+    return depths
 
 
 def _biases_and_norms(model: nn.Module) -> set[str]:

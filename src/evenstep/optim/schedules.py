@@ -44,6 +44,7 @@ class Schedule:
 
     def _remaining(self, settings: schedulers.Decaying, step: int) -> float:
         steps, warmup = self.plan.steps, self.plan.warmup_steps
+        assert steps  # The plan refuses these schedules otherwise.
         elapsed, length = step - warmup, steps - warmup
         match settings:
             case schedulers.CosineWithRestarts():

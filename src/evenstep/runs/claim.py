@@ -35,7 +35,7 @@ class Claim:
         if not self.is_new:
             check_vacant(self.folder, settings, fingerprints)  # Another may have been quicker.
         for leftover in path.glob(".*.partial"):
-            leftover.unlink(missing_ok=True)
+            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink(missing_ok=True)
 
     def discard(self) -> None:
         """Remove all that this start has made. Only for a folder that was new."""
@@ -99,6 +99,7 @@ def _explain_occupied(folder: RunFolder, settings: Settings, now: Fingerprints) 
             "the data has changed": result.data_fingerprint != now.data,
             "the code of a _target_ has changed": result.code_fingerprint != now.code,
             "the content of init.path has changed": result.init_fingerprint != now.init,
+            "the pretrained model is another": result.model_fingerprint != now.model,
         }
         changes += [phrase for phrase, changed in others.items() if changed]
     return (

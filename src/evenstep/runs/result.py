@@ -84,13 +84,15 @@ class Result(_Record):
     reason: str | None = None
     """Why the run paused, diverged, failed or stopped early."""
     step: int = 0
-    steps: int
+    steps: int | None
+    """None for epochs of a stream whose length is unknown."""
     metrics: dict[str, float | None] = {}
     best: Best | None = None
     weights_sha256: str | None = None
     data_fingerprint: str
     code_fingerprint: str | None = None
     init_fingerprint: str | None = None
+    model_fingerprint: str | None = None
     versions: dict[str, str] = {}
     commit: str | None = None
     arguments: list[str] = []

@@ -19,10 +19,16 @@ def build_task(settings: Section, spec: SampleSpec) -> Task:
             "For other targets, bring a loss of your own with task=custom."
         )
     if isinstance(settings, problem.Regression):
-        return Regression(settings.loss)
+        return Regression(settings.loss, spec)
     if not spec.target_is_integer:
         raise UsageError(
             f"task={settings.name} needs integer targets, and this data has floats. "
             "Use task=regression, or return class indices."
         )
-    return CausalLM() if isinstance(settings, problem.CausalLM) else Classification()
+    assert isinstance(settings, problem.Classification)
+    if isinstance(settings, problem.CausalLM) and not spec.target_shape:
+        raise UsageError(
+            "task=causal_lm needs a target for each token, and this data has one for each sample. "
+            "Use task=classification."
+        )
+    return (CausalLM if isinstance(settings, problem.CausalLM) else Classification)(settings.top_k)

@@ -1,6 +1,9 @@
 import math
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
@@ -12,27 +15,43 @@ from evenstep.tasks.outputs import prediction_in
 class Classification:
     """Logits `[..., classes]` against integer targets `[...]`, each of which weighs the same."""
 
-    metric_names: tuple[str, ...] | None = ("loss", "accuracy")
     takes_parts = True
+    _more_metrics = ("f1",)
+
+    def __init__(self, top_k: Sequence[int] = ()) -> None:
+        self._top_k = {f"top{k}_accuracy": k for k in top_k}
+        self.metric_names: tuple[str, ...] | None
+        self.metric_names = ("loss", "accuracy", *self._top_k, *self._more_metrics)
 
     def loss(self, output: Any, target: Any) -> Total:
         return _cross_entropy(*_flatten(output, target))
 
     def measure(self, output: Any, target: Any) -> dict[str, Total]:
         logits, targets = _flatten(output, target)
-        loss = _cross_entropy(logits, targets)
-        return {"loss": loss, "accuracy": Total((logits.argmax(-1) == targets).sum(), loss.weight)}
+        loss, predicted = _cross_entropy(logits, targets), logits.argmax(-1)
+        sums = {"accuracy": (predicted == targets).sum()}
+        for name, k in self._top_k.items():
+            likeliest = logits.topk(min(k, logits.shape[-1])).indices
+            sums[name] = (likeliest == targets[:, None]).sum()
+        if "f1" in self._more_metrics:
+            counted = targets != IGNORED_TARGET
+            groups = targets[predicted == targets], predicted[counted], targets[counted]
+            sums["f1"] = torch.cat([group.bincount(minlength=logits.shape[-1]) for group in groups])
+        return {"loss": loss} | {name: Total(total, loss.weight) for name, total in sums.items()}
 
-    def summarize(self, means: dict[str, float]) -> dict[str, float]:
-        return means
+    def summarize(self, means: dict[str, Any]) -> dict[str, float]:
+        """F1 is the mean over the classes that occur as a target or as a prediction."""
+        hits, predicted, actual = np.reshape(means["f1"], (3, -1))
+        occurs = predicted + actual != 0
+        return means | {"f1": float(np.mean(2 * hits[occurs] / (predicted + actual)[occurs]))}
 
 
 class CausalLM(Classification):
     """The data does the shift: each position's target is the token that follows it."""
 
-    metric_names = ("loss", "accuracy", "perplexity")
+    _more_metrics = ("perplexity",)
 
-    def summarize(self, means: dict[str, float]) -> dict[str, float]:
+    def summarize(self, means: dict[str, Any]) -> dict[str, float]:
         overflows = means["loss"] > 700
         return means | {"perplexity": math.inf if overflows else math.exp(means["loss"])}
 

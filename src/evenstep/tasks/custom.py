@@ -66,7 +66,7 @@ class CustomTask:
         totals = {name: _total(f"The metric {name}", value) for name, value in values.items()}
         return {"loss": loss, **totals}
 
-    def summarize(self, means: dict[str, float]) -> dict[str, float]:
+    def summarize(self, means: dict[str, Any]) -> dict[str, float]:
         return means
 
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from evenstep.config.wording import out_of
 from evenstep.runs.folder import RunFolder
 from evenstep.runs.metrics import last_training_row
 from evenstep.runs.result import AT_RUNG, Status
@@ -26,7 +27,7 @@ def tally(counts: Mapping[Status, int]) -> str:
 
 
 class Board:
-    def __init__(self, jobs: Mapping[RunFolder, tuple[str, int]]) -> None:
+    def __init__(self, jobs: Mapping[RunFolder, tuple[str, int | None]]) -> None:
         """Each job with its label and its number of steps."""
         self._jobs = jobs
         self._states: dict[RunFolder, RunState] = {}
@@ -85,6 +86,6 @@ class Board:
             (label, steps), row = self._jobs[state.folder], last_training_row(state.folder.metrics)
             loss = format_number(row["train/loss"]) if row else ""
             table.add_row(
-                Text(label), ProgressBar(steps, state.step), f"{state.step:,}/{steps:,}", loss
+                Text(label), ProgressBar(steps, state.step), out_of(state.step, steps), loss
             )
         return table

@@ -7,7 +7,7 @@ from collections import deque
 from contextlib import suppress
 
 from evenstep.config.plan import Plan
-from evenstep.config.wording import clock
+from evenstep.config.wording import clock, out_of
 from evenstep.runs.metrics import Row
 from evenstep.tracking.logs import FILE_ONLY, format_metrics, format_number, is_terminal
 
@@ -52,8 +52,8 @@ class Display:
             self._bar.close()
 
     def _position(self, row: Row) -> str:
-        total = f"{self._plan.steps:,}"
-        return f"step {row['step']:>{len(total)},}/{total}"
+        steps = self._plan.steps
+        return f"step {out_of(row['step'], steps):>{len(out_of(steps or 0, steps))}}"
 
     def _pace(self, now: float, row: Row) -> list[str]:
         """By the wall clock, so that evaluating and saving count towards the time left."""
@@ -63,13 +63,15 @@ class Display:
         speed, unit = (row["samples"] - samples) / (now - then), "samples"
         if tokens := self._plan.data.tokens_per_sample:
             speed, unit = speed * tokens, "tokens"
-        left = (self._plan.steps - row["step"]) * (now - then) / (row["step"] - step)
+        left = (
+            ((self._plan.steps or row["step"]) - row["step"]) * (now - then) / (row["step"] - step)
+        )
         throughput = f"{speed:,.{0 if speed >= 100 else 1}f} {unit}/s"
         return [throughput, f"{clock(math.ceil(left))} left"] if left else [throughput]
 
 
 class _Bar:
-    def __init__(self, steps: int) -> None:
+    def __init__(self, steps: int | None) -> None:
         from rich.console import Console
         from rich.progress import BarColumn, Progress, TextColumn
         from rich.table import Column
@@ -77,7 +79,7 @@ class _Bar:
         # No thread redraws it: a data worker forked while one held the console would hang.
         self._progress = Progress(
             BarColumn(bar_width=None, table_column=Column(ratio=1, max_width=40)),
-            TextColumn("{task.completed:,}/{task.total:,}", style="bold"),
+            TextColumn("{task.completed:,}" + "/{task.total:,}" * bool(steps), style="bold"),
             TextColumn("{task.description}", markup=False),
             console=Console(soft_wrap=True),
             auto_refresh=False,

@@ -18,16 +18,19 @@ def evaluate(
     should_stop: Callable[[], object] = lambda: False,
 ) -> Row | None:
     """None if any rank stopped early. A long evaluation must not use up the time left to save."""
-    dataset = experiment.data.splits[split]
+    stopped = False
 
     def goes_on(_: object) -> bool:
-        stops = bool(should_stop())
-        return not (engine.world.anyone(stops)[0] if loader.layout.in_lockstep else stops)
+        nonlocal stopped
+        stopped = bool(should_stop())
+        stopped = engine.world.anyone(stopped)[0] if loader.layout.in_lockstep else stopped
+        return not stopped
 
-    with closing(loader.evaluation(dataset)) as batches:
+    with closing(loader.evaluation(experiment.data.splits[split])) as batches:
         metrics = engine.evaluate(itertools.takewhile(goes_on, batches))
-    is_whole = metrics["count"] == len(dataset)
-    return {f"{split}/{name}": value for name, value in metrics.items()} if is_whole else None
+    if engine.world.anyone(stopped)[0]:
+        return None
+    return {f"{split}/{name}": value for name, value in metrics.items()}
 
 
 def rehearse_custom_task(experiment: Experiment, engine: Engine, loader: Loader) -> None:

@@ -1,14 +1,13 @@
 """An experiment with its data loaded: enough to plan it, name it and build its engine."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Self
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -19,14 +18,15 @@ from evenstep.config.identity import Fingerprints, run_id
 from evenstep.config.layout import Layout
 from evenstep.config.parallel import Replicated, ShardingPlan
 from evenstep.config.plan import Plan, make_plan
+from evenstep.config.problem import HuggingFace
 from evenstep.config.procedure import Init
 from evenstep.config.settings import Settings, kind_of
 from evenstep.config.user_code import Snapshot, take_snapshot, targets_of
 from evenstep.config.wording import cautions
 from evenstep.data import load_data
-from evenstep.data.batches import load_batch
-from evenstep.data.codec import Wishes
+from evenstep.data.codec import Codec, Wishes
 from evenstep.data.splits import Data
+from evenstep.data.streams import Stream
 from evenstep.engine.engine import Engine
 from evenstep.engine.fake import faking, make_fake
 from evenstep.engine.parallel.chain import check_chain
@@ -35,14 +35,14 @@ from evenstep.engine.parallel.grid import Grid
 from evenstep.engine.precision import Numerics
 from evenstep.engine.world import World
 from evenstep.errors import UsageError
-from evenstep.models import check_saveable, model_factory
-from evenstep.models.deferred import on_meta
+from evenstep.models import ModelFactory, check_saveable, huggingface, model_factory
 from evenstep.optim.build import Updaters, check_target
 from evenstep.optim.groups import freeze, group_names
-from evenstep.protocols import MicroBatch, Task
+from evenstep.protocols import Task
 from evenstep.runs.folder import RunFolder
 from evenstep.seeding import seed_all
 from evenstep.tasks import build_task
+from evenstep.training.preprocessing import Preprocessing
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Experiment:
     data: Data
     plan: Plan
     task: Task
-    make_model: Callable[[], nn.Module]
+    model: ModelFactory
     origin: Origin | None
     code: Snapshot
     fingerprints: Fingerprints
@@ -80,6 +80,7 @@ class Experiment:
         """
         optimizer, parallel = self.settings.optimizer, self.settings.parallel
         has_patterns = optimizer.freeze or optimizer.groups or getattr(optimizer, "adamw_for", ())
+        has_patterns = has_patterns or getattr(self.settings.model, "lora_modules", ())
         if not has_patterns and parallel == Replicated(name="ddp"):
             return
         numerics = Numerics(self.settings.precision, torch.device("cpu"))
@@ -91,19 +92,15 @@ class Experiment:
             group_names(model, optimizer)
             parts = check_layout(model, self.plan.layout, self.plan.data.tokens_per_sample)
             if is_chain_in_doubt:
-                inputs = numerics.place_input(self.first_samples(2).input)
+                inputs = numerics.place_input(self.data.first_batch(2).input)
                 with faking():
                     check_chain(make_fake(model, numerics.weight_type), parts, inputs)
 
-    def first_samples(self, count: int) -> MicroBatch:
-        train = self.data.splits["train"]
-        return MicroBatch(*load_batch(train, np.arange(count) % len(train), seed=0), count)
-
     def sketch(self) -> nn.Module:
-        return self._prepared(on_meta(self.make_model))
+        return self._prepared(self.model.sketch())
 
     def build_model(self) -> nn.Module:
-        model = self.make_model()
+        model = self.model.build()
         check_saveable(model)
         return self._prepared(model)
 
@@ -121,7 +118,7 @@ class Experiment:
             _keep_in_eval_mode(model)
         parts = check_layout(model, plan.layout, plan.data.tokens_per_sample)
         targets = math.prod(self.data.spec.target_shape or ()) or 1
-        usual_weight = min(plan.epoch.batch, plan.epoch.samples) * targets
+        usual_weight = plan.epoch.usual_batch * targets
         updaters = Updaters(settings.optimizer, model)
         grid = Grid(plan.layout, world, self.has_target_per_position)
         return Engine(model, parts, self.task, updaters, settings, grid, usual_weight)
@@ -141,30 +138,58 @@ class Preparer:
         self._snapshot = cache(take_snapshot)
         self._origin = cache(_find_origin)
 
-    def prepare(self, settings: Settings, code: Snapshot | None = None) -> Experiment:
-        """Find every mistake that can be found without allocating the model."""
+    def prepare(
+        self, settings: Settings, code: Snapshot | None = None, saved: Preprocessing | None = None
+    ) -> Experiment:
+        """Find every mistake that can be found without allocating the model.
+
+        With what a run has `saved`, its tokenizer, scaling and model's sizes are used.
+        """
         code = code or self._snapshot(targets_of(settings))
         check_target(settings.optimizer)
         recorded = _recorded_origin(settings)
         origin, weights_id = (None, recorded) if recorded else self._origin(settings.init)
-        data = self._load(
-            settings.data, Wishes(kind_of("task", settings.stored()["task"]) or "custom")
-        )
+        data = self._load(settings.data, _wishes(settings, saved), saved.codec if saved else None)
+        _check_stream_settings(settings, data)
         plan = make_plan(settings, data.size)
         task = build_task(settings.task, data.spec)
         if task.metric_names:
             settings.eval.check_metric([f"val/{name}" for name in task.metric_names])
-        make_model = model_factory(settings.model, settings.task, data.spec)
+        spec, folder = (saved.spec, saved.folder) if saved else (data.spec, None)
+        model = model_factory(settings.model, settings.task, spec, folder)
         if origin and origin.checkpoint and "progress" in settings.init.load:
             _check_steps_are_left(settings, plan, done=origin.checkpoint.progress()["step"])
-        fingerprints = Fingerprints(data.fingerprint, code.fingerprint, weights_id)
-        return Experiment(settings, data, plan, task, make_model, origin, code, fingerprints)
+        fingerprints = Fingerprints(
+            data.fingerprint, code.fingerprint, weights_id, model.fingerprint
+        )
+        return Experiment(settings, data, plan, task, model, origin, code, fingerprints)
 
-    def _load(self, settings: Section, wishes: Wishes) -> Data:
+    def _load(self, settings: Section, wishes: Wishes, codec: Codec | None) -> Data:
         if self._data is None or self._data[0] != (settings, wishes):
             self._data = None  # Two data sets may not fit in memory.
-            self._data = (settings, wishes), load_data(settings, wishes)
+            self._data = (settings, wishes), load_data(settings, wishes, codec)
         return self._data[1]
+
+
+def _wishes(settings: Settings, saved: Preprocessing | None) -> Wishes:
+    model, task = settings.model, kind_of("task", settings.stored()["task"]) or "custom"
+    if isinstance(model, HuggingFace) and not saved:
+        return Wishes(task, tokenizer=str(huggingface.fetch(model)))
+    return Wishes(task)
+
+
+def _check_stream_settings(settings: Settings, data: Data) -> None:
+    train, split = settings.train, data.splits["train"]
+    if train.samples_per_epoch and not (isinstance(split, Stream) and not split.seeks):
+        raise UsageError(
+            f"train.samples_per_epoch={train.samples_per_epoch}: this data is counted, and has "
+            f"{data.size.train:,} samples. Remove it."
+        )
+    is_windowed = isinstance(split, Stream) and train.shuffle
+    if train.shuffle_window != train.defaults()["shuffle_window"] and not is_windowed:
+        raise UsageError(
+            f"train.shuffle_window={train.shuffle_window}: only a shuffled stream uses it."
+        )
 
 
 @contextmanager
@@ -202,7 +227,7 @@ def _find_origin(init: Init) -> tuple[Origin | None, str | None]:
 
 
 def _check_steps_are_left(settings: Settings, plan: Plan, done: int) -> None:
-    if done >= plan.steps:
+    if plan.steps and done >= plan.steps:
         raise UsageError(
             f"train.duration={settings.train.duration} ends at step {plan.steps:,}, and init.path "
             f"is at step {done:,} already. Give the total length, earlier steps included."

@@ -33,7 +33,7 @@ class Forecast:
         model, self.footprint = Tracer(
             experiment.sketch,
             experiment.build_model,
-            experiment.first_samples,
+            experiment.data.first_batch,
             experiment.task,
             Numerics(settings.precision, torch.device("cpu")),
             settings.parallel,

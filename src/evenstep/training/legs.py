@@ -45,6 +45,7 @@ def begin_leg(
         data_fingerprint=fingerprints.data,
         code_fingerprint=fingerprints.code,
         init_fingerprint=fingerprints.init,
+        model_fingerprint=fingerprints.model,
         versions=leg.versions,
         commit=leg.commit,
         arguments=list(recorded_arguments(job)),

@@ -5,8 +5,9 @@ import time
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 
-from evenstep.data.loading import Loader, StepBatch
+from evenstep.data.loading import Loader, Restartable, StepBatch
 from evenstep.data.order import global_batches
 from evenstep.engine.engine import Engine, StepResult
 from evenstep.optim.schedules import Schedule
@@ -42,15 +43,16 @@ class Loop:
     def train(self) -> Ending | None:
         """A new run and a resumed one enter alike: at a step boundary, with `progress` restored."""
         progress, train = self.progress, self.experiment.data.splits["train"]
-        order = global_batches(
-            self.plan, progress.cursor, self.settings.data_seed, self.settings.train.shuffle
+        data = self.experiment.data
+        order = Restartable(
+            partial(global_batches, data, self.plan, self.settings, progress.cursor)
         )
         with closing(self.loader.training(train, order)) as batches:
             while True:
                 if self.validation_is_due():
                     self.validate()
 
-                pause, save = self.timing.agree(progress.step)
+                pause, save = self.timing.agree(progress)
                 if pause or save or self.is_complete() or progress.best_step == progress.step:
                     self.saver.save(progress)
                 self.saver.poll()
@@ -76,17 +78,18 @@ class Loop:
             "train/lr": lr,
             **{f"train/{name}": value for name, value in result.extras.items()},
             "samples": progress.samples,
-            "epoch": progress.cursor.epoch + progress.cursor.offset / self.plan.epoch.samples,
+            "epoch": progress.cursor.epoch
+            + progress.cursor.offset / (self.plan.epoch.samples or math.inf),
             "seconds": progress.seconds,
         }
-        is_last = progress.step == self.plan.steps or result.divergence is not None
-        must_keep = is_last or self.timing.log_is_due(progress.step) or self.may_stop_early()
+        is_last = self.is_at_end() or result.divergence is not None
+        must_keep = is_last or self.timing.log_is_due(progress) or self.may_stop_early()
         self.recorder.step(progress, row, must_keep, result.overflowed)
         return result
 
     def validation_is_due(self) -> bool:
         step = self.progress.step
-        if not self.plan.data.val or self.progress.validated_step == step:
+        if not self.plan.data.has_val or self.progress.validated_step == step:
             return False
         if self.timing.pause_at is not None and step >= self.timing.pause_at:
             return True
@@ -97,9 +100,9 @@ class Loop:
 
         A baseline and a search's look do not, since they must not change the result.
         """
-        step, every = self.progress.step, self.plan.eval_every
-        is_regular = step == self.plan.steps or (every is not None and step % every == 0)
-        return is_regular and step > self.progress.first_step
+        progress = self.progress
+        is_regular = self.plan.eval_every.ends_at(progress.step, progress.ended_epoch)
+        return (is_regular or self.is_at_end()) and progress.step > progress.first_step
 
     def validate(self) -> None:
         """If a signal cuts it short, it stays due, and the resumed run starts with it."""
@@ -120,9 +123,11 @@ class Loop:
     def has_stopped_early(self) -> bool:
         return self.progress.stale_validations == self.settings.eval.patience
 
+    def is_at_end(self) -> bool:
+        return self.plan.is_over(self.progress.step, self.progress.cursor.epoch)
+
     def is_complete(self) -> bool:
-        at_end = self.progress.step >= self.plan.steps and not self.validation_is_due()
-        return at_end or self.has_stopped_early()
+        return (self.is_at_end() and not self.validation_is_due()) or self.has_stopped_early()
 
     def finish(self) -> Ending:
         # No later training loss would reveal a last update that went wrong.
@@ -130,9 +135,9 @@ class Loop:
             return Ending(Status.DIVERGED, "the final weights are not finite")
         if not math.isfinite(loss := self.progress.metrics.get("val/loss", 0.0)):
             return Ending(Status.DIVERGED, f"the final validation loss is {loss}")
-        if self.plan.data.test:
+        if self.plan.data.test != 0:
             if not (metrics := self.evaluate("test")):
-                return Ending(Status.PAUSED, self.timing.agree(self.progress.step).pause)
+                return Ending(Status.PAUSED, self.timing.agree(self.progress).pause)
             self.recorder.evaluation(self.progress, "test", metrics)
         self.recorder.save_final_weights(self.progress.step)
         if self.has_stopped_early():

@@ -11,19 +11,19 @@ from torch import Tensor, nn
 from evenstep.config.degrees import DEGREES, Limits
 from evenstep.config.settings import Settings
 from evenstep.config.size import in_bytes
-from evenstep.data.batches import load_batch
 from evenstep.engine.memory.capacity import capacity_of
 from evenstep.engine.parallel import initial
 from evenstep.engine.parallel.batch_norm import batch_norms
 from evenstep.engine.precision import Numerics, call
 from evenstep.errors import UsageError
+from evenstep.protocols import MicroBatch
 from evenstep.training.experiment import Experiment, Preparer
 from evenstep.training.forecast import Forecast
 
 
 @dataclass(frozen=True)
 class Findings:
-    steps: int
+    steps: int | None
     micro_batch: int
     """The largest that fits twice, since the ranks of a comparison share this machine."""
     limits: Limits
@@ -48,15 +48,14 @@ def probe(settings: Settings) -> Findings:
             "Check a smaller model of the same kind, such as one with two layers."
         )
     model, numerics = experiment.build_model(), Numerics(settings.precision, torch.device("cpu"))
-    if initial.draws_its_own(model):
-        initial.allocate_and_draw(model)
+    initial.allocate(model)
     numerics.cast_model(model)
 
-    def loss(*indices: int) -> float:
-        return _loss_sum(experiment, model, numerics, indices)
+    def loss(count: int, skip: int = 0) -> float:
+        return _loss_sum(experiment, model, numerics, experiment.data.first_batch(count, skip))
 
     draws, causes = _Draws(model), dict[str, list[str]]()
-    loss(0, 1)
+    loss(2)
     for name, module in draws.found.items():
         is_dropout = "drop" in type(module).__name__.lower() or hasattr(module, "dropout")
         causes.setdefault("dropout" if is_dropout else "random numbers", []).append(name)
@@ -64,7 +63,7 @@ def probe(settings: Settings) -> Findings:
         causes["batch norm"] = norms
     draws.found.clear()
     model.eval()
-    together, apart = loss(0, 1, 2, 3), loss(0, 1) + loss(2, 3)
+    together, apart = loss(4), loss(2) + loss(2, skip=2)
     limit = 1e-4 if settings.precision.name in ("fp64", "fp32", "tf32") else 5e-2
     parts = forecast.footprint.parts
     return Findings(
@@ -81,10 +80,9 @@ def probe(settings: Settings) -> Findings:
 
 @torch.no_grad()
 def _loss_sum(
-    experiment: Experiment, model: nn.Module, numerics: Numerics, indices: tuple[int, ...]
+    experiment: Experiment, model: nn.Module, numerics: Numerics, batch: MicroBatch
 ) -> float:
-    train = experiment.data.splits["train"]
-    inputs, targets = load_batch(train, np.array(indices) % len(train), seed=0)
+    inputs, targets, _ = batch
     with numerics.autocast():
         output = call(model, numerics.place_input(inputs))
     return float(experiment.task.loss(output, numerics.place_target(targets)).sum)

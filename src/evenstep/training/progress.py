@@ -1,7 +1,7 @@
 """How far a run has come. With the engine's state, this is all that a checkpoint holds."""
 
 import math
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Self
 
 from evenstep.config.schedulers import Plateau
@@ -36,13 +36,20 @@ class Progress:
         progress.plateau = PlateauState(**saved["plateau"])
         return progress
 
+    @property
+    def ended_epoch(self) -> int | None:
+        """The epochs so far, if the last step has completed one."""
+        return self.cursor.epoch if self.step and not self.cursor.offset else None
+
     def to_saved(self) -> dict[str, Any]:
         return asdict(self)
 
     def handed_on(self) -> "Progress":
         """The start of a new run that goes on from here. It has its own best and its own record."""
-        position = {name: getattr(self, name) for name in ("samples", "seconds", "cursor")}
-        return Progress(self.step, self.step, plateau=self.plateau, **position)
+        cursor = replace(self.cursor, digest=None)  # Its data may be other data.
+        return Progress(
+            self.step, self.step, self.samples, self.seconds, cursor, plateau=self.plateau
+        )
 
     def advance(self, samples: int, cursor: Cursor, seconds: float) -> None:
         self.step += 1

@@ -23,6 +23,7 @@ from evenstep.training.experiment import Preparer
 from evenstep.training.forecast import fitted
 from evenstep.training.legs import begin_leg
 from evenstep.training.loop import Loop
+from evenstep.training.preprocessing import write_preprocessing
 from evenstep.training.progress import Progress
 from evenstep.training.recorder import MainRecorder, Recorder
 from evenstep.training.saving import Saver
@@ -47,8 +48,9 @@ class Run:
         submission = job.submission
         self._experiment = Preparer().prepare(job.settings, submission.code if submission else None)
         if submission and submission.run_id != self._experiment.run_id:
-            same_data = submission.fingerprints.data == self._experiment.fingerprints.data
-            changed = "init.path" if submission.fingerprints.init and same_data else "The data"
+            before, now = submission.fingerprints, self._experiment.fingerprints
+            others = "init.path" if before.init != now.init else "model.pretrained"
+            changed = others if before.data == now.data else "The data"
             raise UsageError(f"{changed} has changed since this job was queued. Launch it again.")
         if len(set(world.gather(self._experiment.run_id))) > 1:
             raise UsageError("The ranks see different data or code. Give every node the same.")
@@ -87,6 +89,10 @@ class Run:
         if not result or not claim.folder.config.exists():
             claim.folder.write_settings(self._job.settings, self._experiment.run_id)
         if result:
+            if not claim.folder.preprocessing.exists():
+                write_preprocessing(
+                    claim.folder.preprocessing, self._experiment.data, self._experiment.model
+                )
             summary.report_skip(self._job.settings, claim.folder, result)
             return claim.folder, Ending(result.status, result.reason)
         return claim.folder, None
@@ -99,6 +105,7 @@ class Run:
         if world.is_main:
             result = begin_leg(self._job, experiment, world, folder, progress.step)
             self._recorder = MainRecorder(experiment, folder, result, progress)
+            write_preprocessing(folder.preprocessing, experiment.data, experiment.model)
             summary.announce(self._job, experiment, folder, result)
 
         engine = experiment.build_engine(world, self._job.in_eval_mode)
@@ -112,7 +119,7 @@ class Run:
 
         started, signal = self._launcher.started, self._launcher.signal
         pause_at = self._job.submission.pause_at if self._job.submission else None
-        timing = Timing(experiment.plan, world, progress.step, started, signal, pause_at)
+        timing = Timing(experiment.plan, world, progress, started, signal, pause_at)
         saved_step = progress.step if checkpoint else None
         with closing(
             Saver(engine, store, settings.checkpoint, self._recorder, saved_step)

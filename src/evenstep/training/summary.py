@@ -2,8 +2,9 @@
 
 import logging
 import shlex
+from dataclasses import replace
 
-from evenstep.config.identity import differences
+from evenstep.config.identity import differences, run_id
 from evenstep.config.job import Job
 from evenstep.config.settings import Settings
 from evenstep.config.wording import clock, counted, describe
@@ -21,7 +22,7 @@ def announce(job: Job, experiment: Experiment, folder: RunFolder, result: Result
     hardware = f"{leg.nodes * leg.devices} × {leg.device}, {counted(leg.threads, 'thread')}"
     if leg.workers:
         hardware += f" and {counted(leg.workers, 'worker')}"
-    lines = describe(job.settings, experiment.plan)
+    lines = describe(job.settings, experiment.plan, experiment.data.summary)
     lines |= {
         "hardware": hardware + " each" * (leg.nodes * leg.devices > 1),
         "folder": folder.shown(),
@@ -35,12 +36,37 @@ def announce(job: Job, experiment: Experiment, folder: RunFolder, result: Result
     )
     if offloads and leg.device == "cpu":
         notes.append("Offloading frees a GPU's memory. On the CPU it saves none.")
+    if (
+        len(result.legs) == 1
+        and not job.submission
+        and (earlier := _on_other_data(job, experiment, folder))
+    ):
+        log.warning(
+            "The data has changed since run %s, which has the same settings and is %s at step %s. "
+            "This is a new run.",
+            earlier.run_id,
+            earlier.status,
+            f"{earlier.step:,}",
+        )
     for note in notes:
         log.info("Note: %s", note)
 
 
+def _on_other_data(job: Job, experiment: Experiment, folder: RunFolder) -> Result | None:
+    """An unfinished run that this command would have resumed, had the data stayed as it was."""
+    for path in () if job.settings.run_dir else folder.path.parent.iterdir():
+        other = RunFolder(path).read_result()
+        if other and not other.status.is_final and other.run_id != experiment.run_id:
+            with_its_data = replace(experiment.fingerprints, data=other.data_fingerprint)
+            if run_id(job.settings, with_its_data) == other.run_id:
+                return other
+    return None
+
+
 def conclude(settings: Settings, folder: RunFolder, result: Result) -> None:
-    position = f"{result.status.capitalize()} at step {result.step:,} of {result.steps:,}"
+    position = f"{result.status.capitalize()} at step {result.step:,}" + (
+        f" of {result.steps:,}" if result.steps else ""
+    )
     seconds = clock(result.metrics.get("seconds") or 0)
     title = f"{position}, after {seconds} of training" + (
         f": {result.reason}." if result.reason else "."

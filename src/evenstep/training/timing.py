@@ -1,5 +1,6 @@
 """When to log, save and pause. Clocks and signals differ between ranks, so the ranks vote."""
 
+import math
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 from evenstep.config.plan import Interval, Plan
 from evenstep.engine.world import World
 from evenstep.runs.result import AT_RUNG
+from evenstep.training.progress import Progress
 
 
 class Agreement(NamedTuple):
@@ -20,27 +22,32 @@ class Timing:
         self,
         plan: Plan,
         world: World,
-        step: int,
+        progress: Progress,
         started: float,
         signal: Callable[[], str | None],
         pause_at: int | None,
     ) -> None:
         """`started` is the monotonic time of this start; `signal` names one that has arrived."""
         self.signal, self.pause_at = signal, pause_at
-        self._world, self._first_step, self._started = world, step, started
+        self._world, self._started = world, started
+        self._first_step, self._first_epoch = progress.step, progress.cursor.epoch
         self._stop_after = plan.stop_after
         self._logging = _Metronome(plan.log_every)
         self._saving = _Metronome(plan.checkpoint_every)
 
-    def log_is_due(self, step: int) -> bool:
-        return self._logging.tick(step)
+    def log_is_due(self, progress: Progress) -> bool:
+        return self._logging.tick(progress)
 
-    def agree(self, step: int) -> Agreement:
+    def agree(self, progress: Progress) -> Agreement:
         # Not before the first step, so that every start makes progress.
-        done, limit = step - self._first_step, self._stop_after
-        is_over = done >= limit.steps if limit.steps else self._is_past(limit.seconds)
+        step, limit = progress.step, self._stop_after
+        done, epochs = step - self._first_step, progress.cursor.epoch - self._first_epoch
+        is_over = done >= (limit.steps or math.inf) or epochs >= (limit.epochs or math.inf)
+        is_over = is_over or self._is_past(limit.seconds)
         signalled, is_over, save = self._world.anyone(
-            self.signal() is not None, done > 0 and is_over, done > 0 and self._saving.tick(step)
+            self.signal() is not None,
+            done > 0 and is_over,
+            done > 0 and self._saving.tick(progress),
         )
         if signalled:
             return Agreement(next(filter(None, self._world.gather(self.signal()))), save)
@@ -56,10 +63,8 @@ class _Metronome:
     def __init__(self, interval: Interval) -> None:
         self._interval, self._last = interval, time.monotonic()
 
-    def tick(self, step: int) -> bool:
-        if self._interval.steps:
-            return step % self._interval.steps == 0
+    def tick(self, progress: Progress) -> bool:
         if self._interval.seconds and time.monotonic() - self._last >= self._interval.seconds:
             self._last = time.monotonic()
             return True
-        return False
+        return self._interval.ends_at(progress.step, progress.ended_epoch)

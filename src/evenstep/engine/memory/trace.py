@@ -44,8 +44,7 @@ class Tracer:
             with faking():
                 return self._trace(make_fake(sketch, self.numerics.weight_type), batch)
         model = self.make_model()
-        if initial.draws_its_own(model):
-            initial.allocate_and_draw(model)
+        initial.allocate(model)
         self.numerics.cast_model(model)
         return self._trace(model, self.load(REAL_ROWS))
 

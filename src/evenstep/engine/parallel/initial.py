@@ -26,8 +26,10 @@ def draw(model: nn.Module, parameters: Mapping[str, Tensor], seed: int) -> None:
         piece.values.copy_(values[piece.region])
 
 
-def allocate_and_draw(model: nn.Module) -> None:
-    """For a whole model on the CPU."""
+def allocate(model: nn.Module) -> None:
+    """Gives a whole model that was built on the meta device its values, on the CPU."""
+    if not draws_its_own(model):
+        return
     firsts = first_names(model)
     model._apply(lambda t: torch.empty_like(t, device="cpu") if t.is_meta else t)
     tie_again(model, firsts)

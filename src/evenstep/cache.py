@@ -1,0 +1,76 @@
+"""Work that is done once for all runs and jobs, such as tokenising."""
+
+import fcntl
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from evenstep.errors import UsageError
+
+_RECORD = "record.json"
+
+
+def cache_folder() -> Path:
+    shared = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "evenstep"
+    return Path(os.environ.get("EVENSTEP_CACHE") or shared).expanduser()
+
+
+def identity(file: Path) -> list[Any]:
+    """Changes when the file does. Unlike the modification time, ctime cannot be set back."""
+    status = file.stat()
+    return [str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def cached(kind: str, key: object, make: Callable[[Path], Any]) -> tuple[Path, Any]:
+    """The folder that `make` has filled, and the JSON value that it returned.
+
+    Of several processes, one makes it and the others wait.
+    """
+    name = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:24]
+    folder = cache_folder() / kind / name
+    try:
+        if (record := _intact(folder)) is None:
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with folder.with_suffix(".lock").open("a") as lock:
+                with suppress(OSError):  # Where locks do not work, each makes its own copy.
+                    fcntl.flock(lock, fcntl.LOCK_EX)
+                    for abandoned in folder.parent.glob(f".{name}.*"):
+                        shutil.rmtree(abandoned, ignore_errors=True)
+                record = _intact(folder) or _fill(folder, make)
+    except OSError as error:
+        raise UsageError(
+            f"The cache in {cache_folder()} cannot be written ({error.strerror}). Set "
+            "EVENSTEP_CACHE to a folder with room."
+        ) from None
+    return folder, record["value"]
+
+
+def _intact(folder: Path) -> dict[str, Any] | None:
+    try:
+        record: dict[str, Any] = json.loads((folder / _RECORD).read_bytes())
+        sizes = {name: (folder / name).stat().st_size for name in record["sizes"]}
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return None
+    return record if sizes == record["sizes"] and "value" in record else None
+
+
+def _fill(folder: Path, make: Callable[[Path], Any]) -> dict[str, Any]:
+    draft = folder.with_name(f".{folder.name}.{uuid.uuid4().hex}")
+    draft.mkdir()
+    try:
+        value = make(draft)
+        sizes = {file.name: file.stat().st_size for file in draft.iterdir()}
+        (draft / _RECORD).write_text(text := json.dumps({"value": value, "sizes": sizes}))
+        if _intact(folder) is None:
+            shutil.rmtree(folder, ignore_errors=True)
+            draft.rename(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    record: dict[str, Any] = json.loads(text)
+    return record

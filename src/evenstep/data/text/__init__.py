@@ -1,0 +1,147 @@
+"""`data=text`: plain texts, prompts with completions, chats, and texts with a target."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from evenstep import pretrained
+from evenstep.cache import cached
+from evenstep.config.files import setting_of
+from evenstep.config.text import Text
+from evenstep.config.wording import counted
+from evenstep.data.codec import Loaded, Wishes
+from evenstep.data.holdout import split_indices, training_share
+from evenstep.data.sources import in_natural_order
+from evenstep.data.text.codec import TextCodec as Codec
+from evenstep.data.text.corpus import Corpus, scan
+from evenstep.data.text.datasets import Cached, FileStream, HubStream
+from evenstep.data.text.forms import Form, find_form
+from evenstep.data.text.recipe import Collator, Recipe
+from evenstep.data.text.source import TextSource
+from evenstep.data.text.tokenizers import Bytes, Characters, Pretrained, Tokenizer
+from evenstep.errors import UsageError
+from evenstep.protocols import Vocabulary
+
+__all__ = ["Codec", "load"]
+
+_HELD_OUT_OF_ENDLESS = 1000
+
+
+def load(settings: Text, wishes: Wishes, codec: Codec | None) -> Loaded:
+    sources = {
+        split: TextSource(setting_of(split), source, settings.stream)
+        for split, source in settings.sources.items()
+    }
+    recipe = codec.recipe if codec else _recipe(settings, wishes, sources)
+    is_ragged = wishes.tokenizer is not None and not recipe.pack
+    collator = Collator(recipe, codec.trims if codec else is_ragged or recipe.form.is_labelled)
+    corpora = {
+        split: scan(source, recipe, keeps_tokens=not settings.stream)
+        for split, source in sources.items()
+        if not (settings.stream and source.hub is not None)
+    }
+    labels = codec.labels if codec else _labels(recipe.form, sources["train"], corpora.get("train"))
+    splits: dict[str, Any] = {}
+    for given, source in sources.items():
+        divides = given == "train" and not settings.val_path
+        if corpus := corpora.get(given):
+            kind: Any = FileStream if settings.stream else Cached
+            parts = _divided(corpus, settings) if divides else {given: range(corpus.size)}
+            splits |= {split: kind(corpus, collator, labels, part) for split, part in parts.items()}
+        else:
+            spans = _divided_blindly(settings) if divides else {given: slice(0, None)}
+            splits |= {split: HubStream(source, collator, labels, s) for split, s in spans.items()}
+    notes = [note for source in sources.values() for note in source.notes]
+    notes += [note for corpus in corpora.values() for note in corpus.notes()]
+    return Loaded(
+        splits,
+        Codec(recipe, collator.trims, labels),
+        _summary(recipe, labels),
+        tuple(notes),
+        Vocabulary(recipe.tokenizer.size, recipe.tokenizer.padding, recipe.context),
+    )
+
+
+def _recipe(settings: Text, wishes: Wishes, sources: dict[str, TextSource]) -> Recipe:
+    form = find_form(settings, wishes.task, sources["train"].first_row())
+    if form.is_labelled and settings.pack:
+        raise UsageError("data.pack=true: texts with a target cannot be joined. Remove it.")
+    if wishes.task == "regression" and not form.is_labelled:
+        raise UsageError("task=regression needs a column to predict. Use task=causal_lm.")
+    pack = form.kind == "text" if settings.pack is None else settings.pack
+    if pack and settings.split_seed:
+        raise UsageError(
+            f"data.split_seed={settings.split_seed}: of packed text, the end is held out. Remove "
+            "it, or set data.pack=false."
+        )
+    return Recipe(form, _tokenizer(settings, wishes, form, sources), settings.context, pack)
+
+
+def _tokenizer(
+    settings: Text, wishes: Wishes, form: Form, sources: dict[str, TextSource]
+) -> Tokenizer:
+    if settings.tokenizer is None and wishes.tokenizer:
+        return Pretrained(Path(wishes.tokenizer), "model.pretrained")
+    if settings.tokenizer == "bytes":
+        return Bytes()
+    if settings.tokenizer not in (None, "characters"):
+        folder = pretrained.fetch("data.tokenizer", str(settings.tokenizer), with_weights=False)
+        return Pretrained(folder, f"data.tokenizer={settings.tokenizer}")
+    if settings.stream and any(source.hub is not None for source in sources.values()):
+        raise UsageError(
+            "data.stream=true: the characters of a Hugging Face stream are not known in advance. "
+            "Set data.tokenizer=bytes, or name a tokenizer."
+        )
+
+    def find_alphabet(_folder: Path) -> str:
+        found: set[str] = set()
+        for text in (text for source in sources.values() for text in _texts(source, form)):
+            found.update(text)
+        return "".join(sorted(found)) or " "
+
+    key = [[source.identity for source in sources.values()], vars(form)]
+    return Characters(cached("alphabets", key, find_alphabet)[1])
+
+
+def _texts(source: TextSource, form: Form) -> Iterator[str]:
+    for row in (row for _, chunk in source.chunks(whole=True) for row in chunk.rows):
+        if form.is_labelled:
+            yield form.text_of(row)
+        else:
+            yield from (span.text for span in form.spans(row, Bytes()))
+
+
+def _labels(form: Form, source: TextSource, corpus: Corpus | None) -> tuple[str, ...] | None:
+    if form.kind != "classification":
+        return None
+    declared = getattr((getattr(source.hub, "features", None) or {}).get(form.answer), "names", ())
+    found = declared or in_natural_order(list(corpus.census.labels if corpus else ()))
+    if len(found) < 2:
+        cause = "has only one value" if corpus else "does not declare its classes"
+        raise UsageError(f"{source.setting}: the column {form.answer} {cause}. Choose another.")
+    return tuple(found)
+
+
+def _divided(corpus: Corpus, settings: Text) -> dict[str, Any]:
+    if settings.stream or corpus.recipe.pack:
+        kept = training_share(settings.holdout, corpus.size)
+        return {"train": range(kept), "val": range(kept, corpus.size)}
+    return split_indices(corpus.size, settings.holdout, settings.split_seed)
+
+
+def _divided_blindly(settings: Text) -> dict[str, slice]:
+    """Of a stream whose end is not known, the start is held out."""
+    if settings.holdout and settings.holdout < 1:
+        raise UsageError(
+            f"data.holdout={settings.holdout:g}: the stream's length is unknown. Give a count, "
+            "or data.val_path."
+        )
+    held_out = _HELD_OUT_OF_ENDLESS if settings.holdout is None else int(settings.holdout)
+    return {"train": slice(held_out, None), "val": slice(0, held_out)}
+
+
+def _summary(recipe: Recipe, labels: tuple[str, ...] | None) -> str:
+    what = {"prompt": "prompts with completions", "chat": "chats"}.get(recipe.form.kind, "texts")
+    shape = f"packed into {recipe.context:,}" if recipe.pack else f"of up to {recipe.context:,}"
+    classes = f", {len(labels):,} classes" if labels else ""
+    return f"{what} {shape} tokens, {counted(recipe.tokenizer.size, 'kind')} of token{classes}"

@@ -1,0 +1,96 @@
+"""What a run keeps of its text: the tokenizer, the form of the rows, and the labels."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from evenstep.data.batches import Samples
+from evenstep.data.codec import Inputs, Targets
+from evenstep.data.hub import is_hub
+from evenstep.data.text.forms import Form
+from evenstep.data.text.recipe import Collator, Recipe
+from evenstep.data.text.records import FORMATS, Row
+from evenstep.data.text.source import TextSource
+from evenstep.data.text.tokenizers import Tokens, load_tokenizer
+from evenstep.errors import UsageError
+from evenstep.runs.result import check_format
+
+_FORMAT = 1
+_FILE = "text.json"
+
+
+@dataclass(frozen=True)
+class TextCodec:
+    recipe: Recipe
+    trims: bool
+    labels: tuple[str, ...] | None = None
+
+    @property
+    def targets(self) -> Targets:
+        form = self.recipe.form
+        return Targets((form.answer or "",) if form.is_labelled else (), self.labels)
+
+    def save(self, folder: Path) -> None:
+        recipe = self.recipe
+        saved = {
+            "format": _FORMAT,
+            "form": asdict(recipe.form),
+            "tokenizer": recipe.tokenizer.save(folder),
+            "context": recipe.context,
+            "pack": recipe.pack,
+            "trims": self.trims,
+            "labels": self.labels,
+        }
+        (folder / _FILE).write_text(json.dumps(saved, indent=1))
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        saved = json.loads((folder / _FILE).read_bytes())
+        check_format(folder / _FILE, saved["format"], _FORMAT)
+        tokenizer = load_tokenizer(saved["tokenizer"], folder)
+        recipe = Recipe(Form(**saved["form"]), tokenizer, saved["context"], saved["pack"])
+        return cls(recipe, saved["trims"], saved["labels"] and tuple(saved["labels"]))
+
+    def read(self, source: str) -> Inputs:
+        """Texts to classify."""
+        recipe = self.recipe
+        texts = [recipe.form.text_of(row) for row in self._rows(source, whole=False)]
+        framed = recipe.tokenizer.framed(texts, recipe.context)
+        samples = Samples([(tokens, 0.0) for tokens, _ in framed], Collator(recipe, self.trims))
+        cut = sum(is_cut for _, is_cut in framed)
+        notes = (f"{cut:,} of the texts are cut at {recipe.context} tokens.",) * bool(cut)
+        return Inputs(samples, {recipe.form.column: texts}, notes)
+
+    def prompts(self, source: str) -> Iterator[tuple[str, Tokens]]:
+        """Texts to go on from, each with its tokens as training would have had them."""
+        recipe, form, tokenizer = self.recipe, self.recipe.form, self.recipe.tokenizer
+        for row in self._rows(source, whole=form.kind == "text"):
+            if form.kind == "chat":
+                messages = form.messages_of(row)
+                messages = (
+                    messages[:-1] if messages and messages[-1]["role"] == "assistant" else messages
+                )
+                if not messages:
+                    raise UsageError(f"{row.where}: this chat has nothing to answer. Remove it.")
+                shown, text = messages[-1]["content"], tokenizer.render(messages, True)
+            else:
+                shown = text = form.text_of(row)
+            tokens = np.concatenate([recipe.opening(), *tokenizer.encode([text])])
+            yield shown, tokens if len(tokens) else np.array([tokenizer.padding], np.int32)
+
+    def _rows(self, source: str, whole: bool) -> list[Row]:
+        """Of a file, or `source` itself as the one text."""
+        is_name = "\n" not in source and len(source) < 255
+        is_file = is_name and (Path(source).is_file() or source.lower().endswith(FORMATS))
+        if not is_file and not is_hub(source):
+            return [Row(source, "INPUT")]
+        rows = [row for _, chunk in TextSource("INPUT", source).chunks(whole) for row in chunk.rows]
+        if not rows:
+            raise UsageError(f"{source} is empty. Give a file with one text a line, or a text.")
+        if whole and all(isinstance(row.values, str) for row in rows):
+            return [Row("".join(str(row.values) for row in rows), source)]
+        return rows

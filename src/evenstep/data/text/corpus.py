@@ -1,0 +1,149 @@
+"""One pass over a source, remembered in the cache: its tokens, or for a stream where they are."""
+
+import hashlib
+import logging
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evenstep.cache import cached
+from evenstep.data.text.recipe import Document, Recipe
+from evenstep.data.text.source import TextSource
+from evenstep.errors import UsageError
+
+log = logging.getLogger(__name__)
+
+_FORMAT = 1
+_MOST_LABELS = 10_000
+
+
+@dataclass
+class Census:
+    tokens: int = 0
+    rows: int = 0
+    cut: int = 0
+    unlearnt: int = 0
+    """Rows that are left without any token to learn."""
+    labels: dict[str, int] = field(default_factory=dict)
+    """Numbered as they first appear."""
+    digest: str = ""
+
+
+@dataclass(frozen=True)
+class Corpus:
+    source: TextSource
+    recipe: Recipe
+    folder: Path
+    census: Census
+
+    @property
+    def size(self) -> int:
+        """In samples. A packed one shares its last token with the next."""
+        census, recipe = self.census, self.recipe
+        return max(0, -(-(census.tokens - 1) // recipe.context)) if recipe.pack else census.rows
+
+    def tokens(self) -> NDArray[Any]:
+        return self._mapped("tokens", _token_type(self.recipe))
+
+    def ends(self) -> NDArray[np.int64]:
+        """Of each row, in `tokens`."""
+        return self._mapped("ends", np.int64)
+
+    def targets(self) -> NDArray[np.float64]:
+        return self._mapped("targets", np.float64)
+
+    def places(self) -> NDArray[np.int64]:
+        """For each chunk: its file's number, its offset and its line."""
+        return self._mapped("places", np.int64).reshape(-1, 3)
+
+    def starts(self) -> NDArray[np.int64]:
+        """For each chunk, how many come before it: tokens if packed, and otherwise rows."""
+        return self._mapped("starts", np.int64)
+
+    def notes(self) -> Iterator[str]:
+        census, name = self.census, self.source.name
+        if census.cut:
+            yield (
+                f"{census.cut:,} of the {census.rows:,} rows of {name} are longer than "
+                f"data.context={self.recipe.context}, and are cut there."
+            )
+        if census.unlearnt:
+            yield f"{census.unlearnt:,} of the rows of {name} have no token left to learn."
+
+    def _mapped(self, name: str, dtype: Any) -> NDArray[Any]:
+        file = self.folder / name
+        return np.memmap(file, dtype, "r") if file.stat().st_size else np.empty(0, dtype)
+
+
+def scan(source: TextSource, recipe: Recipe, keeps_tokens: bool) -> Corpus:
+    def fill(folder: Path) -> dict[str, Any]:
+        if source.is_large:
+            log.info(
+                "%s %s. This is done once.",
+                "Tokenising" if keeps_tokens else "Counting",
+                source.name,
+            )
+        return asdict(_write(source, recipe, folder, keeps_tokens))
+
+    folder, census = cached("text", [_FORMAT, source.identity, recipe.key, keeps_tokens], fill)
+    corpus = Corpus(source, recipe, folder, Census(**census))
+    if not corpus.size or corpus.census.unlearnt == corpus.census.rows:
+        cause = (
+            f"no answer starts within data.context={recipe.context}"
+            if corpus.census.cut
+            else "it is empty"
+        )
+        raise UsageError(f"{source.setting} has nothing to learn: {cause}.")
+    return corpus
+
+
+def _write(source: TextSource, recipe: Recipe, folder: Path, keeps_tokens: bool) -> Census:
+    census, names = Census(), ("tokens", "ends", "targets", "places", "starts")
+    digests = {name: hashlib.sha256() for name in names[: 1 if recipe.pack else 3]}
+    files = {name: (folder / name).open("wb") for name in names}
+    try:
+        for number, chunk in source.chunks(recipe.pack):
+            if not (documents := recipe.documents(chunk)):
+                continue
+            lengths = [len(document.tokens) for document in documents]
+            tokens = np.concatenate([document.tokens for document in documents])
+            arrays = {
+                "tokens": tokens.astype(_token_type(recipe)),
+                "ends": census.tokens + np.cumsum(lengths, dtype=np.int64),
+                "targets": np.array([_target(document, census) for document in documents]),
+                "places": np.array([number, chunk.offset, chunk.line], np.int64),
+                "starts": np.array([census.tokens if recipe.pack else census.rows], np.int64),
+            }
+            for name, digest in digests.items():
+                digest.update(arrays[name].data)
+            for name in digests if keeps_tokens else ("places", "starts"):
+                files[name].write(arrays[name].data)
+            census.tokens, census.rows = census.tokens + len(tokens), census.rows + len(documents)
+            census.cut += sum(document.is_cut for document in documents)
+            if not recipe.pack and not recipe.form.is_labelled:
+                census.unlearnt += sum(not (d.tokens[1:] >= 0).any() for d in documents)
+    finally:
+        for file in files.values():
+            file.close()
+    parts = [*(digest.hexdigest() for digest in digests.values()), *census.labels]
+    census.digest = hashlib.sha256(repr(parts).encode()).hexdigest()
+    return census
+
+
+def _target(document: Document, census: Census) -> float:
+    if not isinstance(document.target, str):
+        return document.target
+    if len(census.labels) > _MOST_LABELS:
+        raise UsageError(
+            f"data.target has over {_MOST_LABELS:,} different values. Choose another column, or "
+            "use task=regression."
+        )
+    return float(census.labels.setdefault(document.target, len(census.labels)))
+
+
+def _token_type(recipe: Recipe) -> Any:
+    return np.int16 if recipe.tokenizer.size <= 2**15 else np.int32

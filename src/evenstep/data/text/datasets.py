@@ -1,0 +1,156 @@
+"""Samples of text: from the cache's tokens, or straight from the source."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evenstep.data.batches import Indices
+from evenstep.data.streams import Reading, Stream
+from evenstep.data.text.corpus import Corpus
+from evenstep.data.text.recipe import Collator, Recipe, Sample, class_of
+from evenstep.data.text.records import Chunk, seeks_cheaply
+from evenstep.data.text.source import TextSource
+from evenstep.seeding import derive_seed
+
+_BLOCKS_PER_WINDOW = 16
+_SMALLEST_BLOCK = 64
+
+
+class _TextSplit:
+    fingerprint: str | None = None
+
+    def __init__(self, collator: Collator, labels: Sequence[str] | None) -> None:
+        self.collate_fn, self.varies_in_length = collator, collator.trims
+        self.num_classes = len(labels) if labels else collator.recipe.tokenizer.size
+        self._recipe = collator.recipe
+        self._classes = {label: number for number, label in enumerate(labels or ())}
+
+
+class _ScannedSplit(_TextSplit):
+    def __init__(self, corpus: Corpus, collator: Collator, labels: Sequence[str] | None) -> None:
+        super().__init__(collator, labels)
+        self._corpus = corpus
+        self.fingerprint = f"{corpus.census.digest} {self.num_classes}"
+        where = corpus.source.setting
+        self._class_by_number = [class_of(x, self._classes, where) for x in corpus.census.labels]
+
+
+class Cached(_ScannedSplit):
+    def __init__(
+        self,
+        corpus: Corpus,
+        collator: Collator,
+        labels: Sequence[str] | None,
+        chosen: range | Indices,
+    ) -> None:
+        super().__init__(corpus, collator, labels)
+        self._chosen = chosen
+
+    def __len__(self) -> int:
+        return len(self._chosen)
+
+    def __getitem__(self, index: int) -> Sample:
+        (tokens, ends, targets), number = self._arrays, int(self._chosen[index])
+        if self._recipe.pack:
+            start = number * self._recipe.context
+            return tokens[start : start + self._recipe.context + 1].astype(np.int32), 0.0
+        own = tokens[ends[number - 1] if number else 0 : ends[number]].astype(np.int32)
+        target = float(targets[number])
+        return own, self._class_by_number[int(target)] if self._classes else target
+
+    @cached_property
+    def _arrays(self) -> tuple[NDArray[Any], ...]:
+        corpus = self._corpus
+        return tuple(map(np.asarray, (corpus.tokens(), corpus.ends(), corpus.targets())))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker that is not forked maps the files itself."""
+        return {key: value for key, value in vars(self).items() if key != "_arrays"}
+
+
+class FileStream(_ScannedSplit, Stream):
+    """A window's samples come from blocks all over the files, so that sorted files mix too."""
+
+    seeks = True
+
+    def __init__(
+        self, corpus: Corpus, collator: Collator, labels: Sequence[str] | None, chosen: range
+    ) -> None:
+        super().__init__(corpus, collator, labels)
+        self._chosen, self.size = chosen, len(chosen)
+        self._unit = self._recipe.context if self._recipe.pack else 1
+
+    def read(self, reading: Reading, start: int = 0) -> Iterator[Sample]:
+        edges = self._edges(reading.window)
+        seed = derive_seed(reading.seed, "blocks", reading.epoch)
+        order = np.random.RandomState(seed).permutation(len(edges) - 1)
+        reached = np.cumsum(np.diff(edges)[order])
+        for turn in range(int(np.searchsorted(reached, start, "right")), len(order)):
+            stop = int(edges[order[turn] + 1])
+            first = max(int(edges[order[turn]]), stop - int(reached[turn] - start))
+            yield from itertools.islice(self._from(first), stop - first)
+
+    def _edges(self, window: int) -> Indices:
+        first, stop, corpus = self._chosen.start, self._chosen.stop, self._corpus
+        if window == 1:
+            return np.array([first, stop])
+        if self._jumps:
+            block = max(_SMALLEST_BLOCK, window // _BLOCKS_PER_WINDOW)
+            return np.append(np.arange(first, stop, block), stop)
+        # Going to the middle of a packed file costs much, so each file is one block.
+        chunks = np.flatnonzero(np.diff(corpus.places()[:, 0])) + 1
+        inner = np.clip(corpus.starts()[chunks] // self._unit, first, stop)
+        return np.unique([first, *inner, stop])
+
+    @cached_property
+    def _jumps(self) -> bool:
+        return all(map(seeks_cheaply, self._corpus.source.files))
+
+    def _from(self, sample: int) -> Iterator[Sample]:
+        corpus, position = self._corpus, sample * self._unit
+        starts = corpus.starts()
+        chunk = int(np.searchsorted(starts, position, "right")) - 1
+        chunks = corpus.source.chunks(self._recipe.pack, *corpus.places()[chunk].tolist())
+        skipped = position - int(starts[chunk])
+        return _samples(chunks, self._recipe, self._classes, skipped)
+
+
+class HubStream(_TextSplit, Stream):
+    """Its length is unknown."""
+
+    def __init__(
+        self, source: TextSource, collator: Collator, labels: Sequence[str] | None, chosen: slice
+    ) -> None:
+        super().__init__(collator, labels)
+        self._source, self._chosen = source, chosen
+
+    def read(self, reading: Reading, start: int = 0) -> Iterator[Sample]:
+        samples = _samples(self._source.chunks(True), self._recipe, self._classes, skipped=0)
+        return itertools.islice(samples, self._chosen.start + start, self._chosen.stop)
+
+
+def _samples(
+    chunks: Iterable[tuple[int, Chunk]], recipe: Recipe, classes: dict[str, int], skipped: int
+) -> Iterator[Sample]:
+    """`skipped` counts tokens if they are packed, and otherwise rows."""
+    if not recipe.pack:
+        for _, chunk in chunks:
+            for row, (tokens, target, _) in zip(
+                chunk.rows[skipped:], recipe.documents(chunk)[skipped:], strict=True
+            ):
+                yield tokens, class_of(target, classes, row.where) if classes else float(target)
+            skipped = 0
+        return
+    waiting, context = np.empty(0, np.int32), recipe.context
+    for _, chunk in chunks:
+        waiting = np.concatenate([waiting, *(d.tokens for d in recipe.documents(chunk))])[skipped:]
+        skipped, used = 0, max(0, len(waiting) - 1) // context * context
+        for start in range(0, used, context):
+            yield waiting[start : start + context + 1].copy(), 0.0
+        waiting = waiting[used:]
+    if len(waiting) > 1:
+        yield waiting, 0.0

@@ -1,0 +1,86 @@
+"""`evenstep export`: a run's model in a form that needs no Evenstep."""
+
+import shutil
+import uuid
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from evenstep.config.problem import HuggingFace
+from evenstep.data.text.codec import TextCodec
+from evenstep.data.text.tokenizers import Pretrained
+from evenstep.engine.precision import Numerics
+from evenstep.errors import UsageError
+from evenstep.inference.trained import TrainedRun
+
+_FILES = (".safetensors", ".pt", ".pth")
+
+
+def export(run: TrainedRun, out: Path, merge: bool) -> str:
+    """Returns the line of Python that loads it. `out` appears whole, or not at all."""
+    settings, is_file = run.settings.model, out.suffix.lower() in _FILES
+    if merge and (is_file or not (isinstance(settings, HuggingFace) and settings.lora_rank)):
+        raise UsageError(
+            "--merge is for a run with LoRA that is exported to a folder. Leave it out."
+        )
+    if out.exists() and (not out.is_dir() or is_file or any(out.iterdir())):
+        raise UsageError(f"{out} exists already. Choose another name, or remove it.")
+    draft = out.absolute().with_name(f".{uuid.uuid4().hex}{out.suffix}")
+    try:
+        draft.parent.mkdir(parents=True, exist_ok=True)
+        if is_file:
+            line = _weights(run, draft, out)
+        elif isinstance(settings, HuggingFace):
+            line = _pretrained(run, settings, draft, out, merge)
+        else:
+            shutil.copytree(run.preprocessing.folder, draft / "preprocessing")
+            shutil.copyfile(run.folder.config, draft / run.folder.config.name)
+            line = _weights(run, draft / run.folder.weights.name, out / run.folder.weights.name)
+        draft.replace(out)
+    except OSError as error:
+        raise UsageError(
+            f"{out} cannot be written ({error.strerror}). Choose another place."
+        ) from None
+    finally:
+        shutil.rmtree(draft, ignore_errors=True) if draft.is_dir() else draft.unlink(
+            missing_ok=True
+        )
+    return line
+
+
+def _weights(run: TrainedRun, file: Path, final: Path) -> str:
+    origin = run.origin
+    if file.suffix.lower() != ".safetensors":
+        torch.save({name: stored[()] for name, stored in origin.weights().items()}, file)
+        return f"model.load_state_dict(torch.load({str(final)!r}))"
+    if origin.checkpoint:
+        origin.checkpoint.export_weights(file)
+    else:
+        shutil.copyfile(origin.path, file)
+    return f"model.load_state_dict(safetensors.torch.load_file({str(final)!r}))"
+
+
+def _pretrained(
+    run: TrainedRun, settings: HuggingFace, folder: Path, final: Path, merge: bool
+) -> str:
+    model: Any = run.model(Numerics(run.settings.precision, torch.device("cpu")))
+    codec, is_classifier = run.preprocessing.codec, not run.preprocessing.spec.target_shape
+    kind = "ForSequenceClassification" if is_classifier else "ForCausalLM"
+    if settings.lora_rank and not merge:
+        name, _, revision = settings.pretrained.partition("@")
+        lora = model.peft_config["default"]
+        lora.base_model_name_or_path, lora.revision = name, revision or None
+        model.save_pretrained(folder, save_embedding_layers=False)
+        sizes = f", num_labels={model.config.num_labels}" if is_classifier else ""
+        line = f"peft.AutoPeftModel{kind}.from_pretrained({str(final)!r}{sizes})"
+    else:
+        model = model.merge_and_unload() if merge else model
+        model.config.use_cache = True
+        if generation := getattr(model, "generation_config", None):
+            generation.use_cache = True
+        model.save_pretrained(folder)
+        line = f"transformers.AutoModel{kind}.from_pretrained({str(final)!r})"
+    if isinstance(codec, TextCodec) and isinstance(codec.recipe.tokenizer, Pretrained):
+        codec.recipe.tokenizer.own.save_pretrained(folder)
+    return line

@@ -1,0 +1,68 @@
+"""Inputs for a run whose data came from code, and so has no reader of its own."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from evenstep.checkpoint.tensors import read_weights
+from evenstep.data.batches import Samples
+from evenstep.data.codec import Inputs
+from evenstep.data.sources import decode, format_of, open_lines
+from evenstep.errors import UsageError
+from evenstep.protocols import SampleSpec
+
+_HOW = "Give the model's inputs as a .npy, .npz or .safetensors file, or as a CSV file of numbers."
+
+
+def read_tensor_inputs(source: str, spec: SampleSpec) -> Inputs:
+    file = Path(source)
+    if not file.is_file():
+        raise UsageError(f"{source}: there is no such file. {_HOW}")
+    arrays = _read(file)
+    if spec.input_shape is not None:
+        if len(arrays) != 1:
+            raise UsageError(f"{source} holds {len(arrays)} arrays, and the model takes one.")
+        samples: list[Any] = list(_shaped(next(iter(arrays.values())), spec, source))
+    elif len({array.shape[:1] for array in arrays.values()} - {()}) == 1:
+        samples = [
+            dict(zip(arrays, row, strict=True)) for row in zip(*arrays.values(), strict=True)
+        ]
+    else:
+        raise UsageError(f"{source}: each array must have one row for each sample.")
+    return Inputs(Samples([(sample, 0) for sample in samples]), {"row": range(1, len(samples) + 1)})
+
+
+def _read(file: Path) -> dict[str, Tensor]:
+    kind = format_of(file)
+    if kind in (".safetensors", ".pt", ".pth"):
+        return {name: stored[()] for name, stored in read_weights(file).items()}
+    try:
+        if kind in (".npy", ".npz"):
+            loaded = np.load(file, allow_pickle=False)
+            arrays = {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+        else:
+            with open_lines(file) as stream:
+                lines = decode(stream.read(), file).strip().splitlines() or ["empty"]
+            arrays = {"": np.loadtxt(lines, delimiter="\t" if kind == ".tsv" else ",", ndmin=2)}
+        return {name: torch.from_numpy(array) for name, array in arrays.items()}
+    except (OSError, ValueError, TypeError, EOFError) as error:
+        raise UsageError(f"{file}: {str(error).rstrip('.')}. {_HOW}") from None
+
+
+def _shaped(array: Tensor, spec: SampleSpec, source: str) -> Tensor:
+    shape = spec.input_shape or ()
+    if spec.input_is_tokens:
+        return array.long().reshape(-1, *array.shape[-1:])
+    if array.shape == shape:
+        return array[None]
+    if array.ndim and math.prod(array.shape[1:]) == math.prod(shape):
+        return array.reshape(-1, *shape)
+    if spec.is_collated:
+        return array
+    raise UsageError(
+        f"{source} has shape {list(array.shape)}, and a sample has shape {list(shape)}."
+    )

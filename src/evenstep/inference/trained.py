@@ -1,0 +1,46 @@
+"""A run's model, rebuilt from its folder."""
+
+import logging
+from functools import cached_property
+from pathlib import Path
+
+from torch import nn
+
+from evenstep.checkpoint.origin import find_origin
+from evenstep.checkpoint.tensors import check_fit
+from evenstep.config.user_code import take_snapshot, targets_of
+from evenstep.engine.parallel import initial
+from evenstep.engine.parallel.surgery import bare_name
+from evenstep.engine.precision import Numerics
+from evenstep.models import model_factory
+from evenstep.runs.reopening import reopen
+from evenstep.training.preprocessing import Preprocessing
+
+log = logging.getLogger(__name__)
+
+
+class TrainedRun:
+    def __init__(self, path: Path, best: bool) -> None:
+        self.folder, self.result, source = reopen(path, best)
+        self.settings = self.folder.read_settings()
+        self.origin = find_origin(str(source), source, needs_checkpoint=False)
+        if self.result and self.result.status != "finished" and source == self.folder.path:
+            log.warning("The run is %s. Using %s.", self.result.status, self.origin.path.name)
+
+    @cached_property
+    def preprocessing(self) -> Preprocessing:
+        return Preprocessing.read(self.folder.preprocessing)
+
+    def model(self, numerics: Numerics) -> nn.Module:
+        """On the CPU, in eval mode."""
+        settings, saved, result = self.settings, self.preprocessing, self.result
+        code = take_snapshot(targets_of(settings)).fingerprint
+        if result and code and result.code_fingerprint != code:
+            log.warning("The code of a _target_ has changed since the run was trained.")
+        model = model_factory(settings.model, settings.task, saved.spec, saved.folder).build()
+        initial.allocate(model)
+        numerics.cast_model(model)
+        state, weights = model.state_dict(), self.origin.weights()
+        check_fit(self.origin.path, weights, {bare_name(n): t.shape for n, t in state.items()})
+        model.load_state_dict({name: weights[bare_name(name)][()] for name in state})
+        return model.eval()
