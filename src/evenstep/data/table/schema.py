@@ -1,0 +1,142 @@
+"""Which columns of the training table are used, and which of them hold categories."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evenstep.config.tables import Table
+from evenstep.data.columns import require_column
+from evenstep.data.table.parsing import Parser
+from evenstep.data.table.raw import RawTable, quoted
+from evenstep.data.table.rows import Rows
+from evenstep.errors import UsageError, listing
+
+_MOST_CATEGORIES = 1000
+_ALWAYS_FEW = 20
+"""Above this many, categories must on average appear twice."""
+
+
+@dataclass(frozen=True)
+class Schema:
+    inputs: list[str]
+    targets: list[str]
+    categorical: list[str]
+    """Those that the user has named."""
+
+
+def choose_columns(settings: Table, parser: Parser, notes: list[str]) -> Schema:
+    table = parser.table
+    targets, inputs, ignored, categorical = (
+        _find_all(key, getattr(settings, key), table)
+        for key in ("target", "inputs", "ignore", "categorical")
+    )
+    for key, names in (("inputs", inputs), ("ignore", ignored)):
+        if both := [name for name in names if name in targets]:
+            raise UsageError(f"data.{key} holds the target, {listing(both)}. Take it out.")
+    if not inputs:
+        others = [name for name in table.columns if name not in (*targets, *ignored)]
+        if empty := [name for name in others if parser.is_empty(name)]:
+            notes.append(
+                f"In {table.name}, these columns are empty and left out: {listing(empty)}."
+            )
+        inputs = [name for name in others if name not in empty]
+    if not inputs:
+        raise UsageError(f"{table.name} has no column left as an input, besides the target.")
+    if unused := [name for name in categorical if name not in (*inputs, *targets)]:
+        raise UsageError(
+            f"data.categorical holds {listing(unused)}, which is no input. Take it out."
+        )
+    return Schema(inputs, targets, categorical)
+
+
+def parse_by_content(schema: Schema, parser: Parser, task: str, notes: list[str]) -> Rows:
+    values = {name: _parse_input(name, schema, parser, notes) for name in schema.inputs}
+    if _are_classes(schema, parser, task):
+        values[schema.targets[0]] = _parse_classes(schema, parser, notes)
+    else:
+        otherwise = ", or set task=classification"
+        values |= {name: parser.numbers(name, otherwise) for name in schema.targets}
+    return Rows.whole(parser.table, values)
+
+
+def _find_all(key: str, names: Iterable[str], table: RawTable) -> list[str]:
+    found = [require_column(f"data.{key}", name, table.columns, table.name) for name in names]
+    if len(set(found)) < len(found):
+        raise UsageError(f"data.{key} names a column twice: {listing(found)}. Name each once.")
+    return found
+
+
+def _parse_input(name: str, schema: Schema, parser: Parser, notes: list[str]) -> NDArray[Any]:
+    if name in schema.categorical:
+        return parser.labels(name, as_written=True)
+    if parser.holds_numbers(name):
+        values = parser.numbers(name, ", or list the column in data.categorical or data.ignore")
+        if len(values) > _ALWAYS_FEW and (np.diff(values, axis=0) == 1).all():
+            notes.append(
+                f"The input {name} counts the rows. If it is an id, add it to data.ignore."
+            )
+        return values
+    labels = parser.labels(name, as_written=False)
+    fix = "Leave it out with data.ignore, or keep it with data.categorical"
+    _check_labels(name, labels, parser, f"like an id, a date or free text. {fix}", notes)
+    return labels
+
+
+def _are_classes(schema: Schema, parser: Parser, task: str) -> bool:
+    first, *more = schema.targets
+    forced = [name for name in schema.targets if name in schema.categorical]
+    if task == "classification" and more:
+        raise UsageError(
+            f"data.target names {len(schema.targets)} columns, but task=classification predicts "
+            "one. Name one, or set task=regression."
+        )
+    if forced and (more or task == "regression"):
+        raise UsageError(
+            f"data.categorical holds {listing(forced)}, but a regression predicts numbers. Take "
+            "it out, or predict it alone with task=classification."
+        )
+    if task != "custom" or more:
+        return task == "classification"
+    if forced or not parser.holds_numbers(first):
+        return True
+    # As classes, 0, 1, 2, … keep their values, which suits a loss for counts too.
+    values = parser.numbers(first)
+    distinct = np.unique(values[~np.isnan(values)])
+    is_few = values.shape[1] == 1 and not _are_too_many(len(distinct), len(values))
+    return is_few and np.array_equal(distinct, np.arange(len(distinct)))
+
+
+def _parse_classes(schema: Schema, parser: Parser, notes: list[str]) -> NDArray[Any]:
+    (name,) = schema.targets
+    if name in schema.categorical:
+        return parser.labels(name, as_written=True)
+    labels = parser.labels(name, as_written=False)
+    fix = "Set task=regression, or list it in data.categorical if these are classes"
+    if parser.holds_numbers(name):
+        values = parser.numbers(name, ", or list the column in data.categorical")[:, 0]
+        if (is_fraction := values % 1 > 0).any():
+            raise parser.refusal(name, int(is_fraction.argmax()), f"which is no class. {fix}")
+        labels[np.isnan(values)] = ""
+    _check_labels(name, labels, parser, f"too many for classes. {fix}", notes)
+    return labels
+
+
+def _are_too_many(distinct: int, rows: int) -> bool:
+    return distinct > min(_MOST_CATEGORIES, max(_ALWAYS_FEW, rows // 2))
+
+
+def _check_labels(
+    name: str, labels: NDArray[Any], parser: Parser, verdict: str, notes: list[str]
+) -> None:
+    distinct = dict.fromkeys(labels[labels != ""].tolist())
+    if _are_too_many(len(distinct), len(labels)):
+        cause = f"one of {len(distinct):,} different values in {len(labels):,} rows, {verdict}"
+        raise parser.refusal(name, int((labels != "").argmax()), cause)
+    first_spelling: dict[str, str] = {}
+    for label in distinct:
+        if (other := first_spelling.setdefault(label.casefold(), label)) != label:
+            where = parser.table.where(int((labels == label).argmax()))
+            notes.append(f"In {name}, {quoted(label)} is kept apart from {quoted(other)}: {where}.")

@@ -1,0 +1,107 @@
+"""What one cell means: a number, a category or a gap."""
+
+import math
+import re
+import unicodedata
+from datetime import datetime, time
+from decimal import Decimal
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+OTHER_MARK = {".": ",", ",": "."}
+"""Where one is the decimal mark, the other groups thousands."""
+
+_GAPS = frozenset(("", "na", "n/a", "n.a.", "#n/a", "<na>", "nan", "null", "\\n", "?"))
+_GAPS_AMONG_NUMBERS = _GAPS | {"none", "-", "--", "–", "—", "."}
+_TRUTHS = {"false": 0.0, "true": 1.0}
+_SPACERS = " \xa0\u202f\u2009'\u2019"
+_WHOLE_WITH_ZEROS = re.compile(r"(-?\d+)[.,](?:00?|0{4,})")
+_TRIMMINGS = "$€£¥%()-− \xa0\u202f"
+
+
+def _number_pattern(mark: str) -> str:
+    grouped = rf"[1-9]\d{{0,2}}(?:[{OTHER_MARK[mark]}{_SPACERS}]\d{{3}})+"
+    return rf"[-+−]?(?:(?:{grouped}|\d+)(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][-+]?\d+)?"
+
+
+def _whole_line(pattern: str, unless: str = "(?!)") -> re.Pattern[str]:
+    return re.compile(rf"^[^\S\n]*+(?!{unless}[^\S\n]*$){pattern}[^\S\n]*$", re.MULTILINE)
+
+
+_NUMBER = {mark: re.compile(_number_pattern(mark)) for mark in OTHER_MARK}
+ONLY_WITH = {
+    mark: _whole_line(_number_pattern(mark), unless=_number_pattern(other))
+    for mark, other in OTHER_MARK.items()
+}
+"""By decimal mark, finds lines that are numbers with no other: 1.5, 0.125 and 1,234.5."""
+EITHER_WAY = {mark: _whole_line(rf"[-+−]?[1-9]\d{{0,2}}[{mark}]\d{{3}}") for mark in OTHER_MARK}
+"""Finds lines in which a mark could be the decimal one or group thousands: 1,234."""
+
+
+def number_in(cell: Any, mark: str) -> float | None:
+    """NaN for a gap, and None for what is no number."""
+    if isinstance(cell, str):
+        if OTHER_MARK[mark] in cell or "_" in cell:
+            return _unusual_number(cell, mark)
+        try:
+            return float(cell.replace(mark, "."))
+        except ValueError:
+            return _unusual_number(cell, mark)
+    if isinstance(cell, int | float | Decimal):
+        return float(Decimal(cell))  # A huge integer becomes infinity instead of raising.
+    return math.nan if cell is None else None
+
+
+@lru_cache(4096)
+def _unusual_number(cell: str, mark: str) -> float | None:
+    word = cell.strip().lower()
+    if _NUMBER[mark].fullmatch(word):
+        return float(word.translate(str.maketrans(mark + "−", ".-", OTHER_MARK[mark] + _SPACERS)))
+    return math.nan if word in _GAPS_AMONG_NUMBERS else _TRUTHS.get(word)
+
+
+def resembles_number(word: str) -> bool:
+    """Such as $5 or 12%, which nobody means as a category."""
+    return any(number.fullmatch(word.strip(_TRIMMINGS)) for number in _NUMBER.values())
+
+
+def label_in(cell: object, as_written: bool) -> str:
+    """One spelling in every format, and "" for a gap. `as_written` keeps words such as NA."""
+    if isinstance(cell, float) and math.isnan(cell):
+        return ""
+    label = unicodedata.normalize("NFC", " ".join(str(json_safe(cell)).split()))
+    word = label.lower()
+    if cell is None or (word in _GAPS and not as_written):
+        return ""
+    if whole := _WHOLE_WITH_ZEROS.fullmatch(label):
+        return whole[1]
+    return word if word in _TRUTHS else label
+
+
+def natural_order(label: str) -> tuple[float, list[Any], str]:
+    """Numbers by their value, and then words, with size-2 before size-10."""
+    number = number_in(label, ".")
+    pieces = re.split(r"([0-9]{1,18})", label.casefold())
+    parts = [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)]
+    return math.inf if number is None or math.isnan(number) else number, parts, label
+
+
+def json_safe(cell: Any) -> Any:
+    match cell:
+        case None | str() | int():
+            return cell
+        case float():
+            return cell if math.isfinite(cell) else None
+        case np.ndarray():
+            return json_safe(cell.tolist())
+        case list() | tuple():
+            return [json_safe(item) for item in cell]
+        case dict():
+            return {str(name): json_safe(item) for name, item in cell.items()}
+        case bytes():
+            return cell.decode(errors="replace")
+        case datetime() if cell.time() == time():  # Sheets store a day as its midnight.
+            return str(cell.date())
+    return str(cell)
