@@ -181,6 +181,12 @@ def test_text_is_kept_as_written(write):
         assert table.where(1).endswith(f"t.csv, line {3 + 2 * len(header)}")
 
 
+def test_dates_are_categories_and_no_numbers(write):
+    assert load(write("t.csv", "x,y\n13.01.2024,a\n14.01.2024,b\n"), "y", holdout=0).summary == (
+        "2 inputs, 2 classes"
+    )
+
+
 def test_tsv_without_quoting(write):
     table = read_table("data.path", write("t.tsv", 'text\tlabel\n"So" he said, twice\t1\n'))
     assert table.columns == {"text": ['"So" he said, twice'], "label": ["1"]}
@@ -194,7 +200,7 @@ def test_typed_formats_keep_their_values(write):
 
 def test_an_array_of_several_dimensions_is_several_inputs(write):
     pixels = np.arange(16).reshape(4, 2, 2)
-    path = write("t.npz", written_by(lambda file: np.savez(file, X=pixels, y=[0, 1, 0, 1])))
+    path = write("t.npz", written_by(lambda file: np.savez(file, X=pixels, y=[[0], [1]] * 2)))
     inputs = load(path, "y", scaling="none", holdout=0).splits["train"].inputs
     assert inputs.tolist() == pixels.reshape(4, 4).tolist()
 
@@ -246,7 +252,7 @@ BROKEN = [
     ("t.csv", "\n", "is empty"),
     ("t.jsonl", JSON_LINES[:-9], "line 6: this is not JSON"),
     ("t.jsonl", "[1]\n", "line 1: this is not a JSON object"),
-    ("t.jsonl", '{"x": {"a": 1}, "species": 1}', "line 1: x holds .* no single value"),
+    ("t.jsonl", '{"x": {"a": 1}, "species": 1}', "line 1: x holds .* no single category"),
     ("t.jsonl", '{"x": [1], "species": 1}\n{"x": [1, 2]}', "line 2: .* equally many numbers"),
     ("t.parquet", PARQUET[:-20], "cannot be read as Parquet"),
     ("t.xlsx", CLEAN, "cannot be read as xlsx"),

@@ -48,7 +48,7 @@ class Numbers(BaseModel, frozen=True):
         return len(self.fill)
 
     def parse(self, parser: Parser, column: str) -> Floats:
-        if parser.is_empty(column):
+        if parser.is_empty(column):  # It does not show how long its lists would be.
             return np.full((len(parser.table), self.width), np.nan)
         if (values := parser.numbers(column)).shape[1] != self.width:
             cause = f"but in training it held {counted(self.width, 'number')}. Make them agree"

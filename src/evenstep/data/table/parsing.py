@@ -3,6 +3,7 @@
 from collections import Counter
 from contextlib import suppress
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,7 @@ class Parser:
         """By majority, so that a stray word is reported instead of making categories of all."""
         values, is_word = self._attempt(name)
         cells = self.table.columns[name]
-        words = Counter(str(cells[row]) for row in np.flatnonzero(is_word).tolist())
+        words = Counter(map(str, compress(cells, is_word.tolist())))
         near = sum(count for word, count in words.items() if spelling.resembles_number(word))
         return bool(np.count_nonzero(~np.isnan(values)) + near >= words.total() - near)
 
@@ -61,7 +62,7 @@ class Parser:
             spelled = {cell: spelling.label_in(cell, as_written) for cell in set(cells)}
         except TypeError:
             row = next(row for row, cell in enumerate(cells) if isinstance(cell, _NESTED))
-            cause = "which is no single value. Leave the column out with data.ignore"
+            cause = "which is no single category. Write one word, or do without the column"
             raise self.refusal(name, row, cause) from None
         return np.array([spelled[cell] for cell in cells], dtype=object)
 
@@ -83,9 +84,10 @@ class Parser:
             return self._parse_lists(name, first), no_words
         text = self._text_of(name)
         mark = self._mark_of(text) or "."
-        if mark == "." and "_" not in text:  # Python reads 2024_01 as a number.
-            with suppress(ValueError, TypeError, OverflowError):
-                return np.fromiter(map(float, cells), np.float64)[:, None], no_words
+        if spelling.suits_float(text, mark):  # A shortcut for columns with nothing but numbers.
+            pointed = cells if mark == "." else (cell.replace(",", ".") for cell in cells)
+            with suppress(ValueError, TypeError, AttributeError, OverflowError):
+                return np.fromiter(map(float, pointed), np.float64)[:, None], no_words
         parsed = [spelling.number_in(cell, mark) for cell in cells]
         is_word = np.array([number is None for number in parsed])
         return np.array(parsed, dtype=np.float64)[:, None], is_word
@@ -94,7 +96,7 @@ class Parser:
         cells = self.table.columns[name]
         row = next(row for row, cell in enumerate(cells) if cell is first)
         try:
-            values = np.full((len(cells), np.size(first)), np.nan)
+            values = np.full((len(cells), max(np.size(first), 1)), np.nan)
             for row, cell in enumerate(cells):
                 if cell is not None:
                     values[row] = np.asarray(cell, dtype=np.float64).reshape(values.shape[1])

@@ -26,7 +26,7 @@ def read_table(
         for file in files[1:]:
             table.extend(_read_file(file, expected, sheet))
         table.notes[:0] = notes
-    if not len(table):
+    if not (len(table) and table.columns):
         raise UsageError(f"{key}={source}: this table has no rows. Add a row for each sample.")
     return table
 

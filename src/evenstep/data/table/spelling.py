@@ -43,23 +43,28 @@ EITHER_WAY = {mark: _whole_line(rf"[-+−]?[1-9]\d{{0,2}}[{mark}]\d{{3}}") for m
 def number_in(cell: Any, mark: str) -> float | None:
     """NaN for a gap, and None for what is no number."""
     if isinstance(cell, str):
-        if OTHER_MARK[mark] in cell or "_" in cell:
-            return _unusual_number(cell, mark)
-        try:
-            return float(cell.replace(mark, "."))
-        except ValueError:
-            return _unusual_number(cell, mark)
+        return _number_in_text(cell, mark)
     if isinstance(cell, int | float | Decimal):
         return float(Decimal(cell))  # A huge integer becomes infinity instead of raising.
     return math.nan if cell is None else None
 
 
 @lru_cache(4096)
-def _unusual_number(cell: str, mark: str) -> float | None:
+def _number_in_text(cell: str, mark: str) -> float | None:
+    if suits_float(cell, mark):
+        try:
+            return float(cell.replace(mark, "."))
+        except ValueError:
+            pass
     word = cell.strip().lower()
     if _NUMBER[mark].fullmatch(word):
         return float(word.translate(str.maketrans(mark + "−", ".-", OTHER_MARK[mark] + _SPACERS)))
     return math.nan if word in _GAPS_AMONG_NUMBERS else _TRUTHS.get(word)
+
+
+def suits_float(text: str, mark: str) -> bool:
+    """Whether `float` can be trusted with it. It would read 2024_01 as a number."""
+    return OTHER_MARK[mark] not in text and "_" not in text
 
 
 def resembles_number(word: str) -> bool:
@@ -71,7 +76,8 @@ def label_in(cell: object, as_written: bool) -> str:
     """One spelling in every format, and "" for a gap. `as_written` keeps words such as NA."""
     if isinstance(cell, float) and math.isnan(cell):
         return ""
-    label = unicodedata.normalize("NFC", " ".join(str(json_safe(cell)).split()))
+    text = str(json_safe(cell)).encode(errors="replace").decode()  # JSON allows half an emoji.
+    label = unicodedata.normalize("NFC", " ".join(text.split()))
     word = label.lower()
     if cell is None or (word in _GAPS and not as_written):
         return ""

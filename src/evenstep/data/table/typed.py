@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from evenstep.data.columns import find_column
 from evenstep.data.hub import open_hub
@@ -56,8 +57,7 @@ def read_npz(file: Path, expected: Collection[str]) -> RawTable:
     known = [lengths[found] for name in expected if (found := find_column(name, lengths))]
     size = next(iter(Counter(known or lengths.values()).most_common()), (0, 0))[0]
     kept = {name: arrays[name] for name, length in lengths.items() if length == size}
-    cells = {name: list(a) if a.ndim > 1 else a.tolist() for name, a in kept.items()}
-    table = RawTable.numbered(file, cells.items())
+    table = RawTable.numbered(file, ((name, _cells_of(array)) for name, array in kept.items()))
     if others := [name for name in arrays if name not in kept]:
         table.notes.append(
             f"In {file}, these do not have {counted(size, 'row')} and are not read: "
@@ -85,6 +85,10 @@ def read_workbook(file: Path, expected: Collection[str], sheet: str | None) -> R
     if not sheet and (others := [title for title, top in tops.items() if top and title != chosen]):
         table.notes.append(f"In {file}, these sheets are not read: {listing(others)}.")
     return table
+
+
+def _cells_of(array: NDArray[Any]) -> list[Any]:
+    return list(array.ravel().tolist() if array.size == len(array) else array)
 
 
 def _top_of(page: Any) -> list[Row]:
