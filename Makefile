@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint results layouts
+.PHONY: demo test lint results layouts finetuning
 
 demo: $(VENV)/.core
 	$(BIN)/python run.py +experiment=digits
@@ -22,6 +22,9 @@ results: $(VENV)/.core
 
 layouts: $(VENV)/.core
 	$(BIN)/python scripts/layouts.py
+
+finetuning: $(VENV)/.dev
+	$(BIN)/python scripts/finetuning.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

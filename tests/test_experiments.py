@@ -20,7 +20,7 @@ def test_each_experiment_learns(lab, name, request):
         data = f"data.path={lab.write('text.txt', TEXT)}"
     elif name.startswith("finetune"):
         model = "llama" if name == "finetune_lm" else "bert"
-        rows = lab.write("rows.jsonl", as_lines(REVIEWS))
+        rows = lab.write("rows.jsonl", as_lines(REVIEWS[:3] * 5 + REVIEWS))
         data = (
             f"model.pretrained={request.getfixturevalue('tiny_models') / model} data.path={rows} "
             f"data.val_path={rows} data.context=32 optimizer.lr=3e-3 model.dropout=0"

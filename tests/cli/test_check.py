@@ -35,6 +35,12 @@ def test_dropout_does_not_hide_a_model_that_mixes_samples(lab):
     assert "depends on the others in its micro-batch" in remark
 
 
+def test_validation_is_compared_too(lab):
+    model = f"model._target_={networks.PREFIX}.CentredInEvaluation"
+    row = lab.evenstep("check", SINGLE, model, "--json", code=1).json["comparisons"][0]
+    assert (row["verdict"], row["loss"] < 1e-5 < row["val_loss"]) == ("different", True)
+
+
 def test_state_that_no_checkpoint_holds_is_found(lab):
     model = f"model._target_={networks.PREFIX}.Counting"
     found = verdicts(lab.evenstep("check", SINGLE, model, "--json", code=1).json)

@@ -5,12 +5,9 @@ from tests.support import toys
 CODE = """
 import numpy as np
 import torch
-from torch.utils.data import Dataset, IterableDataset, TensorDataset, random_split
+from torch.utils.data import Dataset, TensorDataset, random_split
 
 PAIRS = TensorDataset(torch.arange(20.0).view(20, 1), torch.zeros(20))
-
-class Stream(IterableDataset):
-    def __iter__(self): yield from PAIRS
 
 class Unseeded(Dataset):
     def __len__(self): return 20
@@ -28,7 +25,7 @@ class Padded(Ragged):
 def bare(): return PAIRS
 def misnamed(): return {"train": PAIRS, "valid": PAIRS}
 def empty(): return {"train": []}
-def stream(): return {"train": Stream()}
+def stream(): return {"train": (pair for pair in PAIRS)}
 def triples(): return {"train": [(1.0, 2.0, 3.0)]}
 def unseeded(): return {"train": Unseeded()}
 def ragged(): return {"train": Ragged()}
@@ -50,7 +47,7 @@ def users_code(lab):
         ("bare", "dict of data sets"),
         ("misnamed", "Did you mean val?"),
         ("empty", "is empty"),
-        ("stream", "cannot be indexed"),
+        ("stream", "the train split is generator"),
         ("triples", "pair (input, target)"),
         ("ragged", "collate_fn"),
         ("ragged hardware.workers=1", "collate_fn"),

@@ -60,8 +60,9 @@ def test_characters_are_the_default_and_the_end_is_held_out(write):
     data = load(write("story.txt", STORY), tokenizer=None, holdout=None, context=100)
     tokenizer = data.codec.recipe.tokenizer
     assert data.spec.count_classes() == len(set(STORY)) + 1
-    assert (data.size.train, data.size.val) == (855, 96)
-    assert tokenizer.decode(data.splits["val"][0][0]) == STORY[85500:85601]
+    assert len(STORY) == 98_890
+    assert (data.size.train, data.size.val) == (890, 99)
+    assert tokenizer.decode(data.splits["val"][0][0]) == STORY[89000:89101]
 
 
 def test_rows_are_packed_with_an_end_between_them_or_padded(write):

@@ -86,6 +86,15 @@ def test_evaluation_counts_each_item_once(lab, size, accuracy):
     assert (run.series("val/count"), run.series("val/accuracy")) == ([size], [accuracy])
 
 
+def test_evaluation_can_stop_after_some_samples(lab):
+    command = f"{toys.IDS} train.duration=1 precision=fp64"
+    capped = lab.train(command, "eval.max_samples=7 hardware.devices=2")
+    assert capped.series("val/count") == [7]
+    assert capped.series("val/loss") == close(
+        lab.train(command, "+data.val=7", into="7").series("val/loss")
+    )
+
+
 def test_evaluation_has_its_own_micro_batch(lab):
     """The toy fails on its fourth evaluation batch, which only batches of 8 out of 32 reach."""
     command, env = f"{toys.IDS} +data.val=32 train.duration=1", {"FAULT": "raise:eval:4:0"}

@@ -22,6 +22,7 @@ def memory(lab, *arguments):
         on(2, "zero micro=2"),
         f"{on(2, 'fsdp recompute=full')} precision=bf16",
         on(2, "tensor=2 sequence=true"),
+        f"{on(2, 'tensor=2')} data.vocabulary=5000",
         on(2, "pipeline=2"),
         "+experiment=digits model=cnn train.batch_size=256 train.duration=2",
     ],

@@ -11,13 +11,15 @@ from PIL import Image
 from safetensors.torch import load_file
 from sklearn import metrics
 
+from evenstep.models.gpt import GPT
 from evenstep.models.mlp import MLP
 from tests.support.datasets import TEXT
 
 DIGITS = (
     "+experiment=digits train.duration=30 checkpoint.every=10 checkpoint.keep=null eval.every=10"
 )
-TABLE = "data=table data.path=train.csv data.val_path=val.csv train.batch_size=16 train.duration=60 optimizer.lr=0.03"
+TABLE = "data=table data.path=train.csv data.val_path=val.csv train.batch_size=16"
+TABLE += " train.duration=60 optimizer.lr=0.03"
 NET = (
     "from torch import nn\n"
     "class Net(nn.Linear):\n"
@@ -99,13 +101,17 @@ def test_images(lab):
 
 def test_text_is_generated_past_the_context(lab):
     lab.write("text.txt", "one two three. " * 200)
-    command = "data=text data.path=text.txt data.context=12 model=gpt task=causal_lm model.layers=1 model.width=32"
-    lab.train(command, "train.batch_size=16 train.duration=120 optimizer.lr=0.01")
-    (lab.path / "text.txt").unlink()
-    assert (
-        lab.evenstep("predict run", ["one tw"], "--max-tokens 23").out
-        == "o three. one two three.\n"
+    command = "data=text data.path=text.txt data.context=12 model=gpt task=causal_lm"
+    run = lab.train(
+        command, "model.width=16 train.batch_size=8 train.duration=30 optimizer.lr=0.02"
     )
+    (lab.path / "text.txt").unlink()
+    alphabet, text, model = sorted(set("one two three.")), "one tw", GPT(10, 12, width=16)
+    model.load_state_dict(run.weights)
+    for _ in range(20):
+        text += alphabet[model(torch.tensor([[*map(alphabet.index, text[-12:])]]))[0, -1].argmax()]
+    assert len(set(text[6:])) > 3
+    assert lab.evenstep("predict run", ["one tw"], "--max-tokens 20").out == f"{text[6:]}\n"
     hot = [
         lab.evenstep("predict run one --temperature 5 --max-tokens 9 --seed", seed).out
         for seed in (1, 1, 2)

@@ -74,9 +74,8 @@ def test_lora_trains_only_adapters_and_the_new_head(tune, tiny_models):
     weights = tune("bert", REVIEWS, LORA, "model.lora_modules=[query]").weights
     for name, before in load_file(tiny_models / "bert/model.safetensors").items():
         if name.startswith("bert."):
-            assert torch.equal(
-                weights[f"base_model.model.{name}".replace("query", "query.base_layer")], before
-            )
+            adapted = f"base_model.model.{name}".replace("query", "query.base_layer")
+            assert torch.equal(weights[adapted], before)
     adapters = [name for name in weights if "lora_B" in name]
     assert len(adapters) == 2
     assert all(weights[name].abs().sum() > 0 for name in adapters)

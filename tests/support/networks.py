@@ -74,6 +74,51 @@ class Branching(nn.Module):
         return self.layers(x)
 
 
+class Intricate(Stack):
+    """Blocks that share a weight, a norm on split features, and losses inside and outside them."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers[1].up.weight = self.layers[0].up.weight
+        for layer in self.layers:
+            layer.mix = Normed()
+        self.head = nn.Sequential(nn.ReLU(inplace=True), Penalty(), self.head)
+
+
+class Normed(Mix):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.penalty = nn.RMSNorm(2), Penalty()
+
+    def forward(self, query, key, value):
+        return super().forward(self.norm(query), key, self.penalty(value))
+
+
+class Penalty(nn.Module):
+    def forward(self, x):
+        add_loss(0.1 * x.square().flatten(1).mean(1))
+        return x
+
+
+class Clamping(Stack):
+    def forward(self, tokens):
+        with torch.no_grad():
+            self.head.weight.clamp_(-0.1, 0.1)
+        return super().forward(tokens)
+
+
+def partly_exact():
+    model = Stack()
+    model.layers[0].forward = torch.autocast("cpu", enabled=False)(model.layers[0].forward)
+    return model
+
+
+class CentredInEvaluation(Stack):
+    def forward(self, tokens):
+        logits = super().forward(tokens)
+        return logits if self.training else logits - logits.mean(0)
+
+
 class Centred(Stack):
     """Subtracts the mean over the micro-batch."""
 

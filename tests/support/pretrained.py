@@ -48,10 +48,11 @@ def _tokenizer(frame, **special):
 
 
 def write_tiny_models(folder):
-    """GPT-2 has no padding token, Llama opens with one and has a chat template, BERT has no head."""
+    """GPT-2 has no padding token, Llama has an opening one and a chat template, BERT no head."""
     torch.manual_seed(0)
     ends = {"bos_token": "<s>", "eos_token": "</s>"}
-    sizes = {"vocab_size": 300, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes = {"vocab_size": len(_tokenizer("$A")), "hidden_size": 16, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 2}
     sizes |= {"max_position_embeddings": 96, "bos_token_id": 0, "eos_token_id": 1}
     made = {
         "gpt2": (hf.GPT2LMHeadModel(hf.GPT2Config(**sizes)), _tokenizer("$A", **ends)),

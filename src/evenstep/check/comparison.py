@@ -34,6 +34,7 @@ class Comparison:
     verdict: Verdict
     loss: float | None = None
     grad_norm: float | None = None
+    val_loss: float | None = None
     remark: str = ""
 
 
@@ -47,14 +48,16 @@ class Check:
                 f"To include it, scale it down to at most {MOST_RANKS}."
             )
             self._own = None
-        self._as_given = _local(settings, ranks=max(2, self._own.devices if self._own else 1))
+        self._as_given = _local(
+            settings, steps, ranks=max(2, self._own.devices if self._own else 1)
+        )
         in_fp64 = in_fp64 and settings.precision.name != "fp64"
         tree = self._as_given.stored() | {"precision": {"name": "fp64"}}
         if not (in_fp64 and self._starts(validate(tree), steps)):
             self._start(self._as_given, steps)
             if in_fp64:
                 self.notes.append("The model does not run in fp64, so rounding is larger.")
-        self.notes += self.findings.notes
+        self.notes += [note for note in self.findings.notes if "eval.every" not in note]
         self.tolerance = _TOLERANCES.get(self.base.precision.name, _TOLERANCE_IN_16_BITS)
 
     def _starts(self, settings: Settings, steps: int) -> bool:
@@ -129,11 +132,12 @@ class Check:
         return "does the model keep state between forward passes, or is training unstable?"
 
 
-def _differences(trial: Trial, other: Trial) -> tuple[float, float]:
-    return trial.difference(other, "train/loss"), trial.difference(other, "train/grad_norm")
+def _differences(trial: Trial, other: Trial) -> tuple[float, float, float]:
+    loss, norm = (trial.difference(other, f"train/{key}") for key in ("loss", "grad_norm"))
+    return loss, norm, trial.difference(other, "val/loss")
 
 
-def _local(settings: Settings, ranks: int) -> Settings:
+def _local(settings: Settings, steps: int, ranks: int) -> Settings:
     """On one device of this machine: a GPU if there are enough for every variation."""
     tree, given = settings.stored(), settings.hardware
     on_gpus = given.device != "cpu" and torch.cuda.device_count() >= ranks
@@ -143,6 +147,11 @@ def _local(settings: Settings, ranks: int) -> Settings:
         "workers": given.workers,
     }
     tree["parallel"] = {"name": "ddp", "plan": tree["parallel"]["plan"]}
-    tree["eval"]["at_start"] = False
+    # An odd count, so that the ranks get uneven shares.
+    tree["eval"] |= {
+        "at_start": False,
+        "every": steps,
+        "max_samples": 2 * settings.train.batch_size + 1,
+    }
     tree |= {"log": {"every": 1}, "checkpoint": {"every": None}, "wandb": {"mode": "disabled"}}
     return validate(tree)

@@ -37,7 +37,7 @@ class Trial:
 
     def difference(self, other: "Trial", key: str) -> float:
         """The largest over the steps, relative to the largest value."""
-        own, others = ([row[key] for row in trial.rows] for trial in (self, other))
+        own, others = ([row[key] for row in trial.rows if key in row] for trial in (self, other))
         # A step that overflowed has no norm.
         pairs = [pair for pair in zip(own, others, strict=False) if pair.count(None) < 2]
         if len(own) != len(others) or any(None in pair for pair in pairs):
@@ -63,7 +63,7 @@ class Trials:
                 raise TrialError(f"refused: {error}") from error
             _require_success(outcome)
         store = CheckpointStore(folder.checkpoints)
-        rows = [row for row in read_rows(folder.metrics) if "train/loss" in row]
+        rows = list(read_rows(folder.metrics))
         return Trial(rows, store.at(store.steps()[-1]).weights_checksum())
 
 

@@ -1,5 +1,6 @@
 """The `evenstep` command. Each subcommand is a module here, imported only when it is used."""
 
+import os
 import sys
 from importlib import import_module
 
@@ -41,6 +42,9 @@ def main(argv: list[str] | None = None) -> int:
     except UsageError as error:
         print(f"Error: {error}", file=sys.stderr)
         return _BAD_USAGE
+    except BrokenPipeError:  # As under `| head`. Python would complain again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 0
     except KeyboardInterrupt:
         return _INTERRUPTED
 

@@ -76,11 +76,14 @@ def _print_as_they_come(check: "Check") -> "list[Comparison]":
         f"{base.name}: {counted(check.steps, 'step')} in {base.precision.name} on the "
         f"{base.hardware.device.upper()}, against one device at micro-batch "
         f"{base.hardware.micro_batch_size}\n"
-        f"  {'largest relative difference':<{_NAME_WIDTH}} {'loss':>6} {'norm':>6}"
+        f"  {'largest relative difference':<{_NAME_WIDTH}} {'loss':>6} {'norm':>6} {'val':>6}"
     )
     for row in check.comparisons():
         rows.append(row)
-        numbers = ("" if x is None else f"{x:.0e}" if x else "0" for x in (row.loss, row.grad_norm))
+        numbers = (
+            "" if x is None else f"{x:.0e}" if x else "0"
+            for x in (row.loss, row.grad_norm, row.val_loss)
+        )
         name = row.name if len(row.name) <= _NAME_WIDTH else f"{row.name}\n  {'':{_NAME_WIDTH}}"
         verdict = (
             row.remark

@@ -110,6 +110,8 @@ class Sharded(Parallel):
     sync_gradients: Literal["auto", "micro_batch", "step"] = "auto"
     """Once a `step` keeps whole gradients, and sends less. `auto` is that in a pipeline, and
     otherwise each `micro_batch`."""
+    gather_narrow: bool = True
+    """Under autocast, gather linear and convolutional layers in its 16-bit type."""
     offload_parameters: bool = False
     """Keep the shards of parameters, gradients and optimizer state in the host's memory."""
 

@@ -76,6 +76,8 @@ class Eval(Section):
     """How often to validate. Validation always runs at the end too."""
     at_start: Annotated[bool, Unhashed] = False
     """Also validate before the first step. This baseline is recorded, but is never the best."""
+    max_samples: Annotated[PositiveInt | None, AddedLater(None)] = None
+    """Evaluate only the first so many samples of val, and of test."""
     metric: str = "val/loss"
     """Picks the best checkpoint, and drives early stopping and `scheduler=plateau`."""
     mode: Literal["auto", "min", "max"] = "auto"

@@ -51,7 +51,10 @@ def take_snapshot(targets: Iterable[str]) -> Snapshot:
             elif spec.name not in modules and (parsed := _parse(spec.origin)):
                 source, tree = parsed
                 modules[spec.name] = Module(spec.origin, source, in_folders)
-                structures[spec.name] = _structure(tree)
+                try:
+                    structures[spec.name] = _structure(tree)
+                except RecursionError:  # Generated code can be nested that deeply.
+                    structures[spec.name] = hashlib.sha256(source).hexdigest()
                 pending += _imports(tree, spec.parent or "")
     digest = hashlib.sha256(json.dumps(structures, sort_keys=True).encode()).hexdigest()
     return Snapshot(modules, digest[:16] if structures else None)

@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import Subset
 
 from evenstep.data.batches import own_attribute
+from evenstep.data.streams import Stream
 
 _WHOLE_UP_TO_BYTES = 256 << 20
 """Of a larger array, evenly spaced rows of this total size are read."""
@@ -58,7 +59,9 @@ def _content(holder: object, depth: int = 0) -> list[object]:
 
 def _is_data_set(value: object) -> bool:
     plain = (torch.Tensor, np.ndarray, Mapping, list, tuple, str, bytes)
-    return hasattr(value, "__getitem__") and not isinstance(value, plain)
+    return isinstance(value, Stream) or (
+        hasattr(value, "__getitem__") and not isinstance(value, plain)
+    )
 
 
 def _feed(digest: "hashlib._Hash", value: object) -> None:

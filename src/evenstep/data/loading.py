@@ -54,21 +54,22 @@ class Loader:
     def training(self, dataset: Split, batches: Iterable[GlobalBatch]) -> Generator[StepBatch]:
         return self._load(dataset, partial(self._load_step, dataset), batches)
 
-    def evaluation(self, dataset: Split) -> Generator[MicroBatch]:
+    def evaluation(self, dataset: Split, most: int | None = None) -> Generator[MicroBatch]:
         """Each sample counts on one data-parallel rank, also where the shares are uneven."""
         if isinstance(dataset, Stream):
             return self._load(
-                dataset, _unchanged, Restartable(partial(self._evaluation_stream, dataset))
+                dataset, _unchanged, Restartable(partial(self._evaluation_stream, dataset, most))
             )
-        size, micro = len(dataset), self.layout.eval_micro_batch
+        size, micro = min(len(dataset), most or len(dataset)), self.layout.eval_micro_batch
         offset, stride = self._data_rank * micro, self.layout.data_parallel * micro
         starts = range(offset, size + offset * self.layout.in_lockstep, stride)
         requests = (np.arange(start, min(start + micro, size)) for start in starts)
         load = partial(_load_micro_batch, dataset, seed=_EVALUATION_SEED, spare=np.arange(1))
         return self._load(dataset, load, requests)
 
-    def _evaluation_stream(self, stream: Stream) -> Iterator[MicroBatch]:
-        micro, samples = self.layout.eval_micro_batch, stream.read(Reading(_EVALUATION_SEED))
+    def _evaluation_stream(self, stream: Stream, most: int | None) -> Iterator[MicroBatch]:
+        micro = self.layout.eval_micro_batch
+        samples = itertools.islice(stream.read(Reading(_EVALUATION_SEED)), most)
         while some := list(itertools.islice(samples, micro * self.layout.data_parallel)):
             own = np.arange(len(some))[self._data_rank * micro :][:micro]
             if len(own) or self.layout.in_lockstep:

@@ -1,6 +1,5 @@
 """What is done with one micro-batch: its forward pass, its loss, and what it adds to the totals."""
 
-import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -15,6 +14,7 @@ from evenstep import side_outputs
 from evenstep.engine.parallel.activations import offloading
 from evenstep.engine.parallel.collectives import own_part
 from evenstep.engine.parallel.grid import Grid
+from evenstep.engine.parallel.regions import sources_of
 from evenstep.engine.precision import Numerics, map_tensors
 from evenstep.errors import UsageError
 from evenstep.protocols import IGNORED_TARGET, MicroBatch, Task, Total
@@ -131,13 +131,24 @@ class Pass:
             self.tally.add(name, Total(weighted(name, values), weights.sum()))
         if not side.losses:
             return result
-        loss = torch.stack([weighted("auxiliary loss", values) for values in side.losses]).sum()
+        losses = [weighted("auxiliary loss", values) for values in side.losses]
         takers = grid.parallel.context * grid.parallel.tensor
-        self.tally.add(AUX_LOSS, Total(loss.detach().double() / takers, 0.0))
-        share = loss * self.scale / math.prod(group.size() for group in grid.sequence)
+        self.tally.add(AUX_LOSS, Total(torch.stack(losses).detach().double().sum() / takers, 0.0))
+        share = self.scale * torch.stack([loss / self._adders(loss) for loss in losses]).sum()
         first, *others = result if isinstance(result, tuple) else (result,)
         first = _Carrying.apply(first, share)  # type: ignore[no-untyped-call]
         return (first, *others) if others else first
+
+    def _adders(self, loss: Tensor) -> int:
+        """The ranks whose gradients of an auxiliary loss get added, each for its own part."""
+        parallel = self.grid.parallel
+        kinds = sources_of(loss).kinds if self.grid.tensor else set()
+        if len(kinds) > 1:
+            raise UsageError(
+                "An auxiliary loss combines tensors that parallel.tensor splits with some that it "
+                "does not. Call add_loss for each kind on its own."
+            )
+        return parallel.context * (parallel.tensor if "split" in kinds else 1)
 
 
 def _gathered(tensor: Tensor) -> Tensor:

@@ -60,7 +60,8 @@ def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
         return change(value)
     if isinstance(value, Mapping):
         changed = copy(value) if isinstance(value, MutableMapping) else {}
-        changed.update({key: map_tensors(item, change) for key, item in value.items()})
+        for key, item in value.items():  # Hugging Face's outputs refuse `update`.
+            changed[key] = map_tensors(item, change)
         return changed
     if isinstance(value, PackedSequence):  # Its batch sizes must stay on the CPU.
         parts = ("data", "sorted_indices", "unsorted_indices")

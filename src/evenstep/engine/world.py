@@ -77,6 +77,8 @@ def join(seat: Seat, settings: Settings) -> World:
         if cap := hardware.device_memory:
             total = torch.cuda.get_device_properties(device).total_memory
             torch.cuda.set_per_process_memory_fraction(min(1.0, cap.bytes / total), device)
+        if parallel.backend == "gloo" and parallel.needs_plan:
+            raise UsageError("parallel.backend=gloo: on GPUs, model parallelism needs nccl.")
     elif parallel.backend == "nccl":
         raise UsageError("parallel.backend=nccl needs GPUs, and there are none. Use auto or gloo.")
     # FSDP, which does the offloading, needs a group even if it has one member.

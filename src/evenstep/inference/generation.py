@@ -22,14 +22,13 @@ class Sampling:
 def generate(
     model: nn.Module, prompt: Tokens, recipe: Recipe, sampling: Sampling, device: torch.device
 ) -> str:
-    """The model sees the last `context` tokens, as many as it did in training."""
+    """The model sees as many of the last tokens as its config allows, or as it did in training."""
+    context = getattr(getattr(model, "config", None), "max_position_embeddings", recipe.context)
     tokenizer, tokens = recipe.tokenizer, list(map(int, prompt))
     generator, cache = torch.Generator().manual_seed(sampling.seed), None
     for _ in range(sampling.max_tokens):
-        window = torch.tensor([tokens[-recipe.context :]], device=device)
-        logits, cache = _next_logits(
-            model, window, cache if len(tokens) <= recipe.context else None
-        )
+        window = torch.tensor([tokens[-context:]], device=device)
+        logits, cache = _next_logits(model, window, cache if len(tokens) <= context else None)
         logits = logits[: tokenizer.size].float().cpu()
         if sampling.temperature:
             odds = ((logits - logits.max()) / sampling.temperature).softmax(-1)

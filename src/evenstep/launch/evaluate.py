@@ -3,6 +3,7 @@
 from functools import partial
 from typing import TYPE_CHECKING
 
+from evenstep.compose import BUILT_IN_CONF
 from evenstep.compose.overrides import apply, parse
 from evenstep.config import yaml_files
 from evenstep.config.files import FileData
@@ -59,7 +60,10 @@ def _settings_for(folder: RunFolder, overrides: list[str]) -> Settings:
             apply(tree, override)
         else:
             kept = tree[section] if section in ("hardware", "parallel") else {}
-            tree[section] = kept | {"name": override.value()}
+            file = BUILT_IN_CONF / section / f"{override.value()}.yaml"
+            is_preset = section == "parallel" and file.is_file()
+            chosen = yaml_files.read_mapping(file) if is_preset else {"name": override.value()}
+            tree[section] = kept | chosen
     hardware = tree["hardware"]
     hardware.setdefault("eval_micro_batch_size", hardware.pop("micro_batch_size", micro_batch))
     return settle_hardware(validate(tree), given_seat())

@@ -26,7 +26,8 @@ def evaluate(
         stopped = engine.world.anyone(stopped)[0] if loader.layout.in_lockstep else stopped
         return not stopped
 
-    with closing(loader.evaluation(experiment.data.splits[split])) as batches:
+    dataset, most = experiment.data.splits[split], experiment.settings.eval.max_samples
+    with closing(loader.evaluation(dataset, most)) as batches:
         metrics = engine.evaluate(itertools.takewhile(goes_on, batches))
     if engine.world.anyone(stopped)[0]:
         return None

@@ -164,4 +164,9 @@ def report_failure(error: BaseException, rank: int, ranks: int) -> Ending:
     where = f" on rank {rank}" * (ranks > 1)
     log.error("The run failed%s:", where, exc_info=error)
     message = str(error).strip().partition("\n")[0]
+    if ranks > 1 and "Timed out" in message:
+        message = (
+            "the other ranks did not answer within parallel.timeout. Under FSDP, this happens if "
+            "ranks skip different blocks; name the model's class in parallel.wrap then"
+        )
     return Ending(Status.FAILED, f"{type(error).__name__}{where}: {message}")

@@ -27,7 +27,7 @@ EXPERIMENTS = {"gpt": GPT, "llama": LLAMA, "moe": MOE, "deep": DEEP}
         ("llama", 4, "fsdp_tensor"),
         ("gpt", 4, "fsdp_pipeline micro=3"),
         ("gpt", 4, "pipeline=2 tensor=2 micro=6"),
-        ("moe", 4, "fsdp_expert"),
+        ("moe", 4, "fsdp_expert recompute=selective"),
         ("moe", 4, "zero pipeline=2 expert=2 micro=3"),
         ("moe", 4, "fsdp context=2 expert=2 tensor=2 sequence=true"),
     ],

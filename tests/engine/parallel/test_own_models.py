@@ -28,6 +28,51 @@ def test_a_plan_in_the_settings_with_an_auxiliary_loss(lab, single, task, device
     networks.Stack().load_state_dict(run.weights, strict=True)
 
 
+@pytest.mark.parametrize(
+    ("devices", "layout"),
+    [
+        (2, "tensor=2 recompute=selective"),
+        (2, "tensor=2 sequence=true"),
+        (4, "fsdp tensor=2"),
+        (4, "fsdp pipeline=2 micro=3"),
+    ],
+)
+def test_shared_weights_and_work_on_split_features(lab, single, devices, layout):
+    command = f"{STACK} model._target_={networks.PREFIX}.Intricate train.duration=3"
+    assert_same_run(lab.train(command, PLAN, on(devices, layout)), single(command))
+
+
+def test_hugging_face_outputs_and_caches_need_no_care(lab, single, tiny_models):
+    command = (
+        f"{STACK} model._target_=transformers.AutoModelForCausalLM.from_pretrained "
+        f"+model._args_=[{tiny_models / 'llama'}] train.duration=2"
+    )
+    plan = "parallel.plan={columns:[model.layers.*.mlp.gate_proj,model.layers.*.mlp.up_proj]}"
+    plan += " parallel.plan.rows=model.layers.*.mlp.down_proj"
+    assert_same_run(
+        lab.train(command, plan, on(2, "tensor=2 recompute=full")), single(command), 1e-6
+    )
+
+
+@pytest.mark.parametrize(
+    ("model", "settings", "expected"),
+    [
+        ("Clamping", "parallel=fsdp", "changes the weight of a Linear in place"),
+        ("partly_exact", "parallel=fsdp precision=bf16", "parallel.gather_narrow=false"),
+        (
+            "Stack",
+            f"{PLAN} parallel.tensor=2 parallel.plan.columns=layers.0.up",
+            "layers.1.down has not come",
+        ),
+    ],
+)
+def test_what_only_a_step_reveals_is_refused_then(lab, model, settings, expected):
+    command = STACK, f"model._target_={networks.PREFIX}.{model} hardware.devices=2", settings
+    assert expected in lab.refused("run", *command)
+    if model == "partly_exact":
+        assert lab.train(*command, expected).state == ("finished", 10)
+
+
 def test_an_auxiliary_loss_is_weighed_by_targets_and_trained_on(lab):
     run = lab.train(STACK, "+model.penalty=0.1 train.shuffle=false train.duration=1")
     torch.manual_seed(0)
@@ -45,7 +90,7 @@ def test_an_auxiliary_loss_is_weighed_by_targets_and_trained_on(lab):
     assert found == pytest.approx([loss.item(), penalty.item(), norm.item()], rel=1e-12)
 
 
-@pytest.mark.parametrize("layout", ["zero micro=2", "fsdp micro=2"])
+@pytest.mark.parametrize("layout", ["zero micro=2", "fsdp micro=2", "recompute=selective"])
 def test_parameters_that_some_ranks_or_none_use(lab, single, layout):
     command = f"{STACK} model._target_={networks.PREFIX}.Branching"
     assert_same_run(lab.train(command, on(3, layout)), single(command))
@@ -117,3 +162,4 @@ def test_a_rank_that_waits_too_long_fails(lab):
     command.wait_for(lambda: "Timed out" in command.text)
     lab.write("go", "")
     command.wait(code=1)
+    assert "within parallel.timeout" in lab.runs()[0].result["reason"]

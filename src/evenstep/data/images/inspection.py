@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from evenstep.data.download import cache_folder
+from evenstep.cache import cache_folder
 from evenstep.data.images.decoding import decode, open_image
 from evenstep.errors import UsageError, listing
 from evenstep.runs.files import sha256, write_text

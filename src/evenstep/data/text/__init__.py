@@ -28,8 +28,9 @@ _HELD_OUT_OF_ENDLESS = 1000
 
 
 def load(settings: Text, wishes: Wishes, codec: Codec | None) -> Loaded:
+    columns = [settings.column or settings.prompt or "text"]
     sources = {
-        split: TextSource(setting_of(split), source, settings.stream)
+        split: TextSource(setting_of(split), source, columns, settings.stream)
         for split, source in settings.sources.items()
     }
     recipe = codec.recipe if codec else _recipe(settings, wishes, sources)

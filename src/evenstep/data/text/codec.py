@@ -88,7 +88,11 @@ class TextCodec:
         is_file = is_name and (Path(source).is_file() or source.lower().endswith(FORMATS))
         if not is_file and not is_hub(source):
             return [Row(source, "INPUT")]
-        rows = [row for _, chunk in TextSource("INPUT", source).chunks(whole) for row in chunk.rows]
+        rows = [
+            row
+            for _, chunk in TextSource("INPUT", source, [self.recipe.form.column]).chunks(whole)
+            for row in chunk.rows
+        ]
         if not rows:
             raise UsageError(f"{source} is empty. Give a file with one text a line, or a text.")
         if whole and all(isinstance(row.values, str) for row in rows):

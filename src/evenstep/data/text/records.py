@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -48,13 +48,18 @@ def seeks_cheaply(file: Path) -> bool:
     return format_of(file) != ".parquet" and can_jump(file)
 
 
-def read_chunks(file: Path, whole: bool, offset: int = 0, line: int = 1) -> Iterator[Chunk]:
-    """A plain file is one text if `whole`, and otherwise one for each line."""
+def read_chunks(
+    file: Path, whole: bool, columns: Sequence[str], offset: int, line: int
+) -> Iterator[Chunk]:
+    """A plain file is one text if `whole`, and otherwise one for each line.
+
+    The names of likely `columns` help to find a table's header below a title.
+    """
     kind = format_of(file)
     if kind == ".parquet":
         return _parquet(file, offset)
     if kind in TABLES:
-        return _table(file)
+        return _table(file, columns)
     if kind in JSON and _is_array(file):
         return _array(file)
     if kind not in JSON and whole:
@@ -153,10 +158,10 @@ def _array(file: Path) -> Iterator[Chunk]:
     return in_chunks(Row(_checked(item, at), at) for item, at in zip(items, places, strict=False))
 
 
-def _table(file: Path) -> Iterator[Chunk]:
+def _table(file: Path, columns: Sequence[str]) -> Iterator[Chunk]:
     from evenstep.data.table.reading import read_table
 
-    table = read_table("data.path", str(file))
+    table = read_table("data.path", str(file), columns)
     cells = zip(*table.columns.values(), strict=True)
     return in_chunks(
         Row(dict(zip(table.columns, row, strict=True)), table.where(number))

@@ -1,6 +1,6 @@
 """The rows of one split: from files, or from a Hugging Face data set."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,10 @@ _LARGE_BYTES = 20 * 2**20
 
 
 class TextSource:
-    def __init__(self, key: str, source: str, streaming: bool = False) -> None:
+    def __init__(
+        self, key: str, source: str, columns: Sequence[str] = (), streaming: bool = False
+    ) -> None:
+        self._columns = columns
         self.setting, self.name = f"{key}={source}", source if is_hub(source) else Path(source).name
         self.hub: Any = open_hub(key, source, streaming) if is_hub(source) else None
         found = ([], []) if is_hub(source) else find_files(key, source, records.FORMATS)
@@ -46,7 +49,7 @@ class TextSource:
             yield from ((0, chunk) for chunk in records.in_chunks(self._hub_rows()))
         for number, file in enumerate(self.files[first:], start=first):
             self._check_unchanged(number)
-            for chunk in records.read_chunks(file, whole, offset, line):
+            for chunk in records.read_chunks(file, whole, self._columns, offset, line):
                 self._check_unchanged(number)
                 yield number, chunk
             self._check_unchanged(number)

@@ -78,6 +78,7 @@ class _Device:
         self._trained = [weight for weight in self._weights if weight.is_trained]
         # What is offloaded from a CPU stays where it is.
         self._resident = not (on_gpu and layout.offloads_parameters)
+        self._gathers_narrow = layout.uses_fsdp and any(w.is_gathered_narrow for w in self._weights)
         self._fsdp = self._fsdp_buffers() if layout.uses_fsdp else _FsdpBuffers()
 
     def moments(self) -> Iterator[Estimate]:
@@ -99,6 +100,9 @@ class _Device:
             activations -= kept[number]
             working = self._size(segment.kept, segment)
             working += max(self._size(burst, segment) for burst in segment.bursts)
+            if segment.block is None and self._parallel.tensor > 1:
+                # The loss on split logits takes one more copy of them than torch's fused one.
+                working += self._size(Load(split=segment.kept.split), segment)
             at_start, at_end = (waiting + extra for extra in fsdp.around(number, segment))
             yield Estimate(weights, arrived, optimizer, activations + working, at_start)
             arrived += arriving[number]
@@ -164,7 +168,7 @@ class _Device:
         sequence = parallel.tensor if parallel.sequence and in_block else 1
         per_sample = load.plain / sequence + load.split / parallel.tensor + load.gathered
         # FSDP gathers such weights in 16 bits, so that autocast makes no copy of its own.
-        is_narrow = self._layout.uses_fsdp and in_block and self._bytes == 4
+        is_narrow = self._gathers_narrow and in_block
         fixed = 0 if is_narrow else load.fixed / parallel.tensor
         return fixed + per_sample * self._layout.micro_batch / parallel.context
 

@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 from evenstep.engine.memory.footprint import Load, Segment
-from evenstep.engine.parallel.activations import COSTLY
 from evenstep.engine.parallel.parts import Modules, Parts
+from evenstep.engine.parallel.selective import COSTLY
 
 _aten = torch.ops.aten
 
@@ -31,7 +31,9 @@ class _Allocation:
 
 
 class Recording(TorchDispatchMode):
-    def __init__(self, model: nn.Module, blocks: Modules, parts: Parts, rows: int) -> None:
+    def __init__(
+        self, model: nn.Module, blocks: Modules, parts: Parts, rows: int, splits_logits: bool
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.flops, self.segments = 0, [Segment(None)]
         self.users: dict[nn.Parameter, set[int]] = {p: set() for p in model.parameters()}
@@ -50,7 +52,7 @@ class Recording(TorchDispatchMode):
             last = list(blocks.values())[-1]
             last.register_forward_hook(lambda _, __, output: self._begin(None, output))
         heads = (layer for layer in parts.vocabulary.values() if isinstance(layer, nn.Linear))
-        for layer in (*parts.columns.values(), *heads):
+        for layer in (*parts.columns.values(), *(heads if splits_logits else ())):
             layer.register_forward_pre_hook(self._switch("gathered"))
             layer.register_forward_hook(self._switch("split"))
         for layer in parts.rows.values():

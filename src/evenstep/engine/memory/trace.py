@@ -50,7 +50,9 @@ class Tracer:
 
     def _trace(self, model: nn.Module, batch: MicroBatch) -> tuple[nn.Module, Footprint]:
         parts = find_parts(model, self.parallel)
-        recording = Recording(model, recomputed_modules(model, parts), parts, batch.size)
+        recording = Recording(
+            model, recomputed_modules(model, parts), parts, batch.size, self.task.takes_parts
+        )
         with recording, _FlashAttention() if self.for_gpu else nullcontext():
             with self.numerics.autocast():
                 output = call(model, self.numerics.place_input(batch.input))
@@ -74,7 +76,7 @@ class Tracer:
         narrow: set[nn.Parameter] = set()
         for name, unit in reversed(fsdp.find_units(model, parts, sharded).items()):
             units |= dict.fromkeys(unit.parameters(), name)
-            if self.numerics.autocast_type:
+            if self.numerics.autocast_type and sharded.gather_narrow:
                 narrow |= fsdp.autocast_weights(unit, parts.experts) or set()
         split = parameters_of(parts.columns | parts.rows | parts.vocabulary)
         experts = parameters_of(parts.experts)

@@ -8,24 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import checkpoint
 
 from evenstep import side_outputs
 from evenstep.engine.parallel.parts import Modules, Parts
+from evenstep.engine.parallel.selective import Keeping, Reusing
 from evenstep.engine.parallel.surgery import wrap_forward
-
-_aten = torch.ops.aten
-COSTLY = [
-    _aten.mm.default,
-    _aten.addmm.default,
-    _aten.bmm.default,
-    _aten.convolution.default,
-    _aten._scaled_dot_product_flash_attention_for_cpu.default,
-    _aten._scaled_dot_product_flash_attention.default,
-    _aten._scaled_dot_product_efficient_attention.default,
-    _aten._scaled_dot_product_cudnn_attention.default,
-]
-"""The operations whose results selective recomputation keeps."""
 
 
 def recomputed_modules(model: nn.Module, parts: Parts) -> Modules:
@@ -33,8 +21,11 @@ def recomputed_modules(model: nn.Module, parts: Parts) -> Modules:
     return parts.blocks or layers or {"": model}
 
 
-def recompute(modules: Modules, selective: bool) -> None:
-    for module in modules.values():
+def recompute(model: nn.Module, modules: Modules, selective: bool) -> None:
+    for config in (getattr(module, "config", None) for module in model.modules()):
+        if config is not None and getattr(config, "use_cache", False) is True:
+            config.use_cache = False  # A Hugging Face block would add its keys to it twice.
+    for module in set(modules.values()):
         wrap_forward(module, partial(_checkpointed, partial(_contexts, module, selective)))
 
 
@@ -47,12 +38,10 @@ def _checkpointed(
 
 
 def _contexts(module: nn.Module, selective: bool) -> tuple[AbstractContextManager[Any], ...]:
-    first, again = (
-        create_selective_checkpoint_contexts(COSTLY)
-        if selective
-        else (nullcontext(), nullcontext())
-    )
-    return first, _AsAtFirst(module, again)
+    if not selective:
+        return nullcontext(), _AsAtFirst(module, nullcontext())
+    keeping = Keeping()
+    return keeping, _AsAtFirst(module, Reusing(keeping))
 
 
 class _AsAtFirst:

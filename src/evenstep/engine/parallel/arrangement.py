@@ -39,14 +39,14 @@ def arrange(
     roots: list[nn.Module] = [*own_stages] or [Whole(model)]
     parts = parts.within(model)
     if grid.tensor:
-        split_matrices(parts, grid)
+        split_matrices(parts, grid, arrangement.note_use_in_split_region)
     if grid.expert:
         spread_experts(parts, grid)
     arrangement.restore_ties()
     if parallel.sync_batch_norm and grid.copies:
         batch_norm.synchronise(model, grid.copies)
     if parallel.recompute != "none":
-        activations.recompute(arrangement.recomputed, selective=parallel.recompute == "selective")
+        activations.recompute(model, arrangement.recomputed, parallel.recompute == "selective")
     if grid.layout.uses_fsdp:
         arrangement.shard(roots, fsdp.Sharder(parts, grid, numerics.autocast_type))
     arrangement.allocate(roots)
@@ -65,7 +65,8 @@ class _Arrangement:
         self._model, self._parts, self._grid = model, parts, grid
         self._firsts = first_names(model)
         self._trained = [name for name, p in model.named_parameters() if p.requires_grad]
-        self._at_both_ends = self._names(parameters_of(parts.before) & parameters_of(parts.after))
+        self._at_both_ends: set[str] = set()
+        self._in_split_regions: set[str] = set()
         self._not_sharded = set(self._trained)
         self._units: Modules = {}
         if isinstance(grid.parallel, Sharded):
@@ -79,8 +80,12 @@ class _Arrangement:
         parallel = self._grid.parallel
         layers = stages.cut(self._parts, parallel.stages)
         own = stages.stages_of(self._grid.place.pipeline, parallel)
+        self._at_both_ends = self._names(parameters_of(layers[0]) & parameters_of(layers[-1]))
         stages.keep_only(self._model, layers, own)
         return [Stage(layers[number], number, parallel.stages) for number in own]
+
+    def note_use_in_split_region(self, parameters: Iterable[Tensor]) -> None:
+        self._in_split_regions |= self._names(parameters)
 
     def restore_ties(self) -> None:
         tie_again(self._model, self._firsts)
@@ -117,7 +122,8 @@ class _Arrangement:
         sums = GradientSums(grid, self._trained, held)
         if grid.parallel.sequence:
             split = parameters_of(parts.columns | parts.rows)
-            sums.add(grid.tensor, self._names(parameters_of(parts.blocks) - split))
+            self.note_use_in_split_region(parameters_of(parts.blocks) - split)
+        sums.add(grid.tensor, self._in_split_regions)
         if not grid.layout.uses_ddp:
             experts = self._expert_names(parts)
             sums.add(grid.copies, self._not_sharded - experts)
@@ -125,7 +131,7 @@ class _Arrangement:
         sums.add(grid.ends, self._at_both_ends)
         sums.sharded = {p for name, p in held.items() if name not in self._not_sharded}
         for unit in (unit for root in roots for unit in fsdp.units_in(root)):
-            fsdp.watch_gradients(unit, sums.seen.add)
+            fsdp.watch(unit, sums.seen.add)
         return sums
 
     def holdings(self, parts: Parts) -> dict[str, Holding]:
@@ -153,6 +159,6 @@ class _Arrangement:
     def _expert_names(self, parts: Parts) -> set[str]:
         return self._names(parameters_of(parts.experts) if self._grid.expert else ())
 
-    def _names(self, parameters: Iterable[nn.Parameter]) -> set[str]:
+    def _names(self, parameters: Iterable[Tensor]) -> set[str]:
         wanted = set(parameters)
         return {name for name, parameter in self.parameters().items() if parameter in wanted}

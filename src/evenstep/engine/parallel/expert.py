@@ -20,7 +20,7 @@ from evenstep.engine.parallel.surgery import wrap_forward
 def spread_experts(parts: Parts, grid: Grid) -> None:
     assert grid.expert_mesh and grid.expert
     mesh = grid.expert_mesh["expert"]
-    for experts in parts.experts.values():
+    for experts in dict.fromkeys(parts.experts.values()):
         for module in experts.modules():
             for name, whole in list(module.named_parameters(recurse=False)):
                 own = distribute_tensor(whole.detach(), mesh, [Shard(0)], src_data_rank=None)

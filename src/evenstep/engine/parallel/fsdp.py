@@ -14,6 +14,7 @@ from torch.distributed.fsdp import (
     OffloadPolicy,
     fully_shard,
 )
+from torch.distributed.tensor import DTensor
 from torch.nn.modules.conv import _ConvNd
 from torch.utils._pytree import tree_map_only
 
@@ -82,7 +83,8 @@ def autocast_weights(unit: nn.Module, experts: Modules) -> set[nn.Parameter] | N
 class Sharder:
     def __init__(self, parts: Parts, grid: Grid, autocast: torch.dtype | None) -> None:
         assert isinstance(grid.parallel, Sharded)
-        self._grid, self._settings, self._autocast = grid, grid.parallel, autocast
+        self._grid, self._settings = grid, grid.parallel
+        self._autocast = autocast if grid.parallel.gather_narrow else None
         self._experts = parts.experts
         self.left_whole: set[nn.Parameter] = set()
 
@@ -107,6 +109,9 @@ class Sharder:
             offload = CPUOffloadPolicy(pin_memory=grid.world.device.type == "cuda")
         holds_experts = grid.expert and unit in self._experts.values()
         unit.register_forward_hook(_without_views)
+        for layer in unit.modules() if cast else ():
+            if isinstance(layer, nn.Linear | _ConvNd):
+                layer.register_forward_pre_hook(_require_autocast)
         sharded = fully_shard(
             unit,
             mesh=_data_dimensions(grid.expert_mesh if holds_experts else grid.mesh),
@@ -122,23 +127,38 @@ class Sharder:
             sharded.set_reduce_scatter_unused_params(True, recurse=False)
 
 
-def watch_gradients(unit: nn.Module, on_gradient: Callable[[nn.Parameter], None]) -> None:
-    """FSDP gives an unused parameter a gradient of zeros, so the used ones are noted as they go."""
+def watch(unit: nn.Module, on_gradient: Callable[[nn.Parameter], None]) -> None:
+    """FSDP gives an unused parameter a gradient of zeros, so the used ones are noted as they go.
+
+    It also throws away what a forward pass writes into a weight, so that is refused.
+    """
     inner = {part for module in _inner_units(unit) for part in module.modules()}
     slots = [
         (module, name, parameter)
         for module in unit.modules()
         for name, parameter in module.named_parameters(recurse=False)
-        if module not in inner and parameter.requires_grad
+        if module not in inner and isinstance(parameter, DTensor)
     ]
+    gathered: list[nn.Parameter] = []
+    versions: list[int] = []
 
-    def once_gathered(*_: object) -> None:
-        for module, name, sharded in slots:
-            gathered = module.get_parameter(name)
-            gathered.register_post_accumulate_grad_hook(lambda _, p=sharded: on_gradient(p))
-        handle.remove()
+    def before(*_: object) -> None:
+        for module, name, sharded in () if gathered else slots:
+            gathered.append(whole := module.get_parameter(name))
+            if whole.requires_grad:
+                whole.register_post_accumulate_grad_hook(lambda _, p=sharded: on_gradient(p))
+        versions[:] = (parameter._version for parameter in gathered)
 
-    handle = unit.register_forward_pre_hook(once_gathered)
+    def after(*_: object) -> None:
+        for (module, name, _sharded), whole, version in zip(slots, gathered, versions, strict=True):
+            if whole._version != version:
+                raise UsageError(
+                    f"The forward pass changes the {name} of a {type(module).__name__} in place, "
+                    "which FSDP would undo. Use parallel=ddp or zero."
+                )
+
+    unit.register_forward_pre_hook(before)
+    unit.register_forward_hook(after, prepend=True)
 
 
 def units_in(root: nn.Module) -> list[Any]:
@@ -156,6 +176,14 @@ def _unclaimed(unit: nn.Module) -> Iterable[nn.Parameter]:
 def _data_dimensions(mesh: DeviceMesh | None) -> DeviceMesh:
     assert mesh
     return mesh["replicate", "shard"] if mesh["replicate"].size() > 1 else mesh["shard"]
+
+
+def _require_autocast(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
+    if inputs and not torch.is_autocast_enabled(inputs[0].device.type):
+        raise UsageError(
+            f"The model calls a {type(layer).__name__} with autocast off, and FSDP has gathered "
+            "its weights in 16 bits. Set parallel.gather_narrow=false."
+        )
 
 
 def _without_views(_unit: nn.Module, _inputs: Any, output: Any) -> Any:

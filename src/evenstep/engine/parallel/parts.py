@@ -96,6 +96,14 @@ def find_parts(model: nn.Module, parallel: Parallel) -> Parts:
     _check_kinds(parts)
     if parallel.tensor > 1:
         _check_split_ties(model, parts)
+        _check_vocabulary(parts, parallel.tensor)
+    if (parallel.sequence or parallel.context > 1) and len({*parts.blocks.values()}) < len(
+        parts.blocks
+    ):
+        raise UsageError(
+            "The sequence is split at the first block and joined after the last, and this model "
+            "repeats one. Do without parallel.context and parallel.sequence."
+        )
     return parts
 
 
@@ -161,6 +169,16 @@ def _check_split_ties(model: nn.Module, parts: Parts) -> None:
             raise UsageError(
                 f"parallel.plan: {name} is tied to {first}, so they must be split alike. List "
                 "both of their modules under the same key, or neither."
+            )
+
+
+def _check_vocabulary(parts: Parts, ranks: int) -> None:
+    for name, layer in parts.vocabulary.items():
+        size = len(layer.get_parameter("weight"))
+        if -(-size // ranks) * (ranks - 1) >= size:
+            raise UsageError(
+                f"parallel.tensor={ranks} would leave a device none of the {size} rows of {name}. "
+                "Keep it whole with parallel.plan.vocabulary=[]."
             )
 
 

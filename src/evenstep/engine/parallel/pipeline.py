@@ -40,7 +40,8 @@ class Stage(nn.Module):
 
     def _run_layers(self, batch: MicroBatch, hidden: tuple[Tensor, ...]) -> Any:
         layers = iter(self.layers)
-        x: Any = hidden[0] if len(hidden) == 1 else hidden
+        # Copies, since a layer may work in place, and these are leaves of the stage's graph.
+        x: Any = hidden[0].clone() if len(hidden) == 1 else map_tensors(hidden, Tensor.clone)
         if self.number == 0:
             x = call(next(layers), _padded(self._work.input_of(batch), self._rows))
         for layer in layers:

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 from evenstep.engine.parallel import collectives
 from evenstep.engine.parallel.grid import Grid
 from evenstep.engine.parallel.parts import Parts
+from evenstep.engine.parallel.regions import mark
 from evenstep.engine.parallel.surgery import wrap_forward
 from evenstep.errors import UsageError
 
@@ -27,10 +28,10 @@ def split_sequences(parts: Parts, grid: Grid) -> None:
     blocks = list(parts.blocks.values())
     blocks[0].register_forward_pre_hook(partial(_split, grid))
     blocks[-1].register_forward_hook(partial(_join, grid))
-    for module in parts.whole_sequence.values():
+    for module in set(parts.whole_sequence.values()):
         wrap_forward(module, partial(_on_whole_sequence, grid.sequence))
     if grid.context:
-        for module in parts.attention.values():
+        for module in set(parts.attention.values()):
             wrap_forward(module, partial(_on_own_heads, grid.context))
 
 
@@ -54,6 +55,7 @@ def _join(grid: Grid, _block: nn.Module, _inputs: Any, output: Any) -> Any:
     hidden, *others = output if isinstance(output, tuple) else (output,)
     if grid.tensor and grid.parallel.sequence:
         hidden = collectives.join_replica(hidden, grid.tensor, _LENGTH)
+        mark(hidden, "whole")
     if grid.context and not grid.splits_targets:
         hidden = collectives.gather(hidden, grid.context, _LENGTH)
     return (hidden, *others) if isinstance(output, tuple) else hidden

@@ -22,15 +22,15 @@ class GradientSums:
         self._bytes = (
             parallel.bucket_size.bytes if isinstance(parallel, Replicated) else BUCKET_BYTES
         )
-        self._sums: list[tuple[ProcessGroup, list[nn.Parameter]]] = []
+        self._sums: list[tuple[ProcessGroup, set[str]]] = []
         self.sharded: set[nn.Parameter] = set()
         """Those whose use is told through `seen`, since FSDP gives them a gradient either way."""
         self.seen: set[nn.Parameter] = set()
 
     def add(self, group: Group, names: set[str]) -> None:
-        ordered = [parameter for name, parameter in self._held.items() if name in names]
-        if group and ordered:
-            self._sums.append((group, ordered))
+        """`names` may still grow, as the model shows how it uses its parameters."""
+        if group:
+            self._sums.append((group, names))
 
     def settle_unused(self) -> None:
         """As on one device, a parameter has no gradient only if no rank has used it."""
@@ -45,8 +45,8 @@ class GradientSums:
         self.seen.clear()
 
     def add_up(self) -> None:
-        for group, parameters in self._sums:
-            _add_up(parameters, group, self._bytes)
+        for group, names in self._sums:
+            _add_up([p for name, p in self._held.items() if name in names], group, self._bytes)
 
     def _is_used(self, parameter: nn.Parameter | None) -> bool:
         if parameter in self.sharded:

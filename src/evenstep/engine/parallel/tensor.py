@@ -15,39 +15,70 @@ from torch.distributed.tensor.parallel import (
 )
 
 from evenstep.engine.parallel.grid import Grid
-from evenstep.engine.parallel.parts import Parts
+from evenstep.engine.parallel.parts import Modules, Parts
+from evenstep.engine.parallel.regions import Kind, mark, sources_of
 from evenstep.engine.parallel.surgery import wrap_forward
+from evenstep.errors import UsageError
 from evenstep.seeding import derive_seed, seed_torch
 
 
-def split_matrices(parts: Parts, grid: Grid) -> None:
+def split_matrices(parts: Parts, grid: Grid, on_use: Callable[[set[Tensor]], None]) -> None:
+    """`on_use` is told of whole parameters that work on split features, such as a query's norm."""
     assert grid.mesh
     mesh = grid.mesh["tensor"]
-    blocks = parts.blocks.values() if grid.parallel.sequence else ()
+    blocks = set(parts.blocks.values() if grid.parallel.sequence else ())
     on_sequence_parts = {module for block in blocks for module in block.modules()}
 
     def outside(layer: nn.Module) -> Placement:
         return Shard(1) if layer in on_sequence_parts else Replicate()
 
-    def apply(layer: nn.Module, style: ParallelStyle) -> None:
+    def apply(layer: nn.Module, style: ParallelStyle, gives: Kind) -> None:
         # Every rank has built the same weights, so none have to be sent.
         parallelize_module(layer, mesh, style, src_data_rank=None)
+        layer.register_forward_hook(lambda _, __, output: mark(output, gives))
 
     shared = _SharedInput(mesh, outside)
-    for layer in parts.columns.values():
+    for layer in _each_once(parts.columns).values():
         layer.register_forward_pre_hook(shared.enter)
-        apply(layer, ColwiseParallel())
-    for layer in parts.rows.values():
+        apply(layer, ColwiseParallel(), gives="split")
+    for name, layer in _each_once(parts.rows).items():
         layer.register_forward_pre_hook(shared.forget)
-        apply(layer, RowwiseParallel(output_layouts=outside(layer)))
-    for layer in parts.vocabulary.values():
-        if isinstance(layer, nn.Embedding):
-            apply(layer, RowwiseParallel(input_layouts=Replicate()))
+        if layer in on_sequence_parts:
+            apply(layer, RowwiseParallel(output_layouts=Shard(1)), gives="split")
         else:
-            apply(layer, ColwiseParallel(use_local_output=False))
+            _inspect_first_input(name, layer, on_use)
+            apply(layer, RowwiseParallel(), gives="whole")
+    for layer in _each_once(parts.vocabulary).values():
+        if isinstance(layer, nn.Embedding):
+            apply(layer, RowwiseParallel(input_layouts=Replicate()), gives="whole")
+        else:
+            apply(layer, ColwiseParallel(use_local_output=False), gives="whole")
 
-    for module in blocks or parts.attention.values():
+    kind: Kind = "split" if blocks else "whole"
+    for block in set(parts.blocks.values()):
+        block.register_forward_pre_hook(lambda _, inputs: mark(next(iter(inputs), None), kind))
+    for module in blocks or set(parts.attention.values()):
         wrap_forward(module, _OwnRandomness(grid))
+
+
+def _each_once(layers: Modules) -> Modules:
+    return {name: layer for layer, name in {m: n for n, m in layers.items()}.items()}
+
+
+def _inspect_first_input(name: str, row: nn.Module, on_use: Callable[[set[Tensor]], None]) -> None:
+    def inspect(_layer: nn.Module, inputs: tuple[Tensor]) -> None:
+        if not torch.is_grad_enabled():
+            return
+        handle.remove()
+        kinds, leaves = sources_of(inputs[0])
+        if "whole" in kinds:
+            raise UsageError(
+                f"parallel.plan: some of the input of {name} has not come through a column layer. "
+                "List every linear layer that feeds it under columns, or take it out of rows."
+            )
+        on_use(leaves)
+
+    handle = row.register_forward_pre_hook(inspect)
 
 
 class _SharedInput:
