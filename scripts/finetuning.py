@@ -10,6 +10,7 @@ import json
 import subprocess
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -112,12 +113,14 @@ def agrees(lora: bool) -> bool:
     losses = max(abs(a - b) for a, b in zip(ours, theirs, strict=True))
     print(
         f"{'LoRA' if lora else 'Full'}: the loss goes from {ours[0]:.4f} to {ours[-1]:.4f}, and "
-        f"differs from the Trainer's by at most {losses:.1e}. The export's logits differ by {logits:.1e}."
+        f"differs from the Trainer's by at most {losses:.1e}. "
+        f"The export's logits differ by {logits:.1e}."
     )
     return max(losses, logits) <= TOLERANCE
 
 
 if __name__ == "__main__":
-    transformers.logging.set_verbosity_error()
+    warnings.simplefilter("ignore")
+    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     results = [agrees(lora) for lora in (False, True)]
     sys.exit(0 if all(results) else 1)

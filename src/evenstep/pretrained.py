@@ -1,6 +1,7 @@
 """Finding a Hugging Face model or tokenizer, by name or folder. No code in it is ever run."""
 
 import hashlib
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatch
@@ -37,7 +38,12 @@ def fetch(key: str, name: str, with_weights: bool) -> Path:
         return Path(place)
 
     def is_complete(place: Path) -> bool:
-        return bool(weight_files(place)) if with_weights else any(place.glob("*token*"))
+        if not with_weights:
+            return any(place.glob("*token*"))
+        # An interrupted download may have left only some of the shards.
+        files = weight_files(place)
+        shards = re.search(r"-of-([0-9]+)\.", files[0].name) if files else None
+        return len(files) >= (int(shards[1]) if shards else 1)
 
     with explaining(f"{key}={name} is no folder, and cannot be downloaded"):
         for pattern in _WEIGHTS if with_weights else ("",):

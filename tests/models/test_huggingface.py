@@ -83,7 +83,8 @@ def test_lora_trains_only_adapters_and_the_new_head(tune, tiny_models):
 
 def test_freezing_and_layer_wise_decay(tune, tiny_models):
     before = load_file(tiny_models / "llama/model.safetensors")
-    common = "optimizer=sgd train.duration=1 scheduler.warmup=0 precision=fp64 optimizer.freeze=[model.norm]"
+    common = "optimizer=sgd train.duration=1 scheduler.warmup=0 precision=fp64"
+    common += " optimizer.freeze=[model.norm]"
     plain = tune("llama", PAIRS, common).weights
     decayed = tune("llama", PAIRS, common, "optimizer.layer_decay=0.5", into="decayed").weights
     shares = {"lm_head": 1, "layers.1": 0.5, "layers.0": 0.25, "embed_tokens": 0.125}

@@ -18,7 +18,8 @@ def test_the_default_folder_and_what_is_in_it(lab):
     (run,) = lab.runs()
     assert run.path == lab.path / "out/digits" / lab.plan(command)["run_id"]
     assert {path.name for path in lab.path.iterdir()} == {"out"}
-    expected = "checkpoints config.yaml log.txt metrics.jsonl model.safetensors result.json"
+    expected = "checkpoints config.yaml log.txt metrics.jsonl model.safetensors preprocessing"
+    expected += " result.json"
     assert sorted(path.name for path in run.path.glob("[!.]*")) == expected.split()
     result = run.result
     assert (result["format"], result["versions"]["torch"]) == (1, torch.__version__)
