@@ -92,6 +92,8 @@ def test_an_auxiliary_loss_is_weighed_by_targets_and_trained_on(lab):
 
 @pytest.mark.parametrize("layout", ["zero micro=2", "fsdp micro=2", "recompute=selective"])
 def test_parameters_that_some_ranks_or_none_use(lab, single, layout):
+    if "fsdp" in layout and torch.__version__ < "2.13":
+        pytest.skip("FSDP needs torch 2.13 for this")
     command = f"{STACK} model._target_={networks.PREFIX}.Branching"
     assert_same_run(lab.train(command, on(3, layout)), single(command))
 
