@@ -252,8 +252,14 @@ def test_the_best_is_by_the_mean_over_seeds_and_a_missing_seed_shows(lab):
     lines = lab.evenstep("run -m", graded, grades, "seed=0,1,2").out.splitlines()
     first = next(n for n, line in enumerate(lines) if line.startswith("Best"))
     assert lines[first].endswith("0.8100, SD 0.01, n = 3: model.by_seed=[0.8,0.81,0.82]")
-    assert "0.7200" in lines[first + 1]
-    assert "n = 2 of 3" in lines[first + 2]
+    assert [line.split() for line in lines[first + 2 : first + 6]] == [
+        ["model.by_seed", "val/loss", "n", "diverged"],
+        ["[0.8,0.81,0.82]", "0.8100", "±", "0.0100", "3", "0"],
+        ["[0.95,0.6,0.61]", "0.7200", "±", "0.1992", "3", "0"],
+        ['[0.99,0.99,"nan"]', "0.9900", "±", "0.0000", "2", "1"],
+    ]
+    assert "The report is runs/default/report/index.html." in lines[-2]
+    assert (lab.path / "runs/default/report/index.html").is_file()
 
 
 def test_hydras_sweeper_params_and_globs(lab):

@@ -12,6 +12,7 @@ COMMANDS = {
     "run": "train an experiment, or go on with it",
     "plan": "show an experiment's arithmetic, and train nothing",
     "check": "try whether an experiment takes the same steps on other layouts",
+    "report": "compare runs: tables, figures and a page",
     "eval": "evaluate a run, given its folder",
     "predict": "give a run's predictions for new inputs, or let it generate text",
     "export": "write a run's model as plain weights, or as a Hugging Face folder",

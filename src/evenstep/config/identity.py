@@ -36,16 +36,17 @@ def deciding_settings(settings: Settings) -> dict[str, Any]:
     return deciding
 
 
-def hashed_values(section: Section) -> dict[str, Any]:
+def hashed_values(section: Section, with_legacy: bool = False) -> dict[str, Any]:
     values = section.model_dump(mode="json")
     for name, field in type(section).model_fields.items():
         value = getattr(section, name)
-        if Unhashed in field.metadata or AddedLater(values.get(name)) in field.metadata:
+        is_legacy = not with_legacy and AddedLater(values.get(name)) in field.metadata
+        if Unhashed in field.metadata or is_legacy:
             del values[name]
         elif isinstance(value, Section):
-            values[name] = hashed_values(value)
+            values[name] = hashed_values(value, with_legacy)
         elif isinstance(value, tuple) and value and isinstance(value[0], Section):
-            values[name] = [hashed_values(item) for item in value]
+            values[name] = [hashed_values(item, with_legacy) for item in value]
     return values
 
 

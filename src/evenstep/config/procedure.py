@@ -89,9 +89,9 @@ class Eval(Section):
 
     @property
     def higher_is_better(self) -> bool:
-        return (self._usual_mode() if self.mode == "auto" else self.mode) == "max"
+        return (self.usual_mode() if self.mode == "auto" else self.mode) == "max"
 
-    def _usual_mode(self) -> str | None:
+    def usual_mode(self) -> str | None:
         return _BETTER.get(self.metric.removeprefix("val/").rpartition("_")[2])
 
     @model_validator(mode="after")
@@ -113,7 +113,7 @@ class Eval(Section):
         if self.metric not in available:
             hint = choices(self.metric, available)
             raise UsageError(f"{setting}: the task has no such metric. {hint}")
-        if self.mode == "auto" and not self._usual_mode():
+        if self.mode == "auto" and not self.usual_mode():
             raise UsageError(f"{setting}: is lower or higher better? Set eval.mode to min or max.")
 
 

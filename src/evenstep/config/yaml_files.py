@@ -2,6 +2,8 @@
 
 import codecs
 import re
+from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,9 @@ SUFFIXES = (".yaml", ".yml", ".YAML", ".YML")
 MAX_BYTES = 1_000_000
 MAX_VALUES = 50_000
 MAX_DEPTH = 30
+
+_SMALL = 8000
+"""libyaml recurses on the C stack, which no text this short can exhaust."""
 
 _INT, _FLOAT, _DATE, _MERGE = (
     f"tag:yaml.org,2002:{name}" for name in ("int", "float", "timestamp", "merge")
@@ -85,6 +90,23 @@ def parse_mapping(text: str, path: Path) -> dict[str, Any]:
 
 def read_mapping(path: Path) -> dict[str, Any]:
     return parse_mapping(read_text(path), path)
+
+
+def read_dumped(path: Path) -> dict[str, Any]:
+    """For what `dump` has written, ten times as fast. Anything odd goes the usual way."""
+    text = read_text(path)
+    is_plain = len(text) < _SMALL and hasattr(yaml, "CSafeLoader")
+    with suppress(yaml.YAMLError, ValueError):
+        if is_plain and isinstance(tree := yaml.load(text, _fast_loader()), dict):
+            _check_size(tree, path)
+            return tree
+    return parse_mapping(text, path)
+
+
+@cache
+def _fast_loader() -> Any:
+    rules = ("yaml_implicit_resolvers", "yaml_constructors")
+    return type("FastLoader", (yaml.CSafeLoader,), {name: getattr(_Loader, name) for name in rules})
 
 
 def dump(tree: dict[str, Any]) -> str:

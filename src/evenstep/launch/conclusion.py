@@ -7,7 +7,10 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+from evenstep.errors import UsageError
 from evenstep.launch.points import Placement, Point, label_of
+from evenstep.report.comparison import Question
+from evenstep.report.writing import PAGE, compare, write_report
 from evenstep.runs.folder import shown
 from evenstep.runs.ranking import rank
 from evenstep.runs.result import Status
@@ -36,10 +39,16 @@ def conclude(placement: Placement, states: Sequence[RunState], is_complete: bool
     for point, state in pairs:
         if state.status is Status.FAILED:
             log.info("Failed: %s\n  %s\n  %s", point.label, state.detail, shown(point.folder.log))
-    _show_leaders(pairs)
+    # Failed jobs do not keep the others from being compared.
+    has_ended = is_complete or all(s.status.is_final or s.status is Status.FAILED for s in states)
+    is_reported = has_ended and len(states) > 1 and not any(s.status.is_active for s in states)
+    _show_leaders(pairs, 1 if is_reported else _LEADERS)
 
     if states:
-        where = shlex.quote(shown(Path(os.path.commonpath([s.folder.path for s in states]))))
+        common = Path(os.path.commonpath([state.folder.path for state in states]))
+        where = shlex.quote(shown(common))
+        if is_reported:
+            _report(states, common / "report")
         if any(state.status.is_active for state in states):
             log.info(
                 "Follow with `evenstep status %s`; stop with `evenstep cancel %s`.", where, where
@@ -50,7 +59,18 @@ def conclude(placement: Placement, states: Sequence[RunState], is_complete: bool
         log.info("The same command does what is left.")
 
 
-def _show_leaders(pairs: Sequence[tuple[Point, RunState]]) -> None:
+def _report(states: Sequence[RunState], out: Path) -> None:
+    """Without the figures, which would take longer than a small sweep does."""
+    try:
+        comparison = compare((state.folder for state in states), Question())
+        log.info("\n%s\n", write_report(comparison, out, with_figures=False))
+    except UsageError as error:
+        log.warning("There is no report: %s", error)
+    else:
+        log.info("The report is %s. `evenstep report` also draws figures.", shown(out / PAGE))
+
+
+def _show_leaders(pairs: Sequence[tuple[Point, RunState]], count: int) -> None:
     evals = {point.job.settings.eval.metric: point.job.settings.eval for point, _ in pairs}
     if len(evals) != 1:
         return
@@ -61,7 +81,7 @@ def _show_leaders(pairs: Sequence[tuple[Point, RunState]]) -> None:
         return state.result.metrics.get(metric) if state.result and is_finished else None
 
     standings = rank([(p.configuration, score(s)) for p, s in pairs], settings.higher_is_better)
-    for place, standing in enumerate(standings[:_LEADERS]):
+    for place, standing in enumerate(standings[:count]):
         spread = "" if standing.sd is None else f", SD {standing.sd:.2g}"
         seeds = f"n = {len(standing.values)}"
         if standing.lacking:

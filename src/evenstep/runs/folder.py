@@ -89,7 +89,7 @@ class RunFolder:
         return Result.read(self.result)
 
     def read_settings(self) -> Settings:
-        return validate(yaml_files.read_mapping(self.config))
+        return validate(yaml_files.read_dumped(self.config))
 
     def write_settings(self, settings: Settings, run_id: str) -> None:
         write_text(self.config, f"{_HEADER}{run_id}\n{yaml_files.dump(settings.stored())}")

@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from evenstep.errors import UsageError
@@ -61,6 +61,13 @@ def survey(folders: Sequence[RunFolder], needs_slurm: bool = True) -> list[RunSt
     return [
         _state(folder, ticket, jobs.get(ticket) if ticket else None) for folder, ticket in pairs
     ]
+
+
+def state_on_disk(folder: RunFolder) -> RunState:
+    """Without asking Slurm. A job that it was given and has not begun counts as queued."""
+    state = _state(folder, ticket := Ticket.read(folder), None)
+    is_waiting = ticket and ticket.slurm_id and not folder.result.exists()
+    return replace(state, status=Status.QUEUED) if is_waiting else state
 
 
 def _state(folder: RunFolder, ticket: Ticket | None, job: slurm.SlurmJob | None) -> RunState:

@@ -1,0 +1,207 @@
+"""Figures for a paper: 5.5 inches wide at most, with text that stays text in the PDF."""
+
+import itertools
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from evenstep.errors import needs
+from evenstep.report import series
+from evenstep.report.comparison import AXES, Comparison
+from evenstep.report.formats import printable
+from evenstep.report.series import COLOURS
+
+NAMES = ("curves_steps", "curves_samples", "curves_seconds", "sensitivity", "heat_map", "schedule")
+SUFFIXES = (".pdf", ".png")
+
+_POINTS = 200
+_RATE = "learning rate"
+_DASHES = ("-", "--", "-.", ":")
+_MARKERS = "osD^vPX*"
+_STYLE = {
+    "font.size": 8,
+    "axes.titlesize": 8,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.formatter.limits": (-4, 5),
+    "grid.color": "#e6e6e6",
+    "grid.linewidth": 0.5,
+    "lines.linewidth": 1.2,
+    "lines.markersize": 3.5,
+    "legend.frameon": False,
+    "legend.columnspacing": 1.2,
+    "pdf.fonttype": 42,
+    "savefig.dpi": 250,
+    "text.usetex": False,
+}
+
+
+def draw_figures(comparison: Comparison, folder: Path) -> None:
+    matplotlib = needs("matplotlib", "report", "Drawing the figures")
+    folder.mkdir(exist_ok=True)
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        for name, figure in _figures(comparison):
+            figure.savefig(folder / f"{name}.png")
+            figure.set_layout_engine("none")
+            figure.savefig(folder / f"{name}.pdf", metadata={"CreationDate": None})
+
+
+def _figures(comparison: Comparison) -> Iterator[tuple[str, Any]]:
+    shown, metrics = (
+        comparison.contenders[: len(COLOURS)],
+        ("train/loss", comparison.metric, "train/lr"),
+    )
+    curves = {
+        metric: {
+            n: found for n, c in enumerate(shown) if (found := series.curve(c, metric, _POINTS))
+        }
+        for metric in metrics
+    }
+    names = [
+        comparison.name_of(c) if len(comparison.methods) > 1 else c.short_label() for c in shown
+    ]
+    panels = {metric: curves[metric] for metric in metrics[:2] if curves[metric]}
+    for name, axis in zip(NAMES, AXES if panels else (), strict=False):
+        yield name, _curves(panels, names, axis)
+    if curves["train/lr"]:
+        yield "schedule", _curves({_RATE: curves["train/lr"]}, names, "step")
+    if series.sensitivity(comparison):
+        yield "sensitivity", _sensitivity(comparison)
+    if grid := series.heat_map(comparison):
+        yield "heat_map", _heat_map(comparison, grid)
+
+
+def _figure(width: float, height: float) -> Any:
+    return needs("matplotlib.figure", "report", "").Figure((width, height), layout="constrained")
+
+
+def _style(number: int) -> dict[str, str]:
+    return {"color": COLOURS[number % len(COLOURS)], "linestyle": _DASHES[number % len(_DASHES)]}
+
+
+def _plain(text: str) -> str:
+    return printable(text).replace("$", r"\$")
+
+
+def _add_legend(figure: Any, lines: dict[str, Any]) -> None:
+    """Below the axes, in as many columns as fit. The figure grows by its height."""
+    width, height = figure.get_size_inches()
+    labels = [_plain(label) for label in lines]
+    widths = [0.065 * len(label) + 0.45 for label in labels]
+    columns = len(labels) if sum(widths) <= width else max(1, int(width / max(widths)))
+    figure.set_size_inches(max(width, *widths), height + 0.17 * -(-len(labels) // columns))
+    figure.legend(list(lines.values()), labels, loc="outside lower center", ncols=columns)
+
+
+def _use_log_if_wide(axes: Any, values: list[float]) -> None:
+    if values and 0 < 20 * min(values) < max(values):
+        axes.set_yscale("log")
+        _label_plainly(axes.yaxis, max(values) / min(values))
+
+
+def _label_plainly(axis: Any, span: float) -> None:
+    """A log axis as 0.1, 0.3, 1. Powers of ten are harder to read, and much slower to draw."""
+    ticker = needs("matplotlib.ticker", "report", "")
+    axis.set_major_locator(ticker.LogLocator(subs=(1, 3) if span < 400 else (1,)))
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_locator(ticker.NullLocator())
+
+
+def _curves(panels: dict[str, dict[int, series.Curve]], names: list[str], axis: str) -> Any:
+    figure, lines = _figure(5.5 if len(panels) > 1 else 3.4, 2.2), {}
+    for axes, (metric, curves) in zip(
+        figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True
+    ):
+        for number, curve in curves.items():
+            x, marker = curve.x[axis], _MARKERS[number] if len(curve.mean) < 4 else None
+            (lines[names[number]],) = axes.plot(x, curve.mean, marker=marker, **_style(number))
+            if len(x) > 1:
+                axes.fill_between(x, curve.low, curve.high, color=COLOURS[number], alpha=0.18, lw=0)
+            else:
+                axes.vlines(x, curve.low, curve.high, color=COLOURS[number], alpha=0.4)
+        if metric == _RATE:  # By their peaks, as a schedule may start or end at 0.
+            _use_log_if_wide(axes, peaks := [curve.mean.max() for curve in curves.values()])
+            axes.set_ylim(bottom=min(peaks) / 30 if axes.get_yscale() == "log" else 0)
+        else:
+            _use_log_if_wide(axes, [value for curve in curves.values() for value in curve.mean])
+        axes.set(xlabel=AXES[axis], ylabel=_plain(metric))
+        axes.set_xlim(left=0)
+        axes.locator_params(axis="x", nbins=5)
+    if len(names) > 1:
+        _add_legend(figure, lines)
+    return figure
+
+
+def _sensitivity(comparison: Comparison) -> Any:
+    figure, metric, lines, means = _figure(3.4, 2.3), comparison.metric, {}, list[float]()
+    axes = figure.subplots()
+    methods = itertools.islice(series.sensitivity(comparison).items(), len(COLOURS))
+    for number, (method, by_rate) in enumerate(methods):
+        scores = {rate: list(c.scores(metric).values()) for rate, c in by_rate.items()}
+        rates = [rate for rate in scores if scores[rate]]
+        mean, low, high = (
+            [float(f(scores[rate])) for rate in rates] for f in (np.mean, np.min, np.max)
+        )
+        (lines[method],) = axes.plot(rates, mean, marker=_MARKERS[number], **_style(number))
+        axes.fill_between(rates, low, high, color=COLOURS[number], alpha=0.18, lw=0)
+        means += mean
+        if diverged := [rate for rate, c in by_rate.items() if c.diverged]:
+            along_top = {"transform": axes.get_xaxis_transform(), "clip_on": False, "linestyle": ""}
+            axes.plot(
+                diverged,
+                [1 - 0.025 * (number % 4)] * len(diverged),
+                "x",
+                color=COLOURS[number],
+                ms=5,
+                **along_top,
+            )
+    if len(lines) == 1:
+        lines.clear()
+    tried = [rate for by_rate in series.sensitivity(comparison).values() for rate in by_rate]
+    if any(c.diverged for some in series.sensitivity(comparison).values() for c in some.values()):
+        axes.margins(y=0.15)
+        (lines["a seed diverged"],) = axes.plot([], [], "x", color="#444444", ms=5)
+    _use_log_if_wide(axes, means)
+    axes.set(xscale="log", xlabel="peak learning rate", ylabel=_plain(f"final {metric}"))
+    _label_plainly(axes.xaxis, max(tried) / min(tried))
+    if lines:
+        _add_legend(figure, lines)
+    return figure
+
+
+def _heat_map(comparison: Comparison, grid: series.HeatMap) -> Any:
+    rows, columns, shades = grid.rows, grid.columns, series.shades(comparison, grid)
+    figure = _figure(min(5.5, max(3.4, 1.6 + 0.55 * len(columns))), 0.9 + 0.28 * len(rows))
+    axes = figure.subplots()
+    image = [[shades.get((row, column), np.nan) for column in columns] for row in rows]
+    axes.pcolormesh(image, cmap="Blues", vmin=-0.1, vmax=1.1, edgecolors="white", linewidth=1)
+    for (row, column), configuration in grid.cells.items():
+        colour = "white" if shades.get((row, column), 0) > 0.6 else "black"
+        text, size = series.cell_text(comparison, configuration), min(7, 64 / len(columns))
+        axes.text(
+            columns.index(column) + 0.5,
+            rows.index(row) + 0.5,
+            text,
+            ha="center",
+            va="center",
+            color=colour,
+            size=size,
+        )
+    is_crowded = len(columns) * max(map(len, columns)) > 60
+    axes.set_xticks(np.arange(len(columns)) + 0.5, map(_plain, columns), rotation=45 * is_crowded)
+    axes.set_yticks(np.arange(len(rows)) + 0.5, map(_plain, rows))
+    axes.set(ylabel=_plain(grid.keys[0]), xlabel=_plain(grid.keys[1]))
+    has_stars = any("*" in series.cell_text(comparison, c) for c in grid.cells.values())
+    title = f"final {comparison.metric}; darker is better" + "; * lacks seeds" * has_stars
+    axes.set_title(_plain(title))
+    axes.invert_yaxis()
+    axes.grid(False)
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
+    return figure

@@ -1,0 +1,190 @@
+"""One HTML file that needs nothing else. Its tables are there without scripts too."""
+
+import json
+from collections.abc import Sequence
+from html import escape
+from pathlib import Path
+from string import Template
+from typing import Any
+
+import numpy as np
+
+from evenstep.config.wording import counted
+from evenstep.report import series, tables
+from evenstep.report.cautions import Caution
+from evenstep.report.comparison import AXES, Comparison
+from evenstep.report.records import Numbers
+from evenstep.report.tables import Spread, Table, is_number, text_of
+
+MARK = '<meta name="generator" content="evenstep report">'
+
+_ASSETS = Path(__file__).parent / "assets"
+_POINTS_IN_ALL = 45_000
+"""For each metric, shared out among the configurations, which keeps the page small."""
+
+
+def render_page(comparison: Comparison, cautions: Sequence[Caution]) -> str:
+    records, is_single = comparison.records, len(comparison.records) == 1
+    names = ", ".join(dict.fromkeys(run.settings.name for run in records))
+    direction = "higher" if comparison.higher_is_better else "lower"
+    scope = (
+        f"{counted(len(records), 'run')} of "
+        f"{counted(len(comparison.configurations), 'configuration')}, compared by the final "
+        f"{comparison.metric}; {direction} is better. ± is the SD over seeds, and a curve's band "
+        "runs from the lowest seed to the highest."
+    )
+    sections = {
+        "Heat map": _heat_map(comparison),
+        "Configurations": ""
+        if is_single
+        else _filtered(tables.summary(comparison), "configurations"),
+        "Run" if is_single else "Runs": _filtered(tables.runs(comparison), "runs"),
+        "Settings" if is_single else "Settings that all share": _shared_settings(comparison),
+    }
+    return Template((_ASSETS / "page.html").read_text()).substitute(
+        mark=MARK,
+        title=escape(names),
+        conclusion=escape(tables.conclusion(comparison)),
+        scope="" if is_single else escape(scope),
+        leaders=_table(
+            _all_metrics(comparison) if is_single else tables.leaders(comparison), "leaders"
+        ),
+        cautions="".join(map(_caution, cautions)),
+        sections="".join(f"<h2>{title}</h2>{body}" for title, body in sections.items() if body),
+        data=json.dumps(_data(comparison), separators=(",", ":")).replace("<", "\\u003c"),
+        style=(_ASSETS / "page.css").read_text(),
+        script="\n".join((_ASSETS / name).read_text() for name in ("charts.js", "page.js")),
+    )
+
+
+def _caution(caution: Caution) -> str:
+    command = f"<pre>{escape(caution.command)}</pre>" if caution.command else ""
+    return f"<li>{escape(caution.text)}{command}</li>"
+
+
+def _all_metrics(comparison: Comparison) -> Table:
+    (run,) = comparison.records
+    metrics = run.result.metrics if run.result else {}
+    shown = {
+        key: value for key, value in metrics.items() if "/" in key and not key.endswith("/count")
+    }
+    return Table([{"status": str(run.status), **shown}])
+
+
+def _filtered(table: Table, name: str) -> str:
+    hints = f'placeholder="Filter by words or numbers" aria-label="Filter the {name}"'
+    box = f'<input type="search" data-filters="{name}" {hints}>'
+    return box * (len(table.rows) > 1) + _table(table, name)
+
+
+def _table(table: Table, name: str) -> str:
+    sides = {c: ' class="number"' if table.is_numeric(c) else "" for c in table.columns}
+    head = "".join(f"<th{side}><button>{escape(c)}</button></th>" for c, side in sides.items())
+
+    def cell(column: str, value: Any) -> str:
+        number = value.mean if isinstance(value, Spread) else value
+        key = f' data-sort="{number}"' if is_number(number) else ""
+        if column in ("command", "folder"):
+            return f"<td><code>{escape(value or '')}</code></td>"
+        return f"<td{sides[column]}{key}>{escape(text_of(value))}</td>"
+
+    body = "".join(f"<tr>{''.join(cell(*item) for item in row.items())}</tr>" for row in table.rows)
+    return _scrolling(f'id="{name}"', f"<thead><tr>{head}</tr></thead><tbody>{body}</tbody>")
+
+
+def _scrolling(attributes: str, content: str) -> str:
+    return f'<div class="scroll"><table {attributes}>{content}</table></div>'
+
+
+def _heat_map(comparison: Comparison) -> str:
+    if not (grid := series.heat_map(comparison)):
+        return ""
+    shades = series.shades(comparison, grid)
+
+    def cell(at: tuple[str, str]) -> str:
+        text = series.cell_text(comparison, grid.cells[at]) if at in grid.cells else ""
+        shade = shades.get(at, 0)
+        ink = ";color:#fff" * (shade > 0.7)
+        return f'<td style="background:rgb(0 90 156/{shade:.2f}){ink}">{text}</td>'
+
+    corner = escape(f"{grid.keys[0]} ↓  {grid.keys[1]} →")
+    head = "".join(f"<th>{escape(column)}</th>" for column in grid.columns)
+    body = "".join(
+        f"<tr><th>{escape(row)}</th>{''.join(cell((row, c)) for c in grid.columns)}</tr>"
+        for row in grid.rows
+    )
+    return (
+        f'<p class="quiet">The final {escape(comparison.metric)} of the best configuration with '
+        "these two values. Darker is better, and a star marks one that lacks seeds.</p>"
+    ) + _scrolling('class="heat"', f"<tr><th>{corner}</th>{head}</tr>{body}")
+
+
+def _shared_settings(comparison: Comparison) -> str:
+    first, *others = comparison.records
+    shared = [
+        {"setting": key, "value": "null" if value is None else text_of(value)}
+        for key, value in first.values.items()
+        if key in first.deciding and all(run.values.get(key, ...) == value for run in others)
+    ]
+    if not shared:
+        return ""
+    table = _table(Table(shared), "settings")
+    return f"<details><summary>{counted(len(shared), 'setting')}</summary>{table}</details>"
+
+
+def _data(comparison: Comparison) -> dict[str, Any]:
+    configurations, metric = comparison.configurations, comparison.metric
+    points = min(300, max(10, _POINTS_IN_ALL // len(configurations)))
+    others = (
+        key for run in comparison.records[:1] for key in run.columns if key.startswith("val/")
+    )
+    # With few configurations there is room for every metric.
+    metrics = dict.fromkeys(
+        [metric, *(others if len(configurations) <= 50 else ()), "train/loss", "train/lr"]
+    )
+    metrics.pop("val/count", None)
+    return {
+        "axes": AXES,
+        "colours": series.COLOURS,
+        "metric": metric,
+        "metrics": list(metrics),
+        "shown": [configurations.index(c) for c in comparison.contenders[: len(series.COLOURS)]],
+        "configurations": [
+            {
+                "name": c.short_label() or comparison.name_of(c),
+                "curves": {m: _curve(series.curve(c, m, points)) for m in metrics},
+            }
+            for c in configurations
+        ],
+        "sensitivity": [
+            _rates(method, {rate: list(c.scores(metric).values()) for rate, c in by_rate.items()})
+            for method, by_rate in series.sensitivity(comparison).items()
+        ],
+    }
+
+
+def _curve(curve: series.Curve | None) -> dict[str, Any] | None:
+    if curve is None:
+        return None
+    band = (
+        {"low": _short(curve.low), "high": _short(curve.high)}
+        if (curve.low != curve.high).any()
+        else {}
+    )
+    return {
+        "x": {axis: _short(x, 6) for axis, x in curve.x.items()},
+        "y": _short(curve.mean),
+        **band,
+    }
+
+
+def _rates(method: str, scores: dict[float, list[float]]) -> dict[str, Any]:
+    scores = {rate: values for rate, values in scores.items() if values}
+    y, low, high = (
+        _short(np.array([f(v) for v in scores.values()])) for f in (np.mean, np.min, np.max)
+    )
+    return {"name": method, "x": list(scores), "y": y, "low": low, "high": high}
+
+
+def _short(values: Numbers, digits: int = 4) -> list[float]:
+    return [float(f"{value:.{digits}g}") for value in values.tolist()]

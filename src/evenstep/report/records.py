@@ -1,0 +1,134 @@
+"""Run folders as plain records. Nothing in them is imported or run."""
+
+import json
+import shlex
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from evenstep.config.identity import hashed_values
+from evenstep.config.settings import GROUPS, Settings
+from evenstep.errors import UsageError
+from evenstep.runs.folder import RunFolder, shown
+from evenstep.runs.result import Result, Status
+from evenstep.runs.status import state_on_disk
+
+Numbers = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Record:
+    folder: RunFolder
+    status: Status
+    settings: Settings
+    result: Result | None
+    """None for a run that has not begun."""
+    values: dict[str, Any]
+    """Every setting, by its dotted key. A group's own key has its choice."""
+    deciding: frozenset[str]
+    """The keys that can change the result."""
+    columns: dict[str, Numbers]
+    """Of metrics.jsonl, with NaN where a row has no such value."""
+
+    def final(self, metric: str) -> float | None:
+        is_finished = self.result and self.status is Status.FINISHED
+        return self.result.metrics.get(metric) if self.result and is_finished else None
+
+    def series(self, metric: str) -> tuple[Numbers, Numbers]:
+        """The steps at which it has a value, and those values."""
+        values = self.columns.get(metric, np.empty(0))
+        present = np.isfinite(values)
+        return self.columns["step"][: len(values)][present], values[present]
+
+    def at_steps(self, axis: str, steps: Numbers) -> Numbers:
+        """`samples` or `seconds`. Between two training rows they are interpolated."""
+        if axis == "step":
+            return steps
+        known, values = self.series(axis)
+        return np.asarray(np.interp(steps, np.append(0, known), np.append(0, values)))
+
+    def command(self, *overrides: str, sweep: bool = False) -> str:
+        """What started it, with `overrides` in place of its own values for their keys."""
+        replaced = {_key(text) for text in overrides}
+        own = [t for t in (self.result.arguments if self.result else ()) if _key(t) not in replaced]
+        path, name = self.folder.path, Path(self.settings.name)
+        if path.parent.parts[-len(name.parts) :] == name.parts:
+            root = shown(path.parents[len(name.parts)])
+            place = [f"root={_quoted(root)}"] * (root != "runs")
+        else:
+            place = [f"run_dir={_quoted(shown(path))}"] * (not sweep)
+        return shlex.join(["evenstep", "run", *["-m"] * sweep, *own, *overrides, *place])
+
+
+def read_records(folders: Iterable[RunFolder]) -> tuple[list[Record], dict[str, str]]:
+    """Also the folders that were skipped, each with the reason."""
+    records, skipped = [], {}
+    for folder in {folder.path.resolve(): folder for folder in folders}.values():
+        try:
+            records.append(_read(folder))
+        except UsageError as error:
+            reason = str(error).partition("\n")[0].replace(f"{folder.path}/", "")
+            skipped[folder.shown()] = reason.rstrip(".")
+        except OSError as error:
+            skipped[folder.shown()] = f"{Path(error.filename).name}: {error.strerror}"
+    return records, skipped
+
+
+def _read(folder: RunFolder) -> Record:
+    state, settings = state_on_disk(folder), folder.read_settings()
+    if state.result is None and folder.result.exists():
+        raise UsageError(state.detail or "result.json is damaged")
+    if state.result is None and folder.metrics.exists():
+        raise UsageError("result.json is missing")
+    # The weights may have been left behind, to save space.
+    result = state.result
+    status = result.status if result and result.status.is_final else state.status
+    columns = _read_columns(folder.metrics) if status.is_final or folder.metrics.exists() else {}
+    if result and status.is_final and result.step not in columns["step"]:
+        raise UsageError("metrics.jsonl ends before the run does")
+    deciding = _flat(hashed_values(settings, with_legacy=True))
+    columns = {"step": np.empty(0)} | columns
+    return Record(
+        folder, status, settings, result, _flat(settings.stored()), frozenset(deciding), columns
+    )
+
+
+def _read_columns(file: Path) -> dict[str, Numbers]:
+    # A last line without its end is one that a run is writing just now.
+    lines = file.read_bytes().rpartition(b"\n")[0]
+    try:
+        rows = json.loads(b"[" + lines.replace(b"\n", b",") + b"]")
+        keys = {"step"}.union(*rows)
+        columns = {key: np.array([row.get(key) for row in rows], float) for key in sorted(keys)}
+    except (ValueError, TypeError, AttributeError, OverflowError, RecursionError):
+        raise UsageError("metrics.jsonl is damaged") from None
+    if any(column.ndim != 1 for column in columns.values()) or np.isnan(columns["step"]).any():
+        raise UsageError("metrics.jsonl is damaged")
+    return columns
+
+
+def _flat(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    selector = "_target_" if "_target_" in tree else "name"
+    for key, value in tree.items():
+        if prefix[:-1] in GROUPS and key == selector:
+            flat = {prefix[:-1]: value} | flat
+        elif isinstance(value, dict):
+            flat |= _flat(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def _key(override: str) -> str:
+    return override.partition("=")[0].lstrip("+")
+
+
+def _quoted(path: str) -> str:
+    """For Hydra, which the shell's own quotes do not reach."""
+    is_plain = path.isascii() and all(c.isalnum() or c in "/._-" for c in path)
+    return path if is_plain else "'" + path.replace("'", "\\'") + "'"

@@ -1,0 +1,144 @@
+"""The report's tables and its conclusion, before any format."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from evenstep.config.wording import counted
+from evenstep.report.comparison import AXES, Comparison
+from evenstep.report.grouping import Configuration, spell
+from evenstep.tracking.logs import format_number
+
+
+class Spread(NamedTuple):
+    mean: float
+    sd: float | None
+
+    def text(self, sign: str = "±") -> str:
+        """The SD has as many decimals as the mean."""
+        mean = format_number(self.mean)
+        if self.sd is None:
+            return mean
+        style = ".2g" if "e" in mean else f".{len(mean.partition('.')[2])}f"
+        return f"{mean} {sign} {self.sd:{style}}"
+
+
+@dataclass(frozen=True)
+class Table:
+    rows: list[dict[str, Any]]
+    """A cell is text, a number, a `Spread` or None."""
+
+    @property
+    def columns(self) -> list[str]:
+        return list(self.rows[0])
+
+    def is_numeric(self, column: str) -> bool:
+        return all(
+            is_number(row[column]) or isinstance(row[column], Spread | None) for row in self.rows
+        )
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def text_of(cell: Any) -> str:
+    if isinstance(cell, Spread):
+        return cell.text()
+    if isinstance(cell, float) and abs(cell) >= 1000:
+        return f"{cell:,.0f}"
+    return "" if cell is None else spell(cell)
+
+
+def conclusion(comparison: Comparison) -> str:
+    best, metric = comparison.configurations[0], comparison.metric
+    if not (spread := _spread(best, metric)):
+        return (
+            f"None of the {counted(len(comparison.records), 'run')} has finished with a {metric}."
+        )
+    numbers = f"{metric} {spread.text()}"
+    if len(comparison.records) == 1:
+        return f"The run finished with {numbers}."
+    numbers += f" over {counted(len(best.scores(metric)), 'seed')}"
+    if len(comparison.configurations) == 1:
+        return f"The runs finished with {numbers}."
+    settings = best.label(without=[comparison.by]) if len(comparison.methods) > 1 else ""
+    return f"{comparison.name_of(best)} is best: {numbers}{f', with {settings}' * bool(settings)}."
+
+
+def leaders(comparison: Comparison) -> Table:
+    """Test metrics are for the winners only, so that nothing is chosen by them."""
+    rows = []
+    for configuration in comparison.contenders:
+        is_winner = configuration in comparison.winners
+        row = _settings(comparison, configuration, first=comparison.by)
+        row[comparison.metric] = _spread(configuration, comparison.metric)
+        row |= _seeds(comparison, configuration)
+        if len(comparison.methods) > 1:
+            row["tried"] = len(comparison.methods[comparison.method_of(configuration)])
+        row |= {
+            name: _spread(configuration, name) if is_winner else None
+            for name in comparison.test_metrics
+        }
+        rows.append(row | _arrival(comparison, configuration))
+    idle = {key for key in rows[0] if not any(row[key] not in (None, 0) for row in rows)}
+    idle &= {"diverged", "missing"} | {
+        key for key in comparison.keys if all(row[key] is None for row in rows)
+    }
+    return Table([{key: cell for key, cell in row.items() if key not in idle} for row in rows])
+
+
+def summary(comparison: Comparison) -> Table:
+    """A row for each configuration, the best first."""
+    metric = comparison.metric
+    return Table(
+        [
+            _settings(comparison, c)
+            | {"mean": c.mean(metric), "sd": c.sd(metric)}
+            | _seeds(comparison, c)
+            | _arrival(comparison, c)
+            for c in comparison.configurations
+        ]
+    )
+
+
+def runs(comparison: Comparison) -> Table:
+    return Table(
+        [
+            _settings(comparison, configuration)
+            | {
+                "seed": seed,
+                "status": str(run.status),
+                "step": int(run.columns["step"].max(initial=0)),
+                comparison.metric: run.final(comparison.metric),
+                "seconds": run.result.metrics.get("seconds") if run.result else None,
+                "folder": run.folder.shown(),
+                "command": run.command() if run.result and run.result.arguments else None,
+            }
+            for configuration in comparison.configurations
+            for seed, run in configuration.runs.items()
+        ]
+    )
+
+
+def _settings(
+    comparison: Comparison, configuration: Configuration, first: str = ""
+) -> dict[str, Any]:
+    return {key: configuration.values.get(key) for key in sorted(comparison.keys, key=first.__ne__)}
+
+
+def _seeds(comparison: Comparison, configuration: Configuration) -> dict[str, int]:
+    count = len(configuration.scores(comparison.metric))
+    return {"n": count, "diverged": configuration.diverged, "missing": configuration.missing}
+
+
+def _spread(configuration: Configuration, metric: str) -> Spread | None:
+    mean = configuration.mean(metric)
+    return None if mean is None else Spread(mean, configuration.sd(metric))
+
+
+def _arrival(comparison: Comparison, configuration: Configuration) -> dict[str, Any]:
+    if comparison.question.target is None:
+        return {}
+    arrival = comparison.arrival(configuration)
+    names = {"step": "steps", "samples": "samples", "seconds": "seconds"}
+    return {"reached": arrival.seeds} | {f"{names[a]}_to_target": arrival.means[a] for a in AXES}
