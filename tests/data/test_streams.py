@@ -89,10 +89,34 @@ def test_the_last_batch_is_dropped_or_refused_as_asked(lab):
     assert "last batch of 5" in lab.evenstep("run", command, "train.remainder=error", code=2).err
 
 
-def test_a_change_in_what_was_read_is_noticed_on_resume(lab):
-    lab.train(WINDOWS, "train.stop_after=5")
+def test_splits_that_are_drawn_at_random_differ(lab):
+    """With one sample each and no update, equal draws would give equal losses."""
+    lab.write(
+        "mine.py",
+        "from tests.support.streams import Counter\n"
+        "def load(): return dict.fromkeys(['train', 'val', 'test'], Counter(1, 1.0))",
+    )
+    found = lab.train(STREAM, "data._target_=mine.load train.duration=1 optimizer.lr=0").result[
+        "metrics"
+    ]
+    assert len({round(found[f"{split}/loss"], 6) for split in ("train", "val", "test")}) == 3
+
+
+def test_a_stream_that_reuses_its_tensor_is_refused(lab):
+    code = "import torch\nclass Reusing(torch.utils.data.IterableDataset):\n"
+    code += (
+        "    def __iter__(self, x=torch.zeros(1)): return ((x.fill_(n), 0.0) for n in range(9))\n"
+    )
+    lab.write("mine.py", code + "def load(): return {'train': Reusing()}")
+    assert "Yield a copy" in lab.refused("run", STREAM, "data._target_=mine.load")
+
+
+@pytest.mark.parametrize("stop", [5, 10, 11])
+def test_a_change_in_what_was_read_is_noticed_on_resume(lab, stop):
+    """Within the first epoch, at its end, and in the next before the changed sample comes."""
+    lab.train(WINDOWS, f"train.stop_after={stop}")
     marker = lab.write("changed", "")
-    assert lab.train(WINDOWS, code=2).state == ("failed", 5)
+    assert lab.train(WINDOWS, code=2).state == ("failed", stop)
     assert "The data has changed" in lab.last.err
     marker.unlink()
     assert lab.train(WINDOWS).state == ("finished", 20)

@@ -81,6 +81,38 @@ def test_only_the_completion_is_learnt(write):
     assert learnt(inputs[0]).startswith("the food was good? yes\0")
 
 
+def test_a_prompt_and_its_completion_are_tokenised_as_one_text(write, tiny_models):
+    file = write("pair.jsonl", as_lines([{"prompt": "the food was ", "completion": "good"}]))
+    (inputs,), (targets,) = batch(load(file, context=9, tokenizer=str(tiny_models / "gpt2")))
+    whole = transformers.AutoTokenizer.from_pretrained(tiny_models / "gpt2").encode(
+        "the food was good"
+    )
+    assert (inputs[:4].tolist(), targets[targets >= 0].tolist()) == (whole, [whole[-1], 1])
+
+
+def test_a_test_file_is_never_trained_on_by_accident(write):
+    train, test = (write(f"set/{name}.jsonl", as_lines(ROWS)) for name in ("train", "test"))
+    with pytest.raises(UsageError, match="look like different splits"):
+        load(train.parent)
+    with pytest.raises(UsageError, match=r"test\.jsonl is in data\.path too"):
+        load(train.parent / "*.jsonl", test_path=str(test))
+
+
+def test_stray_quotes_in_a_tsv_file_swallow_no_rows(write):
+    texts = ['"Best film', "fine", 'a screen of 55"', "dull"]
+    file = write(
+        "rows.tsv", "text\tlabel\n" + "".join(f"{t}\t{n % 2}\n" for n, t in enumerate(texts))
+    )
+    data = load(file, "classification")
+    assert data.size.train == 4
+    assert "kept as text" in data.notes[0]
+
+
+def test_a_sorted_streams_holdout_is_pointed_out(write):
+    file = write("rows.jsonl", as_lines(sorted(REVIEWS, key=lambda row: row["label"])))
+    assert "have no no." in load(file, "classification", stream=True, holdout=3).notes[0]
+
+
 def test_only_the_assistants_turns_are_learnt(write, tiny_models):
     file = write("chats.jsonl", as_lines(CHATS))
     assert learnt(batch(load(file, context=128))[1][0]) == " yes\n\0 good\n\0"

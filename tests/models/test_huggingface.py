@@ -132,7 +132,10 @@ def test_an_exported_classifier_predicts_the_same(lab, tune, settings):
     odds, chosen = model(**inputs).logits.softmax(-1).max(-1)
     rows = lab.evenstep("predict run rows.jsonl --json").json
     assert [row["probability"] for row in rows] == pytest.approx(odds.tolist(), abs=1e-6)
-    assert [row["prediction"] for row in rows] == [("no", "yes")[number] for number in chosen]
+    assert [row["prediction"] for row in rows] == [
+        model.config.id2label[n] for n in chosen.tolist()
+    ]
+    assert rows[0].items() >= REVIEWS[0].items()
 
 
 def test_the_run_folder_is_enough_and_the_id_follows_the_weights(lab, tune, tiny_models):

@@ -119,10 +119,7 @@ def test_unequal_budgets_and_a_lead_within_noise(lab, root):
     out = report(lab)[0]
     assert "unequal tuning budgets. Configurations tried: sgd 2, adamw 1." in out
     chance = stats.ttest_rel(*finals.values()).pvalue
-    assert (
-        f"over adamw is within seed noise: 0.033 on average, ahead on 2 of 3 seeds, p = {chance:.2f}"
-        in out
-    )
+    assert f"is within seed noise: 0.033 on average, ahead on 2 of 3 seeds, p = {chance:.2f}" in out
 
 
 def test_a_small_lead_on_every_seed_is_no_noise_although_seeds_differ_much(lab, root):

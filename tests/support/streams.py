@@ -20,7 +20,7 @@ class Counter(IterableDataset):
 
     def __iter__(self):
         for number in itertools.islice(itertools.count(), self.size):
-            changed = number == 25 and Path("changed").exists()
+            changed = number == 45 and Path("changed").exists()
             yield (
                 torch.tensor([float(number)]),
                 self.noise * (random.random() + torch.rand(())) + changed,

@@ -1,8 +1,9 @@
 """The `model`, `data` and `task` groups: what is learnt, and from what."""
 
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from evenstep.config.fields import (
     AbsolutePath,
@@ -20,6 +21,7 @@ from evenstep.config.fields import (
     Several,
     Target,
     Unhashed,
+    absolute,
 )
 from evenstep.config.files import Holdout
 from evenstep.config.images import Images
@@ -96,8 +98,12 @@ class GPT(BuiltIn):
         return self
 
 
+def _absolute_if_folder(name: str) -> str:
+    return absolute(name) if Path(absolute(name)).is_dir() else name
+
+
 class HuggingFace(BuiltIn):
-    pretrained: Annotated[str, Unhashed]
+    pretrained: Annotated[str, AfterValidator(_absolute_if_folder), Unhashed]
     """A folder, or a name on the Hub with an optional `@REVISION`. Its weights enter the id."""
     dropout: BelowOne | None = None
     """In place of all the dropout rates in its config."""

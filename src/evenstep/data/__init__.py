@@ -5,9 +5,11 @@ from typing import Any
 
 from evenstep.config import problem
 from evenstep.config.fields import Section, Target
-from evenstep.config.files import FileData
+from evenstep.config.files import FileData, setting_of
+from evenstep.config.images import Images
 from evenstep.data import custom, digits, fashion_mnist, random_tokens, shakespeare
 from evenstep.data.codec import Codec, Loaded, Wishes
+from evenstep.data.sources import check_are_apart
 from evenstep.data.splits import Data
 
 
@@ -15,6 +17,8 @@ def load_data(settings: Section, wishes: Wishes | None = None, codec: Codec | No
     """With a run's `codec`, nothing is fitted anew."""
     match settings:
         case FileData():
+            if not isinstance(settings, Images):  # Whose folder may hold the other splits.
+                check_are_apart({setting_of(split): at for split, at in settings.sources.items()})
             return Data(reader_of(settings.name).load(settings, wishes or Wishes(), codec))
         case problem.Digits():
             return Data(Loaded(digits.load(settings)))

@@ -1,6 +1,7 @@
 """One rank's share of each batch, loaded here or by workers."""
 
 import itertools
+import logging
 import pickle
 import signal
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -19,11 +20,14 @@ from evenstep.data.streams import Reading, Stream
 from evenstep.errors import UsageError
 from evenstep.processes import PAUSE_SIGNALS, START_METHOD, exit_with_parent
 from evenstep.protocols import MicroBatch
+from evenstep.seeding import derive_seed
+
+log = logging.getLogger(__name__)
 
 Request = TypeVar("Request")
 Loaded = TypeVar("Loaded")
 
-_EVALUATION_SEED = 0
+_LONG_EVALUATION = 100_000
 _SHARED_UP_TO = 4
 
 
@@ -54,22 +58,30 @@ class Loader:
     def training(self, dataset: Split, batches: Iterable[GlobalBatch]) -> Generator[StepBatch]:
         return self._load(dataset, partial(self._load_step, dataset), batches)
 
-    def evaluation(self, dataset: Split, most: int | None = None) -> Generator[MicroBatch]:
+    def evaluation(self, dataset: Split, split: str, most: int | None) -> Generator[MicroBatch]:
         """Each sample counts on one data-parallel rank, also where the shares are uneven."""
+        # Of its own, or a split that is drawn at random would repeat another.
+        seed = derive_seed("evaluation", split)
         if isinstance(dataset, Stream):
             return self._load(
-                dataset, _unchanged, Restartable(partial(self._evaluation_stream, dataset, most))
+                dataset,
+                _unchanged,
+                Restartable(partial(self._evaluation_stream, dataset, seed, most)),
             )
         size, micro = min(len(dataset), most or len(dataset)), self.layout.eval_micro_batch
         offset, stride = self._data_rank * micro, self.layout.data_parallel * micro
         starts = range(offset, size + offset * self.layout.in_lockstep, stride)
         requests = (np.arange(start, min(start + micro, size)) for start in starts)
-        load = partial(_load_micro_batch, dataset, seed=_EVALUATION_SEED, spare=np.arange(1))
+        load = partial(_load_micro_batch, dataset, seed=seed, spare=np.arange(1))
         return self._load(dataset, load, requests)
 
-    def _evaluation_stream(self, stream: Stream, most: int | None) -> Iterator[MicroBatch]:
+    def _evaluation_stream(
+        self, stream: Stream, seed: int, most: int | None
+    ) -> Iterator[MicroBatch]:
         micro = self.layout.eval_micro_batch
-        samples = itertools.islice(stream.read(Reading(_EVALUATION_SEED)), most)
+        samples: Iterator[Any] = itertools.islice(stream.read(Reading(seed)), most)
+        if most is None and stream.size is None:
+            samples = _warning_if_long(samples)
         while some := list(itertools.islice(samples, micro * self.layout.data_parallel)):
             own = np.arange(len(some))[self._data_rank * micro :][:micro]
             if len(own) or self.layout.in_lockstep:
@@ -120,6 +132,13 @@ class Loader:
             # Left to the garbage collector, a traceback could keep the workers alive until exit,
             # where Python would wait for ever for them to heed the SIGTERM that they ignore.
             iterator._shutdown_workers()
+
+
+def _warning_if_long(samples: Iterator[Any]) -> Iterator[Any]:
+    for number, sample in enumerate(samples):
+        if number == _LONG_EVALUATION:
+            log.warning("Evaluation has read %d samples. Set eval.max_samples to end it.", number)
+        yield sample
 
 
 def _load_micro_batch(dataset: Indexed, indices: Indices, seed: int, spare: Indices) -> MicroBatch:

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -26,6 +27,8 @@ class Cursor:
     offset: int = 0
     digest: str | None = None
     """Of what a stream has given in this epoch, if a resumed run has to read that again anyway."""
+    earlier: str | None = None
+    """The same for all of the epoch before."""
 
 
 @dataclass(frozen=True)
@@ -43,14 +46,39 @@ def global_batches(
 ) -> Iterator[GlobalBatch]:
     """Without end."""
     train, seed = data.splits["train"], settings.data_seed
+    if isinstance(train, Stream):
+        yield from _streamed(data, train, plan.data.train, settings, start)
+        return
     for epoch in itertools.count(start.epoch):
         cursor = start if epoch == start.epoch else Cursor(epoch)
-        if isinstance(train, Stream):
-            window = settings.train.shuffle_window if settings.train.shuffle else 1
-            samples = _shuffled(data, train, Reading(seed, epoch, window), cursor, plan.data.train)
-            yield from _in_batches(train, samples, cursor, settings)
-        else:
-            yield from _indexed(len(train), plan, cursor, seed, settings.train.shuffle)
+        yield from _indexed(len(train), plan, cursor, seed, settings.train.shuffle)
+
+
+def _streamed(
+    data: Data, stream: Stream, length: int | None, settings: Settings, cursor: Cursor
+) -> Iterator[GlobalBatch]:
+    window = settings.train.shuffle_window if settings.train.shuffle else 1
+
+    def samples_from(start: Cursor) -> Iterator[tuple[Any, str | None]]:
+        return _shuffled(
+            data, stream, Reading(settings.data_seed, start.epoch, window), start, length
+        )
+
+    if cursor.earlier:
+        last = deque((mark for _, mark in samples_from(Cursor(cursor.epoch - 1))), maxlen=1)
+        if cursor.earlier not in last:
+            raise _changed("last epoch's")
+    while True:
+        for batch in _in_batches(stream, samples_from(cursor), cursor, settings):
+            yield batch
+        cursor = batch.end
+
+
+def _changed(which: str) -> UsageError:
+    return UsageError(
+        f"The data has changed: the stream's {which} samples are not those that this run was "
+        "trained on. Put it back, or start anew with fresh=true."
+    )
 
 
 def _indexed(
@@ -89,10 +117,7 @@ def _shuffled(
             digest.update(digest_of(sample))
         mark = digest.hexdigest()[:16] if is_checked else None
         if position == first and start.digest and mark != start.digest:
-            raise UsageError(
-                f"The data has changed: the stream's first {first + len(held):,} samples are not "
-                "those that this run was trained on. Put it back, or start anew with fresh=true."
-            )
+            raise _changed(f"first {first + len(held):,}")
         if window > 1:
             order = _permutation(len(held), reading.seed, "window", reading.epoch, position)
             held = [held[index] for index in order.tolist()]
@@ -116,9 +141,9 @@ def _in_batches(
                 f"train.batch_size={size} leave a last batch of {len(batch)}. Use keep."
             )
         following, offset = list(itertools.islice(samples, size)), offset + len(batch)
-        if len(following) < size and remainder == "drop":
-            following = []
-        end = Cursor(start.epoch, offset, batch[-1][1]) if following else Cursor(start.epoch + 1)
+        end = Cursor(start.epoch, offset, batch[-1][1], start.earlier)
+        if not following or (len(following) < size and remainder == "drop"):
+            end, following = Cursor(start.epoch + 1, earlier=(following or batch)[-1][1]), []
         taken = Samples.of(stream, [sample for sample, _ in batch])
         yield GlobalBatch(np.arange(len(batch)), 0, end, taken)
         batch = following

@@ -9,7 +9,7 @@ import lzma
 import re
 import zipfile
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -19,6 +19,10 @@ from evenstep.errors import UsageError, closest, listing, needs
 Name = TypeVar("Name", str, Path)
 
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")
+_SPLIT_WORDS = [
+    re.compile(f"(?<![a-z])({words})(?![a-z])", re.IGNORECASE)
+    for words in ("train|training", "val|valid|validation|dev", "test|testing")
+]
 _LITTER = ("thumbs.db", "desktop.ini", "__macosx")
 _VALID_UTF8_BEYOND_ASCII = re.compile(rb"[\xc2-\xc3][\x80-\xbf]|[\xe2-\xef][\x80-\xbf]{2}")
 
@@ -43,18 +47,51 @@ def find_files(key: str, source: str, formats: Collection[str]) -> tuple[list[Pa
     if path.is_file():
         return [path], []
     if not path.is_dir():
-        matches = (Path(match) for match in glob.glob(source, recursive=True))  # noqa: PTH207
-        if files := [m for m in matches if m.is_file() and not is_litter(Path(m.name))]:
+        if files := [m for m in _matches(source) if m.is_file() and not is_litter(Path(m.name))]:
             return in_natural_order(files), []
         near = path.parent.is_dir() and closest(path.name, (p.name for p in path.parent.iterdir()))
         hint = f"Did you mean {near}?" if near else "Name a file, a folder or a glob."
         raise UsageError(f"{key}={source}: there is no such file. {hint}")
     inside = [p for p in path.rglob("*") if p.is_file() and not is_litter(p.relative_to(path))]
-    files = in_natural_order([file for file in inside if format_of(file) in formats])
+    readable = (file for file in inside if format_of(file) in formats)
+    files = in_natural_order([file for file in readable if file.stem.lower() != "readme"])
+    _check_is_one_split(key, path, files)
     if not files:
         raise UsageError(f"{key}={source}: this folder has no file of {listing(formats)}.")
     others = sorted(str(file.relative_to(path)) for file in set(inside) - set(files))
     return files, [f"In {path.name}, these are not read: {listing(others, 5)}."] * bool(others)
+
+
+def _matches(source: str) -> list[Path]:
+    """A name that exists is never taken for a glob."""
+    found = [source] if Path(source).exists() else glob.glob(source, recursive=True)  # noqa: PTH207
+    return list(map(Path, found))
+
+
+def _check_is_one_split(key: str, folder: Path, files: list[Path]) -> None:
+    names = [str(file.relative_to(folder)) for file in files]
+    examples = [next((name for name in names if word.search(name)), None) for word in _SPLIT_WORDS]
+    if len(found := set(filter(None, examples))) > 1:
+        raise UsageError(
+            f"{key}={folder} holds {listing(sorted(found))}, which look like different splits. "
+            "Name each with data.path, data.val_path and data.test_path, or all with a glob."
+        )
+
+
+def check_are_apart(sources: Mapping[str, str]) -> None:
+    """By setting. To name the very same files twice is taken to be on purpose."""
+    files = {key: {match.resolve() for match in _matches(at)} for key, at in sources.items()}
+    trained = files.pop("data.path")
+    for key, others in files.items():
+        inside = [
+            *(o for o in others if trained & {o, *o.parents}),
+            *(t for t in trained if others & {*t.parents}),
+        ]
+        if inside and others != trained:
+            raise UsageError(
+                f"{key}={sources[key]}: {min(inside)} is in data.path too, so it would be trained "
+                "on. Keep the two apart."
+            )
 
 
 def in_natural_order(paths: Collection[Name]) -> list[Name]:

@@ -119,7 +119,14 @@ def _scan(dataset: Split) -> Iterator[tuple[Any, Any]]:
 
 def _probe(dataset: Split) -> list[Any]:
     if isinstance(dataset, Stream):
-        return list(itertools.islice(dataset.read(Reading()), _STREAM_PROBES))
+        taken = itertools.islice(dataset.read(Reading()), _STREAM_PROBES)
+        probes = [(sample, digest_of(sample)) for sample in taken]
+        if any(digest_of(sample) != as_it_came for sample, as_it_came in probes):
+            raise UsageError(
+                "data: the stream changes a sample after it has yielded it. Yield a copy, since "
+                "samples are kept for shuffling."
+            )
+        return [sample for sample, _ in probes]
     ends = (0, len(dataset) - 1) if len(dataset) else ()
     return [load_sample(dataset, index, seed=0) for index in ends]
 

@@ -64,16 +64,25 @@ def _weights(run: TrainedRun, file: Path, final: Path) -> str:
 def _pretrained(
     run: TrainedRun, settings: HuggingFace, folder: Path, final: Path, merge: bool
 ) -> str:
-    model: Any = run.model(Numerics(run.settings.precision, torch.device("cpu")))
+    numerics = Numerics(run.settings.precision, torch.device("cpu"))
+    model: Any = run.model(numerics)
     codec, is_classifier = run.preprocessing.codec, not run.preprocessing.spec.target_shape
     kind = "ForSequenceClassification" if is_classifier else "ForCausalLM"
     if settings.lora_rank and not merge:
         name, _, revision = settings.pretrained.partition("@")
+        if Path(settings.pretrained).is_absolute():
+            name, revision = settings.pretrained, ""
         lora = model.peft_config["default"]
         lora.base_model_name_or_path, lora.revision = name, revision or None
         model.save_pretrained(folder, save_embedding_layers=False)
-        sizes = f", num_labels={model.config.num_labels}" if is_classifier else ""
-        line = f"peft.AutoPeftModel{kind}.from_pretrained({str(final)!r}{sizes})"
+        # An adapter has no config, and its base would be loaded in the type that it is stored in.
+        options: dict[str, Any] = {"dtype": str(numerics.weight_type).removeprefix("torch.")}
+        if is_classifier:
+            options |= {key: getattr(model.config, key) for key in ("id2label", "pad_token_id")}
+        given = ", ".join(
+            [repr(str(final)), *(f"{key}={value!r}" for key, value in options.items())]
+        )
+        line = f"peft.AutoPeftModel{kind}.from_pretrained({given})"
     else:
         model = model.merge_and_unload() if merge else model
         model.config.use_cache = True

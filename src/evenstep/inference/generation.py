@@ -1,14 +1,18 @@
 """Going on from a prompt, one token at a time."""
 
+import logging
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from evenstep.data.text.recipe import Recipe
 from evenstep.data.text.tokenizers import Tokens
+from evenstep.seeding import seed_torch
 from evenstep.tasks.outputs import prediction_in
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -22,37 +26,59 @@ class Sampling:
 def generate(
     model: nn.Module, prompt: Tokens, recipe: Recipe, sampling: Sampling, device: torch.device
 ) -> str:
-    """The model sees as many of the last tokens as its config allows, or as it did in training."""
-    context = getattr(getattr(model, "config", None), "max_position_embeddings", recipe.context)
-    tokenizer, tokens = recipe.tokenizer, list(map(int, prompt))
-    generator, cache = torch.Generator().manual_seed(sampling.seed), None
-    for _ in range(sampling.max_tokens):
-        window = torch.tensor([tokens[-context:]], device=device)
-        logits, cache = _next_logits(model, window, cache if len(tokens) <= context else None)
-        logits = logits[: tokenizer.size].float().cpu()
-        if sampling.temperature:
-            odds = ((logits - logits.max()) / sampling.temperature).softmax(-1)
-            token = int(torch.multinomial(odds, 1, generator=generator))
-        else:
-            token = int(logits.argmax())
-        if token == tokenizer.end:
-            break
-        tokens.append(token)
-    # A tokenizer may drop the space that a text starts with.
-    before, whole = tokenizer.decode(tokens[: len(prompt)]), tokenizer.decode(tokens)
-    text = (
-        whole[len(before) :]
-        if whole.startswith(before)
-        else tokenizer.decode(tokens[len(prompt) :])
-    )
+    seed_torch(sampling.seed, device)
+    tokenizer, given = recipe.tokenizer, list(map(int, prompt))
+    continuation = _with_cache if hasattr(model, "generation_config") else _in_a_window
+    new = continuation(model, given, recipe, sampling, device)
+    # Decoded together, since a tokenizer may drop the space that a text starts with.
+    before, whole = tokenizer.decode(given), tokenizer.decode(given + new)
+    text = whole[len(before) :] if whole.startswith(before) else tokenizer.decode(new)
     return text.strip() if recipe.form.kind == "chat" else text
 
 
-def _next_logits(model: nn.Module, window: Tensor, cache: Any) -> tuple[Tensor, Any]:
-    if not hasattr(model, "prepare_inputs_for_generation"):
-        return prediction_in(model(window))[0, -1], None
-    # Hugging Face's models can keep the keys and values of the earlier tokens.
-    output = model(
-        window if cache is None else window[:, -1:], past_key_values=cache, use_cache=True
+def _in_a_window(
+    model: nn.Module, prompt: list[int], recipe: Recipe, sampling: Sampling, device: torch.device
+) -> list[int]:
+    """The model sees as many of the last tokens as it did in training."""
+    seen, new = _end_of(prompt, recipe.context), list[int]()
+    while len(new) < sampling.max_tokens:
+        window = torch.tensor([(seen + new)[-recipe.context :]], device=device)
+        logits = prediction_in(model(window))[0, -1, : recipe.tokenizer.size]
+        token = int(logits.argmax())
+        if sampling.temperature:
+            odds = ((logits - logits.max()) / sampling.temperature).softmax(-1)
+            token = int(torch.multinomial(odds, 1))
+        if token == recipe.tokenizer.end:
+            break
+        new.append(token)
+    return new
+
+
+def _with_cache(
+    model: Any, prompt: list[int], recipe: Recipe, sampling: Sampling, device: torch.device
+) -> list[int]:
+    """A Hugging Face model, which stops at its last position."""
+    tokenizer, most = recipe.tokenizer, sampling.max_tokens
+    positions = getattr(model.config, "max_position_embeddings", None) or len(prompt) + most
+    if len(prompt) >= positions:
+        prompt = _end_of(prompt, positions - min(most, positions // 2))
+    ids = torch.tensor([prompt], device=device)
+    sampled = {"temperature": sampling.temperature, "top_k": 0, "top_p": 1.0}
+    output = model.generate(
+        input_ids=ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=min(most, positions - len(prompt)),
+        do_sample=sampling.temperature > 0,
+        **(sampled if sampling.temperature else {}),
+        repetition_penalty=1.0,
+        eos_token_id=tokenizer.end,
+        pad_token_id=tokenizer.padding,
+        use_cache=True,
     )
-    return output.logits[0, -1], getattr(output, "past_key_values", None)
+    return [token for token in output[0, len(prompt) :].tolist() if token != tokenizer.end]
+
+
+def _end_of(prompt: list[int], most: int) -> list[int]:
+    if len(prompt) > most:
+        log.info("Note: of a prompt of %d tokens, the model sees the last %d.", len(prompt), most)
+    return prompt[-most:]

@@ -12,6 +12,7 @@ from evenstep.config.problem import Regression
 from evenstep.data.batches import load_batch
 from evenstep.data.codec import Inputs, Targets
 from evenstep.data.text.codec import TextCodec
+from evenstep.data.text.tokenizers import Pretrained
 from evenstep.engine.precision import Numerics, call
 from evenstep.errors import UsageError
 from evenstep.inference.generation import Sampling, generate
@@ -36,7 +37,8 @@ def predict(run: TrainedRun, source: str, sampling: Sampling | None) -> Iterator
         for prompt, tokens in prompts:
             with numerics.autocast():
                 text = generate(model, tokens, codec.recipe, sampling or Sampling(), device)
-            yield {"prompt": prompt, "completion": text}
+            is_spaced = prompt.endswith(" ") and isinstance(codec.recipe.tokenizer, Pretrained)
+            yield {"prompt": prompt, "completion": text.removeprefix(" " * is_spaced)}
         return
     if sampling:
         raise UsageError("This run does not generate text. Leave out the options for sampling.")

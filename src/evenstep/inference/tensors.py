@@ -1,6 +1,7 @@
 """Inputs for a run whose data came from code, and so has no reader of its own."""
 
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,8 @@ def _read(file: Path) -> dict[str, Tensor]:
         else:
             with open_lines(file) as stream:
                 lines = decode(stream.read(), file).strip().splitlines() or ["empty"]
+            if lines[1:] and not re.search(r"(^|[,\t])\s*[-+.\d]", lines[0]):  # A header.
+                del lines[0]
             arrays = {"": np.loadtxt(lines, delimiter="\t" if kind == ".tsv" else ",", ndmin=2)}
         return {name: torch.from_numpy(array) for name, array in arrays.items()}
     except (OSError, ValueError, TypeError, EOFError) as error:

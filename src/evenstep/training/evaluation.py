@@ -27,7 +27,7 @@ def evaluate(
         return not stopped
 
     dataset, most = experiment.data.splits[split], experiment.settings.eval.max_samples
-    with closing(loader.evaluation(dataset, most)) as batches:
+    with closing(loader.evaluation(dataset, split, most)) as batches:
         metrics = engine.evaluate(itertools.takewhile(goes_on, batches))
     if engine.world.anyone(stopped)[0]:
         return None
@@ -39,6 +39,6 @@ def rehearse_custom_task(experiment: Experiment, engine: Engine, loader: Loader)
     splits = [dataset for split, dataset in experiment.data.splits.items() if split != "train"]
     if experiment.task.metric_names or not splits:
         return
-    with closing(loader.evaluation(splits[0])) as batches:
+    with closing(loader.evaluation(splits[0], "val", None)) as batches:
         names = engine.evaluate(itertools.islice(batches, 1)).keys() - {"count"}
     experiment.settings.eval.check_metric([f"val/{name}" for name in sorted(names)])

@@ -1,7 +1,7 @@
 """How far a run has come. With the engine's state, this is all that a checkpoint holds."""
 
 import math
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
 from evenstep.config.schedulers import Plateau
@@ -46,7 +46,7 @@ class Progress:
 
     def handed_on(self) -> "Progress":
         """The start of a new run that goes on from here. It has its own best and its own record."""
-        cursor = replace(self.cursor, digest=None)  # Its data may be other data.
+        cursor = Cursor(self.cursor.epoch, self.cursor.offset)  # Its data may be other data.
         return Progress(
             self.step, self.step, self.samples, self.seconds, cursor, plateau=self.plateau
         )

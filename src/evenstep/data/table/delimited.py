@@ -53,6 +53,8 @@ def _rows(content: bytes, file: Path, **dialect: Any) -> Iterator[tuple[int, lis
     reader, line = csv.reader(_lines(content), strict=True, **dialect), 1
     try:
         for row in reader:
+            if reader.line_num > line and dialect["delimiter"] == "\t" and "\t" in "".join(row):
+                raise csv.Error  # Two stray quotes would swallow the rows between them.
             yield line, row
             line = reader.line_num + 1
     except csv.Error:

@@ -12,6 +12,7 @@ from evenstep.config.wording import counted
 from evenstep.data.codec import Loaded, Wishes
 from evenstep.data.holdout import split_indices, training_share
 from evenstep.data.sources import in_natural_order
+from evenstep.data.streams import Reading, Stream
 from evenstep.data.text.codec import TextCodec as Codec
 from evenstep.data.text.corpus import Corpus, scan
 from evenstep.data.text.datasets import Cached, FileStream, HubStream
@@ -19,7 +20,7 @@ from evenstep.data.text.forms import Form, find_form
 from evenstep.data.text.recipe import Collator, Recipe
 from evenstep.data.text.source import TextSource
 from evenstep.data.text.tokenizers import Bytes, Characters, Pretrained, Tokenizer
-from evenstep.errors import UsageError
+from evenstep.errors import UsageError, listing
 from evenstep.protocols import Vocabulary
 
 __all__ = ["Codec", "load"]
@@ -54,6 +55,8 @@ def load(settings: Text, wishes: Wishes, codec: Codec | None) -> Loaded:
             splits |= {split: HubStream(source, collator, labels, s) for split, s in spans.items()}
     notes = [note for source in sources.values() for note in source.notes]
     notes += [note for corpus in corpora.values() for note in corpus.notes()]
+    if labels and settings.stream and not settings.val_path:
+        notes += _unrepresented(splits["val"], labels)
     return Loaded(
         splits,
         Codec(recipe, collator.trims, labels),
@@ -67,8 +70,13 @@ def _recipe(settings: Text, wishes: Wishes, sources: dict[str, TextSource]) -> R
     form = find_form(settings, wishes.task, sources["train"].first_row())
     if form.is_labelled and settings.pack:
         raise UsageError("data.pack=true: texts with a target cannot be joined. Remove it.")
-    if wishes.task == "regression" and not form.is_labelled:
-        raise UsageError("task=regression needs a column to predict. Use task=causal_lm.")
+    # The default task takes the next token as a class, unless the model would be a classifier.
+    is_classifier = wishes.task == "classification" and wishes.tokenizer
+    if (wishes.task == "regression" or is_classifier) and not form.is_labelled:
+        raise UsageError(
+            f"task={wishes.task} needs a column to predict, and {sources['train'].setting} has "
+            "none. Use a table of texts and labels, or task=causal_lm."
+        )
     pack = form.kind == "text" if settings.pack is None else settings.pack
     if pack and settings.split_seed:
         raise UsageError(
@@ -139,6 +147,16 @@ def _divided_blindly(settings: Text) -> dict[str, slice]:
         )
     held_out = _HELD_OUT_OF_ENDLESS if settings.holdout is None else int(settings.holdout)
     return {"train": slice(held_out, None), "val": slice(0, held_out)}
+
+
+def _unrepresented(held_out: Stream, labels: tuple[str, ...]) -> list[str]:
+    seen = {labels[target] for _, target in held_out.read(Reading())}
+    if not seen or not (absent := [label for label in labels if label not in seen]):
+        return []
+    return [
+        f"The rows that are held out of the stream have no {listing(absent, 5)}. If the data is "
+        "sorted, set data.val_path."
+    ]
 
 
 def _summary(recipe: Recipe, labels: tuple[str, ...] | None) -> str:

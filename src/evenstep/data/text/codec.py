@@ -15,7 +15,7 @@ from evenstep.data.text.forms import Form
 from evenstep.data.text.recipe import Collator, Recipe
 from evenstep.data.text.records import FORMATS, Row
 from evenstep.data.text.source import TextSource
-from evenstep.data.text.tokenizers import Tokens, load_tokenizer
+from evenstep.data.text.tokenizers import Pretrained, Tokens, load_tokenizer
 from evenstep.errors import UsageError
 from evenstep.runs.result import check_format
 
@@ -58,12 +58,17 @@ class TextCodec:
     def read(self, source: str) -> Inputs:
         """Texts to classify."""
         recipe = self.recipe
-        texts = [recipe.form.text_of(row) for row in self._rows(source, whole=False)]
+        rows = self._rows(source, whole=False)
+        texts = [recipe.form.text_of(row) for row in rows]
         framed = recipe.tokenizer.framed(texts, recipe.context)
         samples = Samples([(tokens, 0.0) for tokens, _ in framed], Collator(recipe, self.trims))
         cut = sum(is_cut for _, is_cut in framed)
         notes = (f"{cut:,} of the texts are cut at {recipe.context} tokens.",) * bool(cut)
-        return Inputs(samples, {recipe.form.column: texts}, notes)
+        own = [
+            r.values if isinstance(r.values, dict) else {recipe.form.column: r.values} for r in rows
+        ]
+        names = dict.fromkeys(name for values in own for name in values)
+        return Inputs(samples, {name: [_plain(v.get(name)) for v in own] for name in names}, notes)
 
     def prompts(self, source: str) -> Iterator[tuple[str, Tokens]]:
         """Texts to go on from, each with its tokens as training would have had them."""
@@ -79,13 +84,17 @@ class TextCodec:
                 shown, text = messages[-1]["content"], tokenizer.render(messages, True)
             else:
                 shown = text = form.text_of(row)
+            if isinstance(tokenizer, Pretrained):  # In training, a space went with the next word.
+                text = text.rstrip(" ")
             tokens = np.concatenate([recipe.opening(), *tokenizer.encode([text])])
             yield shown, tokens if len(tokens) else np.array([tokenizer.padding], np.int32)
 
     def _rows(self, source: str, whole: bool) -> list[Row]:
         """Of a file, or `source` itself as the one text."""
         is_name = "\n" not in source and len(source) < 255
-        is_file = is_name and (Path(source).is_file() or source.lower().endswith(FORMATS))
+        is_file = is_name and (
+            (source and Path(source).exists()) or source.lower().endswith(FORMATS)
+        )
         if not is_file and not is_hub(source):
             return [Row(source, "INPUT")]
         rows = [
@@ -98,3 +107,8 @@ class TextCodec:
         if whole and all(isinstance(row.values, str) for row in rows):
             return [Row("".join(str(row.values) for row in rows), source)]
         return rows
+
+
+def _plain(cell: object) -> object:
+    """A typed file may hold dates and the like, which JSON cannot."""
+    return json.loads(json.dumps(cell, default=str))

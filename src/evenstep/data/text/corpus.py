@@ -30,6 +30,7 @@ class Census:
     """Rows that are left without any token to learn."""
     labels: dict[str, int] = field(default_factory=dict)
     """Numbered as they first appear."""
+    notes: list[str] = field(default_factory=list)
     digest: str = ""
 
 
@@ -66,6 +67,7 @@ class Corpus:
 
     def notes(self) -> Iterator[str]:
         census, name = self.census, self.source.name
+        yield from census.notes
         if census.cut:
             yield (
                 f"{census.cut:,} of the {census.rows:,} rows of {name} are longer than "
@@ -107,6 +109,7 @@ def _write(source: TextSource, recipe: Recipe, folder: Path, keeps_tokens: bool)
     files = {name: (folder / name).open("wb") for name in names}
     try:
         for number, chunk in source.chunks(recipe.pack):
+            census.notes += chunk.notes
             if not (documents := recipe.documents(chunk)):
                 continue
             lengths = [len(document.tokens) for document in documents]

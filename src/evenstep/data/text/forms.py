@@ -111,7 +111,10 @@ def find_form(settings: Text, task: str, first: Row) -> Form:
         column = pick("column", "text", *(others if len(others) == 1 else ()))
         kind: Kind = "regression" if task == "regression" else "classification"
         return Form(kind, require("column", column), target)
-    if not settings.column and (settings.completion or pick("prompt", "prompt")):
+    has_prompt = settings.prompt or (
+        pick("prompt", "prompt") and not find_column("messages", columns)
+    )
+    if not settings.column and (settings.completion or has_prompt):
         prompt, answer = pick("prompt", "prompt"), pick("completion", "completion", "response")
         return Form("prompt", require("prompt", prompt), require("completion", answer))
     found = pick("column", "messages", "conversations", "text", *columns[: len(columns) == 1])

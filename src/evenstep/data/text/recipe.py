@@ -1,5 +1,6 @@
 """From rows to documents of tokens, and from those to batches."""
 
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
@@ -44,7 +45,9 @@ class Recipe:
             targets = map(form.target_of, chunk.rows)
             return [Document(t, value, cut) for (t, cut), value in zip(texts, targets, strict=True)]
         rows = [form.spans(row, tokenizer) for row in chunk.rows]
-        encoded = iter(tokenizer.encode([span.text for spans in rows for span in spans]))
+        encoded = iter(
+            tokenizer.encode_joined([group for spans in rows for group in _groups(spans)])
+        )
         return [self._joined([(span, next(encoded)) for span in spans], chunk) for spans in rows]
 
     def opening(self) -> Tokens:
@@ -61,6 +64,16 @@ class Recipe:
         tokens = np.concatenate(parts)
         is_cut = not self.pack and len(tokens) > self.context + 1
         return Document(tokens[: self.context + 1] if is_cut else tokens, is_cut=is_cut)
+
+
+def _groups(spans: list[Span]) -> Iterator[list[str]]:
+    """The texts up to each end token."""
+    group: list[str] = []
+    for span in spans:
+        group.append(span.text)
+        if span.then_end or span is spans[-1]:
+            yield group
+            group = []
 
 
 @dataclass(frozen=True)

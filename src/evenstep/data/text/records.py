@@ -34,6 +34,7 @@ class Chunk:
     opens: bool = True
     closes: bool = True
     """False where a plain file's text began in the last chunk, or goes on in the next."""
+    notes: Sequence[str] = ()
 
 
 def is_plain(file: Path) -> bool:
@@ -163,7 +164,8 @@ def _table(file: Path, columns: Sequence[str]) -> Iterator[Chunk]:
 
     table = read_table("data.path", str(file), columns)
     cells = zip(*table.columns.values(), strict=True)
-    return in_chunks(
+    yield Chunk(0, 0, [], notes=table.notes)
+    yield from in_chunks(
         Row(dict(zip(table.columns, row, strict=True)), table.where(number))
         for number, row in enumerate(cells)
     )

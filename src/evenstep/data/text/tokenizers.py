@@ -41,6 +41,10 @@ class Tokenizer(ABC):
     @abstractmethod
     def digest(self) -> str: ...
 
+    def encode_joined(self, groups: list[list[str]]) -> list[Tokens]:
+        """For each text, its share of the tokens that its group gives when it is joined."""
+        return self.encode([text for group in groups for text in group])
+
     @property
     def has_chat_template(self) -> bool:
         return False
@@ -123,6 +127,20 @@ class Pretrained(Tokenizer):
     def encode(self, texts: list[str]) -> list[Tokens]:
         encoded = self.own(texts, add_special_tokens=False, return_attention_mask=False)
         return [np.array(ids, np.int32) for ids in encoded["input_ids"]]
+
+    def encode_joined(self, groups: list[list[str]]) -> list[Tokens]:
+        """A token that straddles two texts goes to the later one."""
+        if not self.own.is_fast or all(len(group) == 1 for group in groups):
+            return super().encode_joined(groups)
+        options = {"add_special_tokens": False, "return_offsets_mapping": True}
+        encoded, shares = self.own(["".join(group) for group in groups], **options), []
+        for group, ids, offsets in zip(
+            groups, encoded["input_ids"], encoded["offset_mapping"], strict=True
+        ):
+            edges = np.cumsum([len(text) for text in group[:-1]], dtype=int)
+            cuts = np.searchsorted([end for _, end in offsets], edges, side="right")
+            shares += np.split(np.array(ids, np.int32), cuts)
+        return shares
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self.own.decode(list(tokens), skip_special_tokens=True))
