@@ -9,7 +9,8 @@ from typing import NamedTuple
 from evenstep.config.wording import counted
 from evenstep.errors import listing
 from evenstep.report.comparison import Comparison
-from evenstep.report.grouping import RATE, Configuration
+from evenstep.report.grouping import RATE, Configuration, spell
+from evenstep.runs.result import AT_RUNG
 
 _SIGNIFICANT = 0.05
 
@@ -20,7 +21,17 @@ class Caution(NamedTuple):
 
 
 def cautions(comparison: Comparison) -> list[Caution]:
-    kinds = (_unread, _unfinished, _edges, _budgets, _noise, _provenance, _hardware)
+    kinds = (
+        _unread,
+        _unfinished,
+        _displaced,
+        _unlike,
+        _edges,
+        _budgets,
+        _noise,
+        _provenance,
+        _hardware,
+    )
     return [caution for kind in kinds for caution in kind(comparison)]
 
 
@@ -36,21 +47,46 @@ def _unread(comparison: Comparison) -> Iterator[Caution]:
 
 
 def _unfinished(comparison: Comparison) -> Iterator[Caution]:
-    states = Counter(run.status for run in comparison.records if not run.status.is_final)
+    states = Counter(
+        "dropped by halving" if run.result and run.result.reason == AT_RUNG else str(run.status)
+        for run in comparison.records
+        if not run.status.is_final
+    )
     if states:
         some = ", ".join(f"{count:,} {status}" for status, count in states.items())
-        yield Caution(f"Not all runs have ended ({some}). They count as missing seeds.")
+        yield Caution(f"Some runs have no result, and count as missing seeds: {some}.")
+
+
+def _displaced(comparison: Comparison) -> Iterator[Caution]:
+    metric, sign = comparison.metric, 1 if comparison.higher_is_better else -1
+    for winner, *others in comparison.methods.values():
+        means = {c: mean for c in (winner, *others) if (mean := c.mean(metric)) is not None}
+        best = max(means, key=lambda c: sign * means[c], default=winner)
+        if best is not winner and (best.diverged or best.missing):
+            yield Caution(
+                f"{best.label()} has a better mean than its method's winner, {means[best]:.4g}, "
+                f"but {best.diverged} of its seeds diverged and {best.missing} are missing."
+            )
+
+
+def _unlike(comparison: Comparison) -> Iterator[Caution]:
+    for key in sorted({"task", "train.duration"} - {comparison.by}):
+        if len(found := {spell(c.example.values.get(key)) for c in comparison.contenders}) > 1:
+            yield Caution(f"Those that are compared differ in {key}: {listing(sorted(found), 5)}.")
+    if any(c.example.settings.eval.patience for c in comparison.contenders):
+        yield Caution(
+            "Runs that stopped early are scored by their last validation, which is worse than "
+            "their best. `evenstep eval RUN --best` scores the best."
+        )
 
 
 def _edges(comparison: Comparison) -> Iterator[Caution]:
-    if comparison.by == RATE:
-        grids = {"": comparison.configurations}
-    else:
-        grids = {f" of {method}": tried for method, tried in comparison.methods.items()}
-    seeds = ",".join(map(str, sorted({run.settings.seed for run in comparison.records})))
-    for whose, (best, *others) in grids.items():
+    is_whole = comparison.by == RATE or len(comparison.methods) == 1
+    for best, *others in [comparison.configurations] if is_whole else comparison.methods.values():
+        # In a grid, those that differ from it in the rate alone. A search has none.
+        grid = [c for c in others if c.label(without=[RATE]) == best.label(without=[RATE])]
         rate = best.example.settings.optimizer.lr
-        rates = sorted({rate, *(c.example.settings.optimizer.lr for c in others)} - {0})
+        rates = sorted({rate, *(c.example.settings.optimizer.lr for c in grid or others)} - {0})
         if (
             len(rates) < 2
             or rate not in (rates[0], rates[-1])
@@ -58,12 +94,15 @@ def _edges(comparison: Comparison) -> Iterator[Caution]:
         ):
             continue
         end, neighbour = ("lowest", rates[1]) if rate == rates[0] else ("highest", rates[-2])
-        # A search's rates can lie very close together.
         factor = max(rate / neighbour, neighbour / rate, 1.5) ** (1 if end == "highest" else -1)
-        further = ",".join(f"{rate * factor**power:.2g}" for power in (1, 2))
-        command = best.example.command(f"{RATE}={further}", f"seed={seeds}", sweep=True)
+        further = [float(f"{rate * factor**power:.2g}") for power in (1, 2)]
+        # With the rates that are done, so that the new sweep's own report sees the whole grid.
+        values = ",".join(map(repr, sorted([*(rates if grid else [rate]), *further])))
+        seeds = ",".join(map(str, sorted(best.expected or best.runs)))
+        command = best.example.command(f"{RATE}={values}", f"seed={seeds}", sweep=True)
+        whose = best.example.values["optimizer"] if is_whole else comparison.name_of(best)
         yield Caution(
-            f"The best rate{whose}, {rate:.3g}, is the {end} that was tried. To go further:",
+            f"The best rate of {whose}, {rate:.3g}, is the {end} that was tried. To go further:",
             command,
         )
 

@@ -46,26 +46,18 @@ class Comparison:
                 raise UsageError(f"{key} is not a setting to compare by. {choices(key, known)}")
         self.metric, self.higher_is_better = _choose_metric(records, question)
         found, self.repeats = group(records, also=[question.by, *question.heat_map])
-        scores = (
-            (configuration, score)
-            for configuration in found
-            for score in self._with_gaps(configuration)
-        )
-        ranked = [standing.configuration for standing in rank(scores, self.higher_is_better)]
-        self.configurations = [*ranked, *(c for c in found if not c.scores(self.metric))]
+        self.configurations = self._ranked(found, on_shared_seeds=True)
         """The best first. One that lacks seeds comes behind all that lack fewer."""
         self.keys = list(dict.fromkeys(key for c in found for key in c.values))
-        self.methods: dict[str, list[Configuration]] = {}
+        methods: dict[str, list[Configuration]] = {}
         for configuration in self.configurations:
-            self.methods.setdefault(self.method_of(configuration), []).append(configuration)
+            methods.setdefault(self.method_of(configuration), []).append(configuration)
+        self.winners = self._ranked([tried[0] for tried in methods.values()], on_shared_seeds=False)
+        """One for each method, the best first. The last ones may have no result."""
+        self.methods = {name: methods[name] for name in map(self.method_of, self.winners)}
 
     def method_of(self, configuration: Configuration) -> str:
         return spell(configuration.example.values.get(self.by))
-
-    @cached_property
-    def winners(self) -> list[Configuration]:
-        """One for each method, the best first. The last ones may have no result."""
-        return [tried[0] for tried in self.methods.values()]
 
     @cached_property
     def contenders(self) -> list[Configuration]:
@@ -97,11 +89,19 @@ class Comparison:
         }
         return Arrival(len(reached), means)
 
-    def _with_gaps(self, configuration: Configuration) -> list[float | None]:
-        finals = [
-            run.final(self.metric) for run in configuration.runs.values() if run.status.is_final
-        ]
-        return [*finals, *[None] * configuration.missing]
+    def _ranked(self, found: list[Configuration], on_shared_seeds: bool) -> list[Configuration]:
+        """Seeds that were added for only a few configurations have no say in choosing them."""
+
+        def scores(configuration: Configuration) -> list[float | None]:
+            own, expected = configuration.scores(self.metric), configuration.expected
+            if on_shared_seeds and own.keys() & expected:
+                own = {seed: score for seed, score in own.items() if seed in expected}
+            diverged = {s for s, run in configuration.runs.items() if run.status == "diverged"}
+            return [own.get(seed) for seed in {*own, *expected, *diverged}]
+
+        standings = rank(((c, score) for c in found for score in scores(c)), self.higher_is_better)
+        ranked = [standing.configuration for standing in standings]
+        return [*ranked, *(c for c in found if not c.scores(self.metric))]
 
 
 def _choose_metric(records: Sequence[Record], question: Question) -> tuple[str, bool]:

@@ -2,7 +2,7 @@
 
 import json
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -29,8 +29,13 @@ class Configuration:
     """Of the settings that vary. Those that it does not have are left out."""
     runs: dict[int, Record]
     """By seed."""
-    missing: int
-    """Seeds that others have, and that it has not finished."""
+    expected: frozenset[int]
+    """The seeds that at least half of all configurations have."""
+
+    @property
+    def missing(self) -> int:
+        ended = {seed for seed, run in self.runs.items() if run.status.is_final}
+        return len({*self.expected, *self.runs} - ended)
 
     def label(self, without: Iterable[str] = ()) -> str:
         shown = {key: value for key, value in self.values.items() if key not in set(without)}
@@ -64,7 +69,7 @@ class Configuration:
 
 
 def spell(value: Any) -> str:
-    return f"{value:.4g}" if isinstance(value, float) else show(value)
+    return f"{value:.8g}" if isinstance(value, float) else show(value)
 
 
 def group(
@@ -86,15 +91,13 @@ def group(
         runs = members.setdefault(_frozen(label), (label, {}))[1]
         if runs.setdefault(run.settings.seed, run) is not run:
             repeats.append(run)
-    seeds = {run.settings.seed for run in records}
-    return [
-        Configuration(
-            label,
-            dict(sorted(runs.items())),
-            len(seeds) - sum(r.status.is_final for r in runs.values()),
-        )
+    counts = Counter(seed for _, runs in members.values() for seed in runs)
+    expected = frozenset(seed for seed, count in counts.items() if 2 * count >= len(members))
+    found = [
+        Configuration(label, dict(sorted(runs.items())), expected)
         for label, runs in members.values()
-    ], repeats
+    ]
+    return found, repeats
 
 
 def _varying(records: Sequence[Record], also: set[str]) -> list[str]:

@@ -1,6 +1,7 @@
 """Run folders as plain records. Nothing in them is imported or run."""
 
 import json
+import math
 import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -35,8 +36,9 @@ class Record:
     """Of metrics.jsonl, with NaN where a row has no such value."""
 
     def final(self, metric: str) -> float | None:
-        is_finished = self.result and self.status is Status.FINISHED
-        return self.result.metrics.get(metric) if self.result and is_finished else None
+        is_finished = self.status is Status.FINISHED
+        value = self.result.metrics.get(metric) if self.result and is_finished else None
+        return value if value is not None and math.isfinite(value) else None
 
     def series(self, metric: str) -> tuple[Numbers, Numbers]:
         """The steps at which it has a value, and those values."""

@@ -9,6 +9,10 @@ from evenstep.report.grouping import Configuration, spell
 from evenstep.tracking.logs import format_number
 
 
+class Measured(float):
+    """Unlike a setting's value, it is shown rounded."""
+
+
 class Spread(NamedTuple):
     mean: float
     sd: float | None
@@ -44,14 +48,17 @@ def is_number(value: object) -> bool:
 def text_of(cell: Any) -> str:
     if isinstance(cell, Spread):
         return cell.text()
-    if isinstance(cell, float) and abs(cell) >= 1000:
-        return f"{cell:,.0f}"
+    if isinstance(cell, Measured):
+        return f"{cell:,.0f}" if 1000 <= abs(cell) < 1e12 else f"{cell:.4g}"
     return "" if cell is None else spell(cell)
 
 
 def conclusion(comparison: Comparison) -> str:
-    best, metric = comparison.configurations[0], comparison.metric
+    best, metric = comparison.winners[0], comparison.metric
     if not (spread := _spread(best, metric)):
+        if len(comparison.records) == 1:
+            status, step = best.example.status, int(best.example.columns["step"].max(initial=0))
+            return f"The run stands at step {step:,}: {status}."
         return (
             f"None of the {counted(len(comparison.records), 'run')} has finished with a {metric}."
         )
@@ -62,7 +69,8 @@ def conclusion(comparison: Comparison) -> str:
     if len(comparison.configurations) == 1:
         return f"The runs finished with {numbers}."
     settings = best.label(without=[comparison.by]) if len(comparison.methods) > 1 else ""
-    return f"{comparison.name_of(best)} is best: {numbers}{f', with {settings}' * bool(settings)}."
+    is_tied = any(other.mean(metric) == spread.mean for other in comparison.contenders[1:])
+    return f"{comparison.name_of(best)} is {'tied for ' * is_tied}best: {numbers}{f', with {settings}' * bool(settings)}."
 
 
 def leaders(comparison: Comparison) -> Table:
@@ -93,7 +101,7 @@ def summary(comparison: Comparison) -> Table:
     return Table(
         [
             _settings(comparison, c)
-            | {"mean": c.mean(metric), "sd": c.sd(metric)}
+            | {"mean": measured(c.mean(metric)), "sd": measured(c.sd(metric))}
             | _seeds(comparison, c)
             | _arrival(comparison, c)
             for c in comparison.configurations
@@ -109,8 +117,8 @@ def runs(comparison: Comparison) -> Table:
                 "seed": seed,
                 "status": str(run.status),
                 "step": int(run.columns["step"].max(initial=0)),
-                comparison.metric: run.final(comparison.metric),
-                "seconds": run.result.metrics.get("seconds") if run.result else None,
+                comparison.metric: measured(run.final(comparison.metric)),
+                "seconds": measured(run.result.metrics.get("seconds")) if run.result else None,
                 "folder": run.folder.shown(),
                 "command": run.command() if run.result and run.result.arguments else None,
             }
@@ -131,6 +139,10 @@ def _seeds(comparison: Comparison, configuration: Configuration) -> dict[str, in
     return {"n": count, "diverged": configuration.diverged, "missing": configuration.missing}
 
 
+def measured(value: float | None) -> Measured | None:
+    return None if value is None else Measured(value)
+
+
 def _spread(configuration: Configuration, metric: str) -> Spread | None:
     mean = configuration.mean(metric)
     return None if mean is None else Spread(mean, configuration.sd(metric))
@@ -141,4 +153,6 @@ def _arrival(comparison: Comparison, configuration: Configuration) -> dict[str, 
         return {}
     arrival = comparison.arrival(configuration)
     names = {"step": "steps", "samples": "samples", "seconds": "seconds"}
-    return {"reached": arrival.seeds} | {f"{names[a]}_to_target": arrival.means[a] for a in AXES}
+    return {"reached": arrival.seeds} | {
+        f"{names[a]}_to_target": measured(arrival.means[a]) for a in AXES
+    }

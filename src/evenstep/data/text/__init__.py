@@ -1,5 +1,6 @@
 """`data=text`: plain texts, prompts with completions, chats, and texts with a target."""
 
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from evenstep.config.files import setting_of
 from evenstep.config.text import Text
 from evenstep.config.wording import counted
 from evenstep.data.codec import Loaded, Wishes
+from evenstep.data.columns import plain
 from evenstep.data.holdout import split_indices, training_share
 from evenstep.data.sources import in_natural_order
 from evenstep.data.streams import Reading, Stream
@@ -55,6 +57,9 @@ def load(settings: Text, wishes: Wishes, codec: Codec | None) -> Loaded:
             splits |= {split: HubStream(source, collator, labels, s) for split, s in spans.items()}
     notes = [note for source in sources.values() for note in source.notes]
     notes += [note for corpus in corpora.values() for note in corpus.notes()]
+    spellings = Counter(map(plain, labels or ()))
+    if alike := [label for label in labels or () if spellings[plain(label)] > 1]:
+        notes.append(f"These labels look alike, and are different classes: {listing(alike, 6)}.")
     if labels and settings.stream and not settings.val_path:
         notes += _unrepresented(splits["val"], labels)
     return Loaded(

@@ -144,7 +144,7 @@ def _piece_of_line(stream: Any) -> bytes:
 
 def _is_array(file: Path) -> bool:
     with open_lines(file) as stream:
-        return format_of(file) == ".json" and stream.read(4096).lstrip().startswith(b"[")
+        return stream.read(4096).lstrip().startswith(b"[")
 
 
 def _array(file: Path) -> Iterator[Chunk]:
