@@ -177,6 +177,7 @@ def test_the_same_rows_in_any_container_are_the_same_data(write, tmp_path):
     untidy = "\n\n".join(json.dumps({" Text ": row["text"], "id": 1}) for row in ROWS)
     sources = [
         write("untidy.jsonl", untidy),
+        write("array.jsonl", json.dumps(ROWS)),
         write("array.json", json.dumps(ROWS, indent=1)),
         write("rows.csv", "My texts\n\nid;TEXT\n" + "".join(f"1;{row['text']}\n" for row in ROWS)),
         tmp_path / "rows.parquet",

@@ -256,10 +256,10 @@ def test_the_best_is_by_the_mean_over_seeds_and_a_missing_seed_shows(lab):
         ["model.by_seed", "val/loss", "n", "diverged"],
         ["[0.8,0.81,0.82]", "0.8100", "±", "0.0100", "3", "0"],
         ["[0.95,0.6,0.61]", "0.7200", "±", "0.1992", "3", "0"],
-        ['[0.99,0.99,"nan"]', "0.9900", "±", "0.0000", "2", "1"],
+        ["[0.99,0.99,null]", "0.9900", "±", "0.0000", "2", "1"],
     ]
-    assert "The report is runs/default/report/index.html." in lines[-2]
-    assert (lab.path / "runs/default/report/index.html").is_file()
+    (page,) = lab.path.glob("runs/default/report-*/index.html")
+    assert f"The report is {page.relative_to(lab.path)}." in lines[-2]
 
 
 def test_hydras_sweeper_params_and_globs(lab):

@@ -44,7 +44,35 @@ def test_the_summary_agrees_with_numpy_and_gaps_count_against_a_configuration(la
         "adamw 0.01 0.2600 ± 0.0529 3 3 0.3850 ± 0.0529",
         "sgd 0.1 0.4600 ± 0.0400 3 3 0.5850 ± 0.0400",
     ]
-    assert "Warning" not in out
+    first, second = (line for line in out.splitlines() if line.startswith("Warning"))
+    assert "lr=0.001 has a better mean than its method's winner, 0.2, but 0 of its" in first
+    assert second.endswith("0.15, but 1 of its seeds diverged and 0 are missing.")
+
+
+def test_a_seed_that_only_a_few_have_crowns_none_of_them(lab, root):
+    write_grid(root)
+    write_run(root, 0.9, "sgd", 0.01, seed=3)
+    out, rows = report(lab)
+    assert out.startswith("adamw is best: val/loss 0.2600")
+    assert [(row["n"], row["missing"]) for row in rows if row["mean"][:5] == "0.862"] == [
+        ("4", "0")
+    ]
+
+
+@pytest.mark.parametrize("state", [{"status": "paused"}, {"metrics": {"val/loss": float("nan")}}])
+def test_a_report_with_no_result_yet(lab, root, state):
+    for lr, seed in ((0.1, 0), (0.1, 1), (1.0, 0)):
+        write_run(root, 0.5, lr=lr, seed=seed, **state)
+    assert lab.evenstep("report runs").out.startswith("None of the 3 runs has finished")
+
+
+def test_edges_are_those_of_the_winners_own_grid_and_uneven_lengths_are_named(lab, root):
+    for final, lr, length in ((0.1, 0.010001, 30), (0.2, 0.010002, 30), (0.3, 0.001, 60)):
+        write_run(root, final, lr=lr, settings={"train": {"batch_size": 8, "duration": length}})
+    out = report(lab)[0]
+    assert "is the lowest that was tried" in out
+    assert "0.010001,0.010002 seed=0" in out
+    assert "differ in train.duration: 30, 60" in out
 
 
 def test_test_metrics_are_for_the_winner_only(lab, root):
@@ -101,7 +129,7 @@ def test_the_command_for_a_rate_at_the_edge_extends_the_grid(lab):
     at = next(
         n for n, line in enumerate(lines) if "The best rate of sgd, 0.01, is the highest" in line
     )
-    lab.evenstep(shlex.split(lines[at + 1])[1:])
+    assert "lowest that was tried" not in lab.evenstep(shlex.split(lines[at + 1])[1:]).out
     summary = evenstep.load_runs(lab.path / "my runs").summary
     assert sorted(zip(summary["optimizer.lr"], summary["n"], strict=True)) == [
         (0.001, 2),
@@ -170,7 +198,7 @@ def test_a_run_that_is_being_written_counts_as_missing(lab, root):
         record.write('{"step": 40, "train/lo')
     out, (row,) = report(lab)
     assert (row["n"], row["missing"]) == ("1", "1")
-    assert "Not all runs have ended" in out
+    assert "count as missing seeds: 1 interrupted" in out
 
 
 def test_a_report_imports_neither_torch_nor_anything_from_the_folder(lab, root):
@@ -195,6 +223,15 @@ def test_other_files_are_not_overwritten_and_no_runs_is_an_error(lab, root):
     assert "would be overwritten" in lab.refused("report runs --out site")
     shutil.rmtree(root)
     assert "no run that can be read" in lab.refused("report runs")
+
+
+def test_many_runs_are_read_on_several_cores_with_the_same_result(lab, root):
+    for seed in range(101):
+        last = write_run(root, seed / 100, seed=seed)
+    (last / "metrics.jsonl").write_text("[\n")
+    out, (row,) = report(lab)
+    assert (float(row["mean"]), row["n"]) == (pytest.approx(0.495), "100")
+    assert "run100 is skipped" in out
 
 
 def test_data_frames(root):

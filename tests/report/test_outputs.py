@@ -50,7 +50,7 @@ def test_curves_have_the_mean_and_the_range_of_the_seeds(reports):
         [2.26, 0.76]
     )
 
-    drawn = dict(figures._figures(comparison))
+    drawn = {name: make() for name, make in figures._figures(comparison)}
     lines = drawn["sensitivity"].axes[0].lines
     assert list(lines[0].get_xydata().flat) == pytest.approx(
         [0.001, 0.2, 0.01, 0.26, 0.1, 2.05 / 3]

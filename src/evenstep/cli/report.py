@@ -41,7 +41,7 @@ def main(argv: list[str]) -> int:
         arguments.target,
         tuple(arguments.heat_map),
     )
-    comparison = compare(folders, question)
+    comparison = compare(folders, question, may_fork=True)
     table = write_report(comparison, arguments.out, not arguments.no_figures)
     page = arguments.out / PAGE
     print(f"{printable(conclusion(comparison))}\n\n{table}\n\nThe report is {page}.")

@@ -1,5 +1,6 @@
 """What a sweep says at its end."""
 
+import hashlib
 import logging
 import os
 import shlex
@@ -48,7 +49,9 @@ def conclude(placement: Placement, states: Sequence[RunState], is_complete: bool
         common = Path(os.path.commonpath([state.folder.path for state in states]))
         where = shlex.quote(shown(common))
         if is_reported:
-            _report(states, common / "report")
+            # Named after its runs, so that another sweep's report stays.
+            names = repr(sorted(state.folder.path.name for state in states))
+            _report(states, common / f"report-{hashlib.sha256(names.encode()).hexdigest()[:6]}")
         if any(state.status.is_active for state in states):
             log.info(
                 "Follow with `evenstep status %s`; stop with `evenstep cancel %s`.", where, where

@@ -2,7 +2,8 @@
 
 import itertools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from evenstep.report import series
 from evenstep.report.comparison import AXES, Comparison
 from evenstep.report.formats import printable
 from evenstep.report.series import COLOURS
+from evenstep.report.workers import map_on_cores
 
 NAMES = ("curves_steps", "curves_samples", "curves_seconds", "sensitivity", "heat_map", "schedule")
 SUFFIXES = (".pdf", ".png")
@@ -43,16 +45,21 @@ _STYLE = {
 
 def draw_figures(comparison: Comparison, folder: Path) -> None:
     matplotlib = needs("matplotlib", "report", "Drawing the figures")
+    needs("matplotlib.figure", "report", "Drawing the figures")
     folder.mkdir(exist_ok=True)
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")
-        for name, figure in _figures(comparison):
-            figure.savefig(folder / f"{name}.png")
+    makers = dict(_figures(comparison))
+
+    def draw(name: str) -> None:
+        with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing")
+            (figure := makers[name]()).savefig(folder / f"{name}.png")
             figure.set_layout_engine("none")
             figure.savefig(folder / f"{name}.pdf", metadata={"CreationDate": None})
 
+    map_on_cores(draw, list(makers))
 
-def _figures(comparison: Comparison) -> Iterator[tuple[str, Any]]:
+
+def _figures(comparison: Comparison) -> Iterator[tuple[str, Callable[[], Any]]]:
     shown, metrics = (
         comparison.contenders[: len(COLOURS)],
         ("train/loss", comparison.metric, "train/lr"),
@@ -68,13 +75,13 @@ def _figures(comparison: Comparison) -> Iterator[tuple[str, Any]]:
     ]
     panels = {metric: curves[metric] for metric in metrics[:2] if curves[metric]}
     for name, axis in zip(NAMES, AXES if panels else (), strict=False):
-        yield name, _curves(panels, names, axis)
+        yield name, partial(_curves, panels, names, axis)
     if curves["train/lr"]:
-        yield "schedule", _curves({_RATE: curves["train/lr"]}, names, "step")
+        yield "schedule", partial(_curves, {_RATE: curves["train/lr"]}, names, "step")
     if series.sensitivity(comparison):
-        yield "sensitivity", _sensitivity(comparison)
+        yield "sensitivity", partial(_sensitivity, comparison)
     if grid := series.heat_map(comparison):
-        yield "heat_map", _heat_map(comparison, grid)
+        yield "heat_map", partial(_heat_map, comparison, grid)
 
 
 def _figure(width: float, height: float) -> Any:
@@ -108,7 +115,9 @@ def _use_log_if_wide(axes: Any, values: list[float]) -> None:
 def _label_plainly(axis: Any, span: float) -> None:
     """A log axis as 0.1, 0.3, 1. Powers of ten are harder to read, and much slower to draw."""
     ticker = needs("matplotlib.ticker", "report", "")
-    axis.set_major_locator(ticker.LogLocator(subs=(1, 3) if span < 400 else (1,)))
+    axis.set_major_locator(
+        ticker.LogLocator(subs=(1, 2, 5) if span < 30 else (1, 3) if span < 400 else (1,))
+    )
     axis.set_major_formatter("{x:g}")
     axis.set_minor_locator(ticker.NullLocator())
 
@@ -163,13 +172,12 @@ def _sensitivity(comparison: Comparison) -> Any:
             )
     if len(lines) == 1:
         lines.clear()
-    tried = [rate for by_rate in series.sensitivity(comparison).values() for rate in by_rate]
     if any(c.diverged for some in series.sensitivity(comparison).values() for c in some.values()):
         axes.margins(y=0.15)
         (lines["a seed diverged"],) = axes.plot([], [], "x", color="#444444", ms=5)
     _use_log_if_wide(axes, means)
     axes.set(xscale="log", xlabel="peak learning rate", ylabel=_plain(f"final {metric}"))
-    _label_plainly(axes.xaxis, max(tried) / min(tried))
+    _label_plainly(axes.xaxis, axes.get_xlim()[1] / axes.get_xlim()[0])
     if lines:
         _add_legend(figure, lines)
     return figure

@@ -101,15 +101,27 @@ def as_latex(table: Table) -> str:
         [cell(value, number == 0 and column == first_result) for column, value in row.items()]
         for number, row in enumerate(table.rows)
     ]
-    head, *rows = (" & ".join(line) + r" \\" for line in (map(_latex_text, table.columns), *body))
+    head, *rows = (
+        " & ".join(line) + r" \\" for line in (map(_latex_text, _short_names(table.columns)), *body)
+    )
     sides = "".join("r" if table.is_numeric(column) else "l" for column in table.columns)
     start = [
         r"% Needs \usepackage{booktabs}. Mean and SD over seeds.",
         rf"\begin{{tabular}}{{{sides}}}",
     ]
+    if "reached" in table.columns:
+        last = len(table.columns)
+        span = rf"\multicolumn{{4}}{{c}}{{to the target}} \\ \cmidrule(l){{{last - 3}-{last}}}"
+        head = f"{'& ' * (last - 4)}{span}\n{head}"
     return "\n".join(
         [*start, r"\toprule", head, r"\midrule", *rows, r"\bottomrule", r"\end{tabular}", ""]
     )
+
+
+def _short_names(columns: list[str]) -> list[str]:
+    """A page is narrow."""
+    ends = [column.rpartition(".")[2].removesuffix("_to_target") for column in columns]
+    return [end if ends.count(end) == 1 else c for c, end in zip(columns, ends, strict=True)]
 
 
 def _latex_text(text: str) -> str:

@@ -66,7 +66,9 @@ def _all_metrics(comparison: Comparison) -> Table:
     (run,) = comparison.records
     metrics = run.result.metrics if run.result else {}
     shown = {
-        key: value for key, value in metrics.items() if "/" in key and not key.endswith("/count")
+        key: tables.measured(value)
+        for key, value in metrics.items()
+        if "/" in key and not key.endswith("/count")
     }
     return Table([{"status": str(run.status), **shown}])
 

@@ -1,24 +1,28 @@
 """Run folders as plain records. Nothing in them is imported or run."""
 
-import json
 import math
 import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic_core import from_json
 
 from evenstep.config.identity import hashed_values
 from evenstep.config.settings import GROUPS, Settings
 from evenstep.errors import UsageError
+from evenstep.report.workers import map_on_cores
 from evenstep.runs.folder import RunFolder, shown
 from evenstep.runs.result import Result, Status
 from evenstep.runs.status import state_on_disk
 
 Numbers = NDArray[np.float64]
+
+_MANY = 100
 
 
 @dataclass(frozen=True)
@@ -66,18 +70,25 @@ class Record:
         return shlex.join(["evenstep", "run", *["-m"] * sweep, *own, *overrides, *place])
 
 
-def read_records(folders: Iterable[RunFolder]) -> tuple[list[Record], dict[str, str]]:
+def read_records(
+    folders: Iterable[RunFolder], may_fork: bool
+) -> tuple[list[Record], dict[str, str]]:
     """Also the folders that were skipped, each with the reason."""
-    records, skipped = [], {}
-    for folder in {folder.path.resolve(): folder for folder in folders}.values():
-        try:
-            records.append(_read(folder))
-        except UsageError as error:
-            reason = str(error).partition("\n")[0].replace(f"{folder.path}/", "")
-            skipped[folder.shown()] = reason.rstrip(".")
-        except OSError as error:
-            skipped[folder.shown()] = f"{Path(error.filename).name}: {error.strerror}"
-    return records, skipped
+    distinct = list({folder.path.resolve(): folder for folder in folders}.values())
+    is_worth_it = may_fork and len(distinct) >= _MANY
+    found = map_on_cores(_try, distinct) if is_worth_it else list(map(_try, distinct))
+    pairs = zip(distinct, found, strict=True)
+    skipped = {folder.shown(): reason for folder, reason in pairs if isinstance(reason, str)}
+    return [record for record in found if isinstance(record, Record)], skipped
+
+
+def _try(folder: RunFolder) -> Record | str:
+    try:
+        return _read(folder)
+    except UsageError as error:
+        return str(error).partition("\n")[0].replace(f"{folder.path}/", "").rstrip(".")
+    except OSError as error:
+        return f"{Path(error.filename).name}: {error.strerror}"
 
 
 def _read(folder: RunFolder) -> Record:
@@ -103,12 +114,14 @@ def _read_columns(file: Path) -> dict[str, Numbers]:
     # A last line without its end is one that a run is writing just now.
     lines = file.read_bytes().rpartition(b"\n")[0]
     try:
-        rows = json.loads(b"[" + lines.replace(b"\n", b",") + b"]")
+        rows = from_json(b"[" + lines.replace(b"\n", b",") + b"]")
         keys = {"step"}.union(*rows)
-        columns = {key: np.array([row.get(key) for row in rows], float) for key in sorted(keys)}
-    except (ValueError, TypeError, AttributeError, OverflowError, RecursionError):
+        # In C, since a large sweep has millions of rows.
+        cells = {key: map(dict.get, rows, repeat(key), repeat(math.nan)) for key in sorted(keys)}
+        columns = {key: np.fromiter(values, float, len(rows)) for key, values in cells.items()}
+    except (ValueError, TypeError, OverflowError):
         raise UsageError("metrics.jsonl is damaged") from None
-    if any(column.ndim != 1 for column in columns.values()) or np.isnan(columns["step"]).any():
+    if np.isnan(columns["step"]).any():
         raise UsageError("metrics.jsonl is damaged")
     return columns
 

@@ -54,7 +54,11 @@ def sensitivity(comparison: Comparison) -> dict[str, dict[float, Configuration]]
     for method, tried in methods.items():
         best = {c.example.settings.optimizer.lr: c for c in reversed(tried)}
         found[method] = {rate: best[rate] for rate in sorted(best) if rate}
-    return found if any(len(rates) > 1 for rates in found.values()) else {}
+    scored = (
+        [c for c in rates.values() if c.scores(comparison.metric)] for rates in found.values()
+    )
+    counts = zip(map(len, scored), map(len, found.values()), strict=True)
+    return found if any(with_result and tried > 1 for with_result, tried in counts) else {}
 
 
 @dataclass(frozen=True)

@@ -70,7 +70,9 @@ def conclusion(comparison: Comparison) -> str:
         return f"The runs finished with {numbers}."
     settings = best.label(without=[comparison.by]) if len(comparison.methods) > 1 else ""
     is_tied = any(other.mean(metric) == spread.mean for other in comparison.contenders[1:])
-    return f"{comparison.name_of(best)} is {'tied for ' * is_tied}best: {numbers}{f', with {settings}' * bool(settings)}."
+    verdict = "is tied for best" if is_tied else "is best"
+    settings = f", with {settings}" if settings else ""
+    return f"{comparison.name_of(best)} {verdict}: {numbers}{settings}."
 
 
 def leaders(comparison: Comparison) -> Table:
@@ -131,7 +133,10 @@ def runs(comparison: Comparison) -> Table:
 def _settings(
     comparison: Comparison, configuration: Configuration, first: str = ""
 ) -> dict[str, Any]:
-    return {key: configuration.values.get(key) for key in sorted(comparison.keys, key=first.__ne__)}
+    values = {
+        key: "null" if value is None else value for key, value in configuration.values.items()
+    }
+    return {key: values.get(key) for key in sorted(comparison.keys, key=first.__ne__)}
 
 
 def _seeds(comparison: Comparison, configuration: Configuration) -> dict[str, int]:

@@ -17,8 +17,8 @@ PAGE = "index.html"
 _FILES = (PAGE, "summary.csv", "summary.md", "summary.tex")
 
 
-def compare(folders: Iterable[RunFolder], question: Question) -> Comparison:
-    records, skipped = read_records(folders)
+def compare(folders: Iterable[RunFolder], question: Question, may_fork: bool = False) -> Comparison:
+    records, skipped = read_records(folders, may_fork)
     if not records:
         reasons = "".join(f"\n  {folder}: {reason}" for folder, reason in skipped.items())
         raise UsageError(
