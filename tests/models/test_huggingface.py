@@ -81,6 +81,20 @@ def test_lora_trains_only_adapters_and_the_new_head(tune, tiny_models):
     assert all(weights[name].abs().sum() > 0 for name in adapters)
 
 
+def test_the_adapters_scale_and_dropout_have_an_effect(tune):
+    variants = ["", "model.lora_alpha=32", "model.lora_dropout=0.5"]
+    runs = [tune("llama", PAIRS, LORA, variant, into=n) for n, variant in enumerate(variants)]
+    assert len({run.series("train/loss")[-1] for run in runs}) == len(variants)
+
+
+def test_a_sweep_over_models_with_different_tokenizers(lab, tiny_models):
+    lab.write("rows.jsonl", as_lines(PAIRS))
+    models = f"model.pretrained={tiny_models / 'gpt2'},{tiny_models / 'llama'}"
+    out = lab.evenstep("run -m +experiment=finetune_lm", BRIEF, models).out
+    assert [run.state for run in lab.runs()] == [("finished", 4)] * 2
+    assert "\n  model.pretrained " in out
+
+
 def test_freezing_and_layer_wise_decay(tune, tiny_models):
     before = load_file(tiny_models / "llama/model.safetensors")
     common = "optimizer=sgd train.duration=1 scheduler.warmup=0 precision=fp64"

@@ -45,8 +45,8 @@ def _plan_run(app: "App", with_memory: bool) -> tuple[Any, str]:
 
     from evenstep.cli.memory_report import report_memory
     from evenstep.engine.memory.capacity import capacity_of
-    from evenstep.training.experiment import Preparer
     from evenstep.training.forecast import Forecast, fitted
+    from evenstep.training.preparing import Preparer
 
     experiment = Preparer().prepare(job.settings)
     experiment.check_model()

@@ -48,8 +48,8 @@ def identify(jobs: Sequence[Job], earlier: Sequence[Job]) -> list[Identified]:
 
 
 def _send_identified(jobs: Sequence[Job], earlier: Sequence[Job], pipe: Connection) -> None:
-    from evenstep.training.experiment import Preparer
     from evenstep.training.forecast import fitted
+    from evenstep.training.preparing import Preparer
 
     exit_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
@@ -81,7 +81,10 @@ def _check_same_data(jobs: Sequence[Job], earlier: Sequence[Job]) -> None:
     for job in (*earlier, *jobs):
         assert job.submission
         fingerprint = job.submission.fingerprints.data
-        if seen.setdefault(repr(job.settings.data), fingerprint) != fingerprint:
+        # The task and a pretrained model's tokenizer have a say in how files are read.
+        settings = job.settings
+        reading = settings.data, settings.task, getattr(settings.model, "pretrained", None)
+        if seen.setdefault(repr(reading), fingerprint) != fingerprint:
             raise UsageError(
                 "The data has changed since this search began, so its trials cannot be compared. "
                 "The same command starts a search on the new data."

@@ -15,12 +15,12 @@ from evenstep.runs.result import Status
 RATE = "optimizer.lr"
 
 _CONTENTS = {
-    "data": "data.path",
-    "model": "model.pretrained",
-    "init": "init.path",
-    "code": None,
+    "model": ("model.pretrained",),
+    "data": ("data.path", "data.tokenizer", "data.val_path"),
+    "init": ("init.path",),
+    "code": (),
 }
-"""Each fingerprint, and the setting that tells a reader what is behind it."""
+"""Each fingerprint, and the settings that may tell a reader what is behind it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,8 +81,8 @@ def group(
     """
     keys = _varying(records, set(also))
     labels = [{key: run.values[key] for key in keys if key in run.values} for run in records]
-    for content, setting in _CONTENTS.items():
-        _tell_apart(records, labels, content, setting)
+    for content, settings in _CONTENTS.items():
+        _tell_apart(records, labels, content, settings)
     members: dict[str, tuple[dict[str, Any], dict[int, Record]]] = {}
     repeats = []
     for run, label in sorted(
@@ -138,24 +138,23 @@ def _is_default(key: str, kind: Any, texts: set[str]) -> bool:
 
 
 def _tell_apart(
-    records: Sequence[Record], labels: list[dict[str, Any]], content: str, setting: str | None
+    records: Sequence[Record], labels: list[dict[str, Any]], content: str, settings: Sequence[str]
 ) -> None:
     """Runs on other data or code are not seeds of each other, although their settings are equal."""
     prints = [getattr(run.result, f"{content}_fingerprint", None) for run in records]
-    begun = [
-        (run, label, p) for run, label, p in zip(records, labels, prints, strict=True) if run.result
-    ]
-    if len({(_frozen(label), p) for _, label, p in begun}) == len(
-        {_frozen(label) for _, label, _ in begun}
-    ):
+
+    def is_enough(additions: list[Any]) -> bool:
+        rows = zip(records, labels, additions, prints, strict=True)
+        found = {(_frozen([label, more]), p) for run, label, more, p in rows if run.result}
+        return len(found) == len({named for named, _ in found})
+
+    if is_enough([None] * len(records)):
         return
-    places = {(run.values.get(setting or ""), p) for run, _, p in begun}
-    is_telling = setting and len(places) == len({place for place, _ in places})
-    for run, label, fingerprint in zip(records, labels, prints, strict=True):
-        if setting and is_telling:
-            label[setting] = run.values.get(setting)
-        else:
-            label[f"{content}_version"] = (fingerprint or "none")[:6]
+    options = {key: [run.values.get(key) for run in records] for key in settings}
+    options[f"{content}_version"] = [(fingerprint or "none")[:6] for fingerprint in prints]
+    key = next((key for key in settings if is_enough(options[key])), f"{content}_version")
+    for label, value in zip(labels, options[key], strict=True):
+        label[key] = value
 
 
 def _preference(run: Record) -> tuple[bool, str]:

@@ -4,29 +4,21 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache
-from pathlib import Path
 from typing import Self
 
 import torch
 from torch import nn
 
-from evenstep.checkpoint.origin import Origin, find_origin
-from evenstep.checkpoint.store import CheckpointStore
-from evenstep.config.fields import Section, Target
+from evenstep.checkpoint.origin import Origin
+from evenstep.config.fields import Target
 from evenstep.config.identity import Fingerprints, run_id
 from evenstep.config.layout import Layout
 from evenstep.config.parallel import Replicated, ShardingPlan
-from evenstep.config.plan import Plan, make_plan
-from evenstep.config.problem import HuggingFace
-from evenstep.config.procedure import Init
-from evenstep.config.settings import Settings, kind_of
-from evenstep.config.user_code import Snapshot, take_snapshot, targets_of
+from evenstep.config.plan import Plan
+from evenstep.config.settings import Settings
+from evenstep.config.user_code import Snapshot
 from evenstep.config.wording import cautions
-from evenstep.data import load_data
-from evenstep.data.codec import Codec, Wishes
 from evenstep.data.splits import Data
-from evenstep.data.streams import Stream
 from evenstep.engine.engine import Engine
 from evenstep.engine.fake import faking, make_fake
 from evenstep.engine.parallel.chain import check_chain
@@ -35,14 +27,11 @@ from evenstep.engine.parallel.grid import Grid
 from evenstep.engine.precision import Numerics
 from evenstep.engine.world import World
 from evenstep.errors import UsageError
-from evenstep.models import ModelFactory, check_saveable, huggingface, model_factory
-from evenstep.optim.build import Updaters, check_target
+from evenstep.models import ModelFactory, check_saveable
+from evenstep.optim.build import Updaters
 from evenstep.optim.groups import freeze, group_names
 from evenstep.protocols import Task
-from evenstep.runs.folder import RunFolder
 from evenstep.seeding import seed_all
-from evenstep.tasks import build_task
-from evenstep.training.preprocessing import Preprocessing
 
 
 @dataclass(frozen=True)
@@ -130,68 +119,6 @@ class Experiment:
         return self.task.takes_parts and (spec.target_shape or ())[:1] == (length,)
 
 
-class Preparer:
-    """Remembers what the points of a sweep have in common: above all, their data."""
-
-    def __init__(self) -> None:
-        self._data: tuple[object, Data] | None = None
-        self._snapshot = cache(take_snapshot)
-        self._origin = cache(_find_origin)
-
-    def prepare(
-        self, settings: Settings, code: Snapshot | None = None, saved: Preprocessing | None = None
-    ) -> Experiment:
-        """Find every mistake that can be found without allocating the model.
-
-        With what a run has `saved`, its tokenizer, scaling and model's sizes are used.
-        """
-        code = code or self._snapshot(targets_of(settings))
-        check_target(settings.optimizer)
-        recorded = _recorded_origin(settings)
-        origin, weights_id = (None, recorded) if recorded else self._origin(settings.init)
-        data = self._load(settings.data, _wishes(settings, saved), saved.codec if saved else None)
-        _check_stream_settings(settings, data)
-        plan = make_plan(settings, data.size)
-        task = build_task(settings.task, data.spec)
-        if task.metric_names:
-            settings.eval.check_metric([f"val/{name}" for name in task.metric_names])
-        spec, folder = (saved.spec, saved.folder) if saved else (data.spec, None)
-        model = model_factory(settings.model, settings.task, spec, folder)
-        if origin and origin.checkpoint and "progress" in settings.init.load:
-            _check_steps_are_left(settings, plan, done=origin.checkpoint.progress()["step"])
-        fingerprints = Fingerprints(
-            data.fingerprint, code.fingerprint, weights_id, model.fingerprint
-        )
-        return Experiment(settings, data, plan, task, model, origin, code, fingerprints)
-
-    def _load(self, settings: Section, wishes: Wishes, codec: Codec | None) -> Data:
-        if self._data is None or self._data[0] != (settings, wishes):
-            self._data = None  # Two data sets may not fit in memory.
-            self._data = (settings, wishes), load_data(settings, wishes, codec)
-        return self._data[1]
-
-
-def _wishes(settings: Settings, saved: Preprocessing | None) -> Wishes:
-    model, task = settings.model, kind_of("task", settings.stored()["task"]) or "custom"
-    if isinstance(model, HuggingFace) and not saved:
-        return Wishes(task, tokenizer=str(huggingface.fetch(model)))
-    return Wishes(task)
-
-
-def _check_stream_settings(settings: Settings, data: Data) -> None:
-    train, split = settings.train, data.splits["train"]
-    if train.samples_per_epoch and not (isinstance(split, Stream) and not split.seeks):
-        raise UsageError(
-            f"train.samples_per_epoch={train.samples_per_epoch}: this data is counted, and has "
-            f"{data.size.train:,} samples. Remove it."
-        )
-    is_windowed = isinstance(split, Stream) and train.shuffle
-    if train.shuffle_window != train.defaults()["shuffle_window"] and not is_windowed:
-        raise UsageError(
-            f"train.shuffle_window={train.shuffle_window}: only a shuffled stream uses it."
-        )
-
-
 @contextmanager
 def _unless_values_are_needed() -> Iterator[None]:
     try:
@@ -207,28 +134,3 @@ def _keep_in_eval_mode(model: nn.Module) -> None:
     for module in model.modules():
         if isinstance(module, nn.RNNBase):  # cuDNN has no backward pass in eval mode.
             module.training, module.dropout = True, 0.0
-
-
-def _recorded_origin(settings: Settings) -> str | None:
-    """A run that has a checkpoint of its own can do without an `init.path` that is gone."""
-    if not settings.init.path or Path(settings.init.path).exists() or settings.fresh:
-        return None
-    folder = RunFolder(Path(settings.run_dir)) if settings.run_dir else None
-    result = folder.read_result() if folder else None
-    has_saved = folder and CheckpointStore(folder.checkpoints).newest()
-    return result.init_fingerprint if result and has_saved else None
-
-
-def _find_origin(init: Init) -> tuple[Origin | None, str | None]:
-    if not init.path:
-        return None, None
-    origin = find_origin(f"init.path={init.path}", Path(init.path), init.load != ("model",))
-    return origin, origin.fingerprint()
-
-
-def _check_steps_are_left(settings: Settings, plan: Plan, done: int) -> None:
-    if plan.steps and done >= plan.steps:
-        raise UsageError(
-            f"train.duration={settings.train.duration} ends at step {plan.steps:,}, and init.path "
-            f"is at step {done:,} already. Give the total length, earlier steps included."
-        )

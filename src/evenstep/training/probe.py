@@ -17,8 +17,9 @@ from evenstep.engine.parallel.batch_norm import batch_norms
 from evenstep.engine.precision import Numerics, call
 from evenstep.errors import UsageError
 from evenstep.protocols import MicroBatch
-from evenstep.training.experiment import Experiment, Preparer
+from evenstep.training.experiment import Experiment
 from evenstep.training.forecast import Forecast
+from evenstep.training.preparing import Preparer
 
 
 @dataclass(frozen=True)

@@ -19,10 +19,10 @@ from evenstep.runs.result import PEER_FAILED, Ending, Status
 from evenstep.tracking.logs import FILE_ONLY, log_to_file
 from evenstep.training import summary
 from evenstep.training.evaluation import rehearse_custom_task
-from evenstep.training.experiment import Preparer
 from evenstep.training.forecast import fitted
 from evenstep.training.legs import begin_leg
 from evenstep.training.loop import Loop
+from evenstep.training.preparing import Preparer
 from evenstep.training.preprocessing import write_preprocessing
 from evenstep.training.progress import Progress
 from evenstep.training.recorder import MainRecorder, Recorder

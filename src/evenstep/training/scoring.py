@@ -15,7 +15,7 @@ from evenstep.errors import UsageError
 from evenstep.runs.metrics import Row
 from evenstep.runs.reopening import Reopened
 from evenstep.training.evaluation import evaluate
-from evenstep.training.experiment import Preparer
+from evenstep.training.preparing import Preparer
 from evenstep.training.preprocessing import Preprocessing
 
 log = logging.getLogger(__name__)

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from evenstep.engine.engine import Engine
 from evenstep.engine.passes import Pass
 from evenstep.models.gpt import GPT as Model
 from tests.support.layouts import GPT, STACK, on
@@ -72,6 +73,44 @@ def test_recomputation_and_split_sequences_keep_fewer_activations(lab):
     assert kept(1, "recompute=full") < 0.15 * plain
     assert 0.3 * plain < kept(1, "recompute=selective") < 0.8 * plain
     assert kept(2, "context=2") < 0.7 * plain
+
+
+def test_each_policy_changes_the_messages_of_a_step(lab):
+    def note_the_collectives():
+        step = Engine.train_step
+
+        def profiled(engine, *arguments):
+            with torch.profiler.profile() as profile:
+                result = step(engine, *arguments)
+            counts = {event.key: event.count for event in profile.key_averages()}
+            Path(f"counts.{engine.world.rank}").write_text(json.dumps(counts))
+            return result
+
+        Engine.train_step = profiled
+
+    def count(layout, *kinds):
+        command = BRIEF, on(2, f"{layout} micro=3"), "fresh=true"
+        lab.train(*command, before=note_the_collectives)
+        counts = json.loads((lab.path / "counts.0").read_text())
+        return [
+            sum(n for key, n in counts.items() if key.startswith(f"c10d::{kind}")) for kind in kinds
+        ]
+
+    # Two micro-batches, through a root and two blocks, of which the blocks are gathered twice.
+    kinds = "_allgather", "_reduce_scatter"
+    assert count("fsdp", *kinds) == [10, 6]
+    assert count("fsdp reshard=false sync_gradients=step", *kinds) == [6, 3]
+    assert count("fsdp wrap=[Attention,FeedForward]", *kinds) == [18, 10]
+    assert count("fsdp wrap_size=4096", *kinds) == [26, 14]
+    assert count("bucket_size=16K", "allreduce") > count("ddp", "allreduce")
+
+
+def test_1f1b_holds_fewer_micro_batches_than_gpipe(lab):
+    def peak(schedule):
+        layout = on(2, f"pipeline=2 micro=1 schedule={schedule}")
+        return measure(lab, BRIEF, "train.duration=2", layout, into=schedule, peak=True)[0]["peak"]
+
+    assert peak("1f1b") < 0.75 * peak("gpipe")
 
 
 def test_a_model_that_draws_its_own_weights_is_never_built_whole(lab):
