@@ -205,13 +205,16 @@ def test_a_report_imports_neither_torch_nor_anything_from_the_folder(lab, root):
     folder = write_run(
         root, 0.5, settings={"model": {"_target_": "theirs.Net"}}, workdir=str(lab.path)
     )
+    write_run(root, 0.6, seed=1, settings={"model": {"_target_": "theirs.Net"}})
     for place in (lab.path, folder):
         (place / "theirs.py").write_text("open('ran', 'w')")
     before = {file: file.stat().st_mtime_ns for file in root.rglob("*")}
     code = (
         "import sys; from evenstep.cli import main; main(['report']); print('torch' in sys.modules)"
     )
-    assert lab.execute([sys.executable, "-c", code]).stdout.endswith("False\n")
+    out = lab.execute([sys.executable, "-c", code], env={"PYTHONIOENCODING": "ascii"}).stdout
+    assert "\\xb1" in out
+    assert out.endswith("False\n")
     assert not (lab.path / "ran").exists()
     assert {file: file.stat().st_mtime_ns for file in root.rglob("*")} == before
     assert (lab.path / "report/figures/curves_steps.pdf").exists()

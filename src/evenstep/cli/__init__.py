@@ -1,6 +1,5 @@
 """The `evenstep` command. Each subcommand is a module here, imported only when it is used."""
 
-import io
 import os
 import sys
 from importlib import import_module
@@ -29,8 +28,6 @@ _INTERRUPTED = 130
 
 def main(argv: list[str] | None = None) -> int:
     command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A user's text may not fit the locale.
-        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if command in ("-h", "--help"):
             print(_help())

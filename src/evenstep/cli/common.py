@@ -46,6 +46,12 @@ def add_json(parser: ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print one JSON value and nothing else")
 
 
+def print_text(text: str, end: str = "\n") -> None:
+    """For a user's text, which may not fit the locale."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), end=end)
+
+
 @contextmanager
 def stdout_to_stderr() -> Iterator[None]:
     """Keeps standard output for the answer, whatever a user's code or a library prints."""

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from evenstep.cli.common import add_json, add_run, make_parser, stdout_to_stderr
+from evenstep.cli.common import add_json, add_run, make_parser, print_text, stdout_to_stderr
 from evenstep.errors import UsageError
 from evenstep.runs.files import strict_json, write_text
 
@@ -50,7 +50,9 @@ def main(argv: list[str]) -> int:
         print(_formatted(rows, ".json"), end="")
     elif not out:
         is_one_text = len(rows) == 1 and list(rows[0]) == ["prompt", "completion"]
-        print(rows[0]["completion"] + "\n" if is_one_text else _formatted(rows, ".csv"), end="")
+        print_text(
+            rows[0]["completion"] + "\n" if is_one_text else _formatted(rows, ".csv"), end=""
+        )
     return 0
 
 

@@ -1,7 +1,7 @@
 import math
 from pathlib import Path
 
-from evenstep.cli.common import make_parser
+from evenstep.cli.common import make_parser, print_text
 from evenstep.errors import UsageError
 
 
@@ -44,5 +44,5 @@ def main(argv: list[str]) -> int:
     comparison = compare(folders, question, may_fork=True)
     table = write_report(comparison, arguments.out, not arguments.no_figures)
     page = arguments.out / PAGE
-    print(f"{printable(conclusion(comparison))}\n\n{table}\n\nThe report is {page}.")
+    print_text(f"{printable(conclusion(comparison))}\n\n{table}\n\nThe report is {page}.")
     return 0
