@@ -237,6 +237,14 @@ def test_many_runs_are_read_on_several_cores_with_the_same_result(lab, root):
     assert "run100 is skipped" in out
 
 
+def test_without_matplotlib_only_the_figures_are_left_out(lab, root):
+    write_run(root, 0.5)
+    command = lab.evenstep("report", before=lambda: sys.modules.update(matplotlib=None))
+    assert "needs matplotlib" in command.err
+    assert command.out.startswith("The run finished")
+    assert (lab.path / "report/index.html").exists()
+
+
 def test_data_frames(root):
     write_grid(root)
     (write_run(root, 0.1, seed=7) / "result.json").write_text("{")

@@ -1,5 +1,6 @@
 """From run folders to the report's files."""
 
+import logging
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -11,6 +12,8 @@ from evenstep.report.page import MARK, render_page
 from evenstep.report.records import read_records
 from evenstep.runs.files import write_text
 from evenstep.runs.folder import RunFolder
+
+log = logging.getLogger(__name__)
 
 PAGE = "index.html"
 
@@ -48,12 +51,19 @@ def write_report(comparison: Comparison, out: Path, with_figures: bool) -> str:
         for file in drawn:  # Those of an earlier report would pass for this one's.
             file.unlink(missing_ok=True)
         if with_figures:
-            figures.draw_figures(comparison, out / "figures")
+            _draw_if_possible(comparison, out / "figures")
     except OSError as error:
         raise UsageError(
             f"{out} cannot be written ({error.strerror}). Choose another --out."
         ) from None
     return formats.for_terminal(leaders, found)
+
+
+def _draw_if_possible(comparison: Comparison, folder: Path) -> None:
+    try:
+        figures.draw_figures(comparison, folder)
+    except UsageError as error:  # Without the extra, the rest of the report is still of use.
+        log.warning("%s", error)
 
 
 def _check_is_ours(out: Path, drawn: list[Path]) -> None:
