@@ -81,6 +81,12 @@ def test_only_the_completion_is_learnt(write):
     assert learnt(inputs[0]).startswith("the food was good? yes\0")
 
 
+def test_a_prompt_and_a_completion_may_have_other_names(write):
+    file = write("pairs.jsonl", as_lines([{"q": "ab", "a": "cd", "text": "other"}]))
+    (inputs,), (targets,) = batch(load(file, context=4, prompt="q", completion="a"))
+    assert (learnt(inputs), learnt(targets)) == ("abcd", "cd\0")
+
+
 def test_a_prompt_and_its_completion_are_tokenised_as_one_text(write, tiny_models):
     file = write("pair.jsonl", as_lines([{"prompt": "the food was ", "completion": "good"}]))
     (inputs,), (targets,) = batch(load(file, context=9, tokenizer=str(tiny_models / "gpt2")))

@@ -117,6 +117,7 @@ def test_text_is_generated_past_the_context(lab):
         for seed in (1, 1, 2)
     ]
     assert hot[0] == hot[1] != hot[2]
+    assert "Add --temperature" in lab.refused("predict run one --seed 1")
     assert "'Z' is not in the text" in lab.refused("predict run Z")
     assert "no such file" in lab.refused("predict run prompts.txt")
 

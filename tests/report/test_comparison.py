@@ -105,6 +105,15 @@ def test_another_key_and_another_metric(lab, root):
     assert "Did you mean optimizer.lr?" in lab.refused("report runs --by optimizer.lrr")
 
 
+def test_the_heat_map_takes_the_keys_that_are_asked_for(lab, root):
+    write_grid(root)
+    page = lab.path / "report/index.html"
+    report(lab)
+    assert "optimizer ↓  optimizer.lr →" in page.read_text()
+    report(lab, "--heat-map optimizer.lr optimizer")
+    assert "optimizer.lr ↓  optimizer →" in page.read_text()
+
+
 def test_layouts_are_one_configuration_unless_they_are_asked_about(lab, root):
     for seed, devices in ((0, 1), (1, 2), (1, 4)):
         write_run(

@@ -28,6 +28,8 @@ def main(argv: list[str]) -> int:
     for key, value in given.items():
         if not _SAMPLING[key][0] <= value <= _SAMPLING[key][1]:
             raise UsageError(f"--{key.replace('_', '-')} {value} is out of range.")
+    if "seed" in given and not given.get("temperature"):
+        raise UsageError("--seed has no effect on the likeliest token. Add --temperature 0.8.")
     out = arguments.out
     if out and (out.suffix.lower() not in (".csv", ".jsonl", ".json") or not out.parent.is_dir()):
         raise UsageError(f"--out {out}: name a .csv, .jsonl or .json file in a folder that exists.")
