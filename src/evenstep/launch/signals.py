@@ -75,6 +75,12 @@ def defer_signals() -> None:
             signal.signal(number, lambda *_: None)
 
 
+def ignore_signals() -> None:
+    """Python drops its handlers as it exits, and a late warning would then fail a finished job."""
+    for number in PAUSE_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
 def _say(message: str, in_terminal: str) -> None:
     # Not print, which the handler may have interrupted.
     with suppress(OSError):

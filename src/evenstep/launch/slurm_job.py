@@ -8,7 +8,7 @@ from pathlib import Path
 
 from evenstep.config.job import Job
 from evenstep.config.machine import Slurm
-from evenstep.launch.signals import defer_signals
+from evenstep.launch.signals import defer_signals, ignore_signals
 from evenstep.launch.worker import run_submitted
 from evenstep.runs import slurm
 from evenstep.runs.folder import RunFolder
@@ -31,6 +31,7 @@ class SlurmTask:
         folder = RunFolder(Path(str(self.job.settings.run_dir)))
         capture_output(folder.log)
         status, reason = run_submitted(self.job).ending
+        ignore_signals()
         is_first_task = os.environ["SLURM_PROCID"] == "0"
         if status is Status.PAUSED and reason in signal.Signals.__members__:
             # The ticket stays, since only Slurm knows whether the job will come back.
