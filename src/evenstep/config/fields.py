@@ -44,6 +44,12 @@ class Section(BaseModel):
         fields = cls.model_fields.items()
         return {name: field.default for name, field in fields if not field.is_required()}
 
+    def refuse_unless(self, is_met: object, need: str, *keys: str) -> None:
+        """Refuse those of `keys` that are changed, if what they `need` is missing."""
+        for key in () if is_met else keys:
+            if (value := self.model_dump(mode="json", include={key})[key]) != self.defaults()[key]:
+                raise BadSettingError(key, value, f"it has no effect without {need}")
+
     @model_validator(mode="before")
     @classmethod
     def _refuse_unknown_keys(cls, node: Any) -> Any:

@@ -33,6 +33,7 @@ def deciding_settings(settings: Settings) -> dict[str, Any]:
     deciding = hashed_values(settings)
     if settings.validation_steers:
         deciding["eval"]["every"] = str(settings.eval.every)
+        deciding["eval"] |= {"after": str(settings.eval.after)} if settings.eval.after else {}
     return deciding
 
 

@@ -1,4 +1,4 @@
-"""The `precision` and `hardware` groups."""
+"""The `precision` and `hardware` groups, and the `compile` section."""
 
 import re
 from typing import Annotated, Literal, Self
@@ -6,6 +6,8 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, ValidatorFunctionWrapHandler, field_validator, model_validator
 
 from evenstep.config.fields import (
+    AbsolutePath,
+    AddedLater,
     BadSettingError,
     BuiltIn,
     Count,
@@ -13,7 +15,9 @@ from evenstep.config.fields import (
     Memory,
     OneLine,
     PositiveInt,
+    Section,
     Several,
+    Unhashed,
     WallTime,
 )
 
@@ -34,21 +38,33 @@ _MANAGED_OPTIONS = {
 
 
 class Precision(BuiltIn):
-    pass
+    deterministic: Annotated[bool, Unhashed] = False
+    """Use only kernels that give the same bits each time, and fail where there is none."""
 
 
-class HalfWeights(Precision):
+class HalfPrecision(Precision):
+    tf32: Annotated[bool, AddedLater(False)] = False
+    """On GPUs, let the matrix products that stay in fp32 use TF32."""
+    reduced_sums: Annotated[bool, AddedLater(True)] = True
+    """On GPUs, let 16-bit matrix products add their partial sums in 16 bits."""
+
+
+class HalfWeights(HalfPrecision):
     master_weights: bool = True
     """Update an fp32 copy of the weights. Without one, small updates are rounded away."""
 
 
-class ScaledPrecision(Precision):
+class ScaledPrecision(HalfPrecision):
     loss_scale: Literal["dynamic"] | Scale = "dynamic"
     """`dynamic`, or a fixed number."""
     initial_scale: Scale = 65536.0
-    """Where a dynamic scale starts. It halves on each overflow."""
+    """Where a dynamic scale starts."""
+    growth_factor: Annotated[Float, Field(gt=1, le=2**16), AddedLater(2.0)] = 2.0
+    """A dynamic scale is divided by this on each overflow, and multiplied by it to grow."""
     growth_interval: PositiveInt = 2000
-    """A dynamic scale doubles after this many steps without an overflow."""
+    """It grows after this many steps without an overflow."""
+    adaptive_interval: Annotated[tuple[PositiveInt, PositiveInt] | None, AddedLater(None)] = None
+    """Let that interval move between two bounds, such as `[20,1000]`."""
 
     @field_validator("loss_scale", mode="wrap")
     @classmethod
@@ -60,10 +76,10 @@ class ScaledPrecision(Precision):
 
     @model_validator(mode="after")
     def _check_fixed_scale(self) -> Self:
-        for key in ("initial_scale", "growth_interval"):
-            if self.loss_scale != "dynamic" and getattr(self, key) != self.defaults()[key]:
-                reason = "a fixed scale does not use it. Set precision.loss_scale=dynamic"
-                raise BadSettingError(key, getattr(self, key), reason)
+        dynamic = ("initial_scale", "growth_factor", "growth_interval", "adaptive_interval")
+        self.refuse_unless(self.loss_scale == "dynamic", "precision.loss_scale=dynamic", *dynamic)
+        if (bounds := self.adaptive_interval) and bounds[0] > bounds[1]:
+            raise BadSettingError("adaptive_interval", list(bounds), "put the lower bound first")
         return self
 
 
@@ -85,6 +101,12 @@ class Hardware(BuiltIn):
     """The most memory that a run may use on each device, such as `40G`. By default all of it."""
     workers: Annotated[Count, Field(le=256)] = 0
     """Data-loading processes for each device."""
+    prefetch: Annotated[PositiveInt, Field(le=1024)] | None = None
+    """Batches that each worker prepares ahead. By default 2, and 8 of a stream."""
+    tune_workers: PositiveInt | None = None
+    """Time this many batches with each of a few counts up to `workers`, and use the fastest."""
+    pin: Literal["none", "cores", "numa"] = "none"
+    """Bind each device's process and workers to `cores` of their own, or to one `numa` node."""
     threads: Annotated[PositiveInt, Field(le=1024)] | None = None
     """CPU threads for each device. By default the cores are shared out evenly; on Slurm, 1."""
     jobs_at_once: PositiveInt | None = None
@@ -97,6 +119,11 @@ class Hardware(BuiltIn):
             return validate(value)
         except ValueError:
             raise ValueError("write a whole number from 1 up, or auto") from None
+
+    @model_validator(mode="after")
+    def _check_workers(self) -> Self:
+        self.refuse_unless(self.workers, "hardware.workers", "prefetch", "tune_workers")
+        return self
 
     @property
     def device(self) -> str:
@@ -154,10 +181,28 @@ class SlurmGPU(Slurm):
     """As in `--gres=gpu:TYPE:N`."""
 
 
+class Compile(Section):
+    scope: Literal["none", "blocks", "model"] = "none"
+    """What `torch.compile` is applied to: `none`, each of the `blocks`, or the whole `model`."""
+    backend: OneLine = "inductor"
+    mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = (
+        "default"
+    )
+    """Inductor's presets. On GPUs, `reduce-overhead` and `max-autotune` use CUDA graphs."""
+    cache: AbsolutePath | None = None
+    """Where compiled code is kept for all runs. By default in Evenstep's cache."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        self.refuse_unless(self.scope != "none", "compile.scope=blocks", "backend", "mode", "cache")
+        self.refuse_unless(self.backend == "inductor", "compile.backend=inductor", "mode", "cache")
+        return self
+
+
 PRECISIONS: dict[str, type[Precision]] = {
     "fp32": Precision,
     "tf32": Precision,
-    "bf16": Precision,
+    "bf16": HalfPrecision,
     "fp16": ScaledPrecision,
     "bf16_weights": HalfWeights,
     "fp16_weights": ScaledHalfWeights,

@@ -42,6 +42,8 @@ class ParameterGroup(Section):
 class Optimizer(Section):
     lr: NonNegative = 1e-3
     """The peak learning rate."""
+    reference_batch: Annotated[PositiveInt | None, AddedLater(None)] = None
+    """Scale the peak rate by `train.batch_size` over this."""
     decay_biases_and_norms: bool = False
     """Apply weight decay to biases, norm weights and other vectors too."""
     groups: Several[ParameterGroup] = ()
@@ -109,6 +111,12 @@ class Adam(BuiltInOptimizer):
     betas: Betas = (0.9, 0.999)
     eps: NonNegative = 1e-8
     amsgrad: bool = False
+    bias_correction: Annotated[bool, AddedLater(True)] = True
+    """`false` leaves the moments as they are, as BERT's Adam does."""
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return {key: value for key, value in super().arguments.items() if key != "bias_correction"}
 
 
 class AdamW(Adam):

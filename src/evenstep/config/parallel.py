@@ -84,14 +84,10 @@ class Parallel(BuiltIn):
 
     @model_validator(mode="after")
     def _check_effects(self) -> Self:
-        needs = {
-            "sequence": (self.tensor > 1, "parallel.tensor=2 or more"),
-            "schedule": (self.pipeline > 1, "parallel.pipeline=2 or more"),
-            "stages_per_device": (self.schedule == "interleaved", "parallel.schedule=interleaved"),
-        }
-        for key, (is_met, need) in needs.items():
-            if not is_met and getattr(self, key) != self.defaults()[key]:
-                raise BadSettingError(key, getattr(self, key), f"it has no effect without {need}")
+        self.refuse_unless(self.tensor > 1, "parallel.tensor=2 or more", "sequence")
+        self.refuse_unless(self.pipeline > 1, "parallel.pipeline=2 or more", "schedule")
+        is_interleaved = self.schedule == "interleaved"
+        self.refuse_unless(is_interleaved, "parallel.schedule=interleaved", "stages_per_device")
         return self
 
 

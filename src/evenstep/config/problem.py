@@ -107,6 +107,8 @@ class HuggingFace(BuiltIn):
     """A folder, or a name on the Hub with an optional `@REVISION`. Its weights enter the id."""
     dropout: BelowOne | None = None
     """In place of all the dropout rates in its config."""
+    embedding_noise: Annotated[NonNegative, AddedLater(0.0)] = 0.0
+    """NEFTune's alpha: uniform noise on the token embeddings while training."""
     new_head: bool = False
     """Draw a classifier's head anew, even if the one that it has fits the classes."""
     lora_rank: OrOff[PositiveInt] = None
@@ -162,6 +164,8 @@ class RandomTokens(BuiltIn):
 
 
 class Classification(BuiltIn):
+    label_smoothing: Annotated[BelowOne, AddedLater(0.0)] = 0.0
+    """The share of each training target that is spread over all classes. Evaluation has none."""
     top_k: Annotated[Several[PositiveInt], Unhashed] = ()
     """Also measure how often the target is among the k likeliest, as in `val/top5_accuracy`."""
 

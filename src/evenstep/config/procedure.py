@@ -1,31 +1,27 @@
-"""The sections that say how a run proceeds: train, eval, checkpoint, init, log and wandb."""
+"""The sections that say how a run proceeds: train and eval."""
 
 import math
-from typing import Annotated, Literal, Self, get_args
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, ValidatorFunctionWrapHandler, field_validator, model_validator
 
 from evenstep.config.duration import Duration, Unit
 from evenstep.config.fields import (
-    AbsolutePath,
     AddedLater,
     BadSettingError,
     Float,
     Length,
     LengthOrTime,
+    LengthOrZero,
     NonNegative,
     OrOff,
     Positive,
     PositiveInt,
     Section,
     Seed,
-    Several,
     Unhashed,
-    written,
 )
 from evenstep.errors import UsageError, choices
-
-Part = Literal["model", "optimizer", "progress"]
 
 _BETTER = {
     **dict.fromkeys(("loss", "perplexity", "mse", "mae", "rmse", "error"), "min"),
@@ -46,6 +42,15 @@ class Train(Section):
     """How many samples of a stream are shuffled together."""
     samples_per_epoch: Annotated[PositiveInt | None, AddedLater(None)] = None
     """The length of a stream that cannot be counted."""
+    epoch_length: Annotated[Length | None, AddedLater(None)] = None
+    """What counts as an epoch, such as `1000` steps, or `3epochs` for three passes over the data.
+    By default one pass."""
+    restart_data: Annotated[bool, AddedLater(False)] = False
+    """Each such epoch starts a new pass, instead of going on where the last one stopped."""
+    skip: Annotated[LengthOrZero | None, AddedLater(None)] = None
+    """Start this far into the data, whatever position `init.load` brings."""
+    calibrate: Annotated[OrOff[Length], AddedLater(None)] = None
+    """Before the first step, feed this much data forward, for batch norm and observers."""
     data_seed: Seed | None = None
     """Seeds the order and the augmentation. By default `seed`."""
     remainder: Literal["keep", "drop", "error"] = "keep"
@@ -55,12 +60,17 @@ class Train(Section):
     clip_norm_type: Literal["inf"] | Annotated[Float, Field(ge=1)] = 2.0
     """The order of that norm and of the logged one: a number from 1 up, or `inf`."""
 
-    @field_validator("duration")
+    @field_validator("duration", "epoch_length")
     @classmethod
-    def _check_duration(cls, duration: Duration) -> Duration:
-        if duration.unit is Unit.PERCENT:
-            raise ValueError("the run cannot be a share of itself. Write 500 (steps) or 3epochs")
+    def _check_duration(cls, duration: Duration | None) -> Duration | None:
+        if duration and duration.unit is Unit.PERCENT:
+            raise ValueError("this cannot be a share of the run. Write 500 (steps) or 3epochs")
         return duration
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        self.refuse_unless(self.epoch_length, "train.epoch_length", "restart_data")
+        return self
 
     @field_validator("clip_norm_type", mode="wrap")
     @classmethod
@@ -74,10 +84,14 @@ class Train(Section):
 class Eval(Section):
     every: Annotated[OrOff[Length], Unhashed] = None
     """How often to validate. Validation always runs at the end too."""
+    after: Annotated[OrOff[Length], Unhashed] = None
+    """Leave out the regular validations before this point."""
     at_start: Annotated[bool, Unhashed] = False
     """Also validate before the first step. This baseline is recorded, but is never the best."""
     max_samples: Annotated[PositiveInt | None, AddedLater(None)] = None
     """Evaluate only the first so many samples of val, and of test."""
+    rotate: Annotated[bool, AddedLater(False)] = False
+    """Each validation takes the next `max_samples` of val, going round, instead of the first."""
     metric: str = "val/loss"
     """Picks the best checkpoint, and drives early stopping and `scheduler=plateau`."""
     mode: Literal["auto", "min", "max"] = "auto"
@@ -99,6 +113,10 @@ class Eval(Section):
         if not self.metric.startswith("val/"):
             reason = f"it must be a validation metric, such as val/{self.metric.split('/')[-1]}"
             raise BadSettingError("metric", self.metric, reason)
+        self.refuse_unless(self.every, "eval.every", "after")
+        self.refuse_unless(
+            self.max_samples and self.every, "eval.max_samples and eval.every", "rotate"
+        )
         if self.patience and not self.every:
             reason = "early stopping needs evaluations during the run. Set eval.every=1epoch"
             raise BadSettingError("patience", self.patience, reason)
@@ -115,55 +133,3 @@ class Eval(Section):
             raise UsageError(f"{setting}: the task has no such metric. {hint}")
         if self.mode == "auto" and not self.usual_mode():
             raise UsageError(f"{setting}: is lower or higher better? Set eval.mode to min or max.")
-
-
-class Checkpoint(Section):
-    every: OrOff[LengthOrTime] = written("10min")
-    """How often to save. A run also saves at a new best, at a pause and at its end."""
-    keep: PositiveInt | None = 2
-    """How many of the newest to keep, besides the best; `null` keeps all."""
-    background: bool = False
-    """Write a copy of the state while training goes on. The copy takes host memory."""
-
-
-class Init(Section):
-    path: Annotated[AbsolutePath | None, Unhashed] = None
-    """A run folder, a checkpoint or a weights file to start a new run from."""
-    load: Several[Part] = ("model",)
-    """Any of `model`, `optimizer` and `progress` (step and data position), or `all`."""
-
-    @field_validator("load", mode="wrap")
-    @classmethod
-    def _read_parts(cls, value: object, validate: ValidatorFunctionWrapHandler) -> object:
-        try:
-            parts = get_args(Part) if value in ("all", ["all"]) else validate(value)
-        except ValueError:
-            parts = ()
-        if not parts:
-            raise ValueError("write all, or some of [model,optimizer,progress]")
-        return tuple(part for part in get_args(Part) if part in parts)
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.path is None and self.load != ("model",):
-            raise BadSettingError("load", list(self.load), "say from where with init.path")
-        return self
-
-
-class Log(Section):
-    every: OrOff[LengthOrTime] = written(10)
-    """How often a training row is recorded. The last step always is."""
-
-
-class Wandb(Section):
-    mode: Literal["auto", "online", "offline", "disabled"] = "auto"
-    """Set by the group. `auto` is online when logged in and otherwise offline."""
-    project: str | None = None
-    """By default `WANDB_PROJECT`, or else `evenstep`."""
-    entity: str | None = None
-    group: str | None = None
-    name: str | None = None
-    """The name that W&B shows. By default the experiment's name and the run id."""
-    tags: Several[str] = ()
-    timeout: Positive = 30.0
-    """The most seconds that a run waits for W&B at its end."""

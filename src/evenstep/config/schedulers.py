@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from evenstep.config.fields import (
+    AddedLater,
     BadSettingError,
     BuiltIn,
     Count,
@@ -45,20 +46,26 @@ class Decaying(Scheduler):
     """The lowest rate: a number, or a share of `optimizer.lr`."""
 
 
-class Linear(Decaying):
+class Finite(Decaying):
+    horizon: Annotated[Length | None, AddedLater(None)] = None
+    """Where the schedule ends and its last rate holds. By default at the end of the run."""
+
+
+class Linear(Finite):
     pass
 
 
-class Cosine(Decaying):
-    pass
+class Cosine(Finite):
+    periods: Annotated[Positive, AddedLater(0.5)] = 0.5
+    """How much of the wave is taken. Half of one goes from the peak to `end_lr`."""
 
 
-class CosineWithRestarts(Decaying):
+class CosineWithRestarts(Finite):
     cycles: PositiveInt = 2
     """How many equally long descents follow the warm-up."""
 
 
-class Polynomial(Decaying):
+class Polynomial(Finite):
     power: Positive = 2.0
 
 
@@ -67,9 +74,9 @@ class InverseSqrt(Decaying):
     """The rate halves after three times this. By default the warm-up, or else 10,000 steps."""
 
 
-class WarmupStableDecay(Decaying):
+class WarmupStableDecay(Finite):
     decay: Length = written("20%")
-    """The length of the decay at the end of the run."""
+    """The length of the decay at the end."""
     shape: Shape = "cosine"
 
 

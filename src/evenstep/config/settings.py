@@ -14,11 +14,20 @@ from evenstep.config.fields import (
     Seed,
     Unhashed,
 )
-from evenstep.config.machine import HARDWARE, PRECISIONS, Hardware, Precision, ScaledHalfWeights
+from evenstep.config.logs import Inspect, Log, Wandb
+from evenstep.config.machine import (
+    HARDWARE,
+    PRECISIONS,
+    Compile,
+    Hardware,
+    Precision,
+    ScaledHalfWeights,
+)
 from evenstep.config.optimizers import OPTIMIZERS, Muon, Optimizer
 from evenstep.config.parallel import PARALLEL, Parallel
 from evenstep.config.problem import DATA, MODELS, TASKS
-from evenstep.config.procedure import Checkpoint, Eval, Init, Log, Train, Wandb
+from evenstep.config.procedure import Eval, Train
+from evenstep.config.saving import Checkpoint, Hub, Init
 from evenstep.config.schedulers import SCHEDULERS, Decaying, Plateau, Scheduler
 from evenstep.errors import choices, listing
 
@@ -37,9 +46,12 @@ GROUPS: dict[str, Mapping[str, type[Section]]] = {
 SECTIONS: dict[str, type[Section]] = {
     "train": Train,
     "eval": Eval,
+    "compile": Compile,
     "checkpoint": Checkpoint,
     "init": Init,
+    "hub": Hub,
     "log": Log,
+    "inspect": Inspect,
     "wandb": Wandb,
 }
 
@@ -102,13 +114,21 @@ class Settings(Section):
 
     parallel: Annotated[SerializeAsAny[Parallel], _group("parallel"), Unhashed]
     hardware: Annotated[SerializeAsAny[Hardware], _group("hardware"), Unhashed]
+    compile: Annotated[Compile, Unhashed]
     checkpoint: Annotated[Checkpoint, Unhashed]
+    hub: Annotated[Hub, Unhashed]
     log: Annotated[Log, Unhashed]
+    inspect: Annotated[Inspect, Unhashed]
     wandb: Annotated[Wandb, Unhashed]
 
     @property
     def data_seed(self) -> int:
         return self.seed if self.train.data_seed is None else self.train.data_seed
+
+    @property
+    def peak_lr(self) -> float:
+        reference = self.optimizer.reference_batch
+        return self.optimizer.lr * (self.train.batch_size / reference if reference else 1)
 
     @property
     def validation_steers(self) -> bool:
@@ -128,7 +148,7 @@ class Settings(Section):
 
     @model_validator(mode="after")
     def _check_rates(self) -> Self:
-        scheduler, peak = self.scheduler, self.optimizer.lr
+        scheduler, peak = self.scheduler, self.peak_lr
         rates = {"start_lr": scheduler.start_lr}
         if isinstance(scheduler, Decaying):
             rates["end_lr"] = scheduler.end_lr
@@ -145,6 +165,13 @@ class Settings(Section):
         if isinstance(self.scheduler, Plateau) and not self.eval.every:
             reason = "it needs evaluations during the run. Set eval.every=1epoch"
             raise BadSettingError("scheduler", "plateau", reason)
+        return self
+
+    @model_validator(mode="after")
+    def _check_graphs(self) -> Self:
+        if self.inspect.graphs and self.compile.scope == "none":
+            reason = "nothing is compiled. Set compile.scope=blocks"
+            raise BadSettingError("inspect.graphs", True, reason)
         return self
 
     @model_validator(mode="after")

@@ -15,6 +15,7 @@ from evenstep.errors import UsageError, choices
 from evenstep.optim.groups import GroupKey, group_names
 from evenstep.optim.lion import Lion
 from evenstep.optim.muon import Muon
+from evenstep.optim.uncorrected_adam import UncorrectedAdam
 from evenstep.optim.updater import Group, TorchUpdater
 
 Factory = Callable[..., torch.optim.Optimizer]
@@ -98,6 +99,8 @@ def _factories(settings: optimizers.Optimizer) -> dict[bool, Factory]:
         for_adamw = {key: arguments.pop(key) for key in ("betas", "eps")}
         adamw = partial(_FACTORIES["adamw"], weight_decay=settings.weight_decay, **for_adamw)
         return {True: partial(Muon, **arguments), False: adamw}
+    if isinstance(settings, optimizers.Adam) and not settings.bias_correction:
+        return {False: partial(UncorrectedAdam, is_decoupled=settings.name == "adamw", **arguments)}
     return {False: partial(_FACTORIES[settings.name], **arguments)}
 
 

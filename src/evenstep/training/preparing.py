@@ -9,7 +9,7 @@ from evenstep.config.fields import Section
 from evenstep.config.identity import Fingerprints
 from evenstep.config.plan import Plan, make_plan
 from evenstep.config.problem import HuggingFace
-from evenstep.config.procedure import Init
+from evenstep.config.saving import Init
 from evenstep.config.settings import Settings, kind_of
 from evenstep.config.user_code import Snapshot, take_snapshot, targets_of
 from evenstep.data import load_data

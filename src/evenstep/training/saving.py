@@ -5,7 +5,7 @@ from copy import deepcopy
 
 from evenstep.checkpoint.checkpoint import Receipt, Share
 from evenstep.checkpoint.store import CheckpointStore
-from evenstep.config.procedure import Checkpoint
+from evenstep.config.saving import Checkpoint
 from evenstep.engine.engine import Engine
 from evenstep.training.progress import Progress
 from evenstep.training.recorder import Recorder

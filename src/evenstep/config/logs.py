@@ -1,0 +1,74 @@
+"""The sections about what a run shows: log, inspect and wandb."""
+
+from typing import Literal, Self
+
+from pydantic import model_validator
+
+from evenstep.config.fields import (
+    AbsolutePath,
+    BadSettingError,
+    Count,
+    Length,
+    LengthOrTime,
+    OrOff,
+    Positive,
+    PositiveInt,
+    Section,
+    Several,
+    written,
+)
+
+Level = Literal["debug", "info", "warning", "error"]
+Summary = Literal["inputs", "activations", "gradients", "weights"]
+
+
+class Log(Section):
+    every: OrOff[LengthOrTime] = written(10)
+    """How often a training row is recorded. The last step always is."""
+    window: PositiveInt = 1
+    """The console shows the mean loss of this many steps. The record has each step's own."""
+    level: Level = "info"
+    """What the console shows: `debug`, `info`, `warning` or `error`. log.txt always has `info`."""
+    rank_level: Level = "error"
+    """The same for the ranks other than the first."""
+    tensorboard: bool | AbsolutePath = False
+    """Mirror the record for TensorBoard: `true` for the run's `tensorboard/`, or a folder."""
+
+
+class Inspect(Section):
+    profile: tuple[Count, PositiveInt] | None = None
+    """The first and the last step to profile, such as `[10,12]`. Step 0 is the set-up."""
+    profile_memory: bool = True
+    """Record allocations too."""
+    summaries: Several[Summary] = ()
+    """Record the statistics of any of `inputs`, `activations`, `gradients` and `weights`."""
+    every: Length = written(100)
+    """How often summaries are taken, besides the first step."""
+    sharding: bool = False
+    """Write out which piece of each weight each rank holds."""
+    graphs: bool = False
+    """Write out the graphs that are compiled."""
+    dry_run: bool = False
+    """Build, compile and go through one step without its update, and then pause."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        self.refuse_unless(self.profile, "inspect.profile", "profile_memory")
+        self.refuse_unless(self.summaries, "inspect.summaries", "every")
+        if self.profile and self.profile[0] > self.profile[1]:
+            raise BadSettingError("profile", list(self.profile), "put the first step first")
+        return self
+
+
+class Wandb(Section):
+    mode: Literal["auto", "online", "offline", "disabled"] = "auto"
+    """Set by the group. `auto` is online when logged in and otherwise offline."""
+    project: str | None = None
+    """By default `WANDB_PROJECT`, or else `evenstep`."""
+    entity: str | None = None
+    group: str | None = None
+    name: str | None = None
+    """The name that W&B shows. By default the experiment's name and the run id."""
+    tags: Several[str] = ()
+    timeout: Positive = 30.0
+    """The most seconds that a run waits for W&B at its end."""
