@@ -3,6 +3,9 @@ import json
 import pytest
 import torch
 
+from evenstep.config.machine import HalfPrecision, ScaledPrecision
+from evenstep.engine.loss_scale import LossScale
+from evenstep.engine.precision import Numerics
 from tests.support import toys
 
 OBSERVED = """
@@ -91,3 +94,41 @@ def test_fp16_does_not_skip_for_ever(lab):
     env = {"FAULT": f"nan:train:{','.join(map(str, range(3, 40)))}:0"}
     run = lab.train(toys.SEQUENCES, "precision=fp16 train.duration=40", env=env, code=1)
     assert run.state == ("diverged", 12)
+
+
+def test_an_adaptive_interval_climbs_its_ladder_and_falls_after_three_overflows():
+    options = {"initial_scale": 1, "growth_factor": 1.5, "adaptive_interval": (20, 1000)}
+    scale = LossScale(ScaledPrecision(name="fp16", **options))
+
+    def steps_to_grow():
+        before, steps = scale.value, 0
+        while scale.value == before:
+            scale.record(overflowed=False, loss_is_finite=True)
+            steps += 1
+        return steps
+
+    rungs = [20, 30, 40, 50, 100, 200, 500, 1000, 1000]
+    assert [steps_to_grow() for _ in range(27)] == [rung for rung in rungs for _ in range(3)]
+    for _ in range(3):
+        scale.record(overflowed=True, loss_is_finite=True)
+    assert scale.value == pytest.approx(1.5**24)
+    assert [steps_to_grow() for _ in range(4)] == [1, 1, 1, 20]
+
+
+@pytest.mark.parametrize("chosen", [True, False])
+def test_the_switches_for_gpu_kernels_reach_torch(chosen):
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    Numerics(HalfPrecision(name="bf16", tf32=chosen, reduced_sums=chosen), torch.device("cuda"))
+    assert matmul.allow_tf32 == cudnn.allow_tf32 == chosen
+    assert matmul.allow_bf16_reduced_precision_reduction == chosen
+    assert matmul.allow_fp16_reduced_precision_reduction == chosen
+    Numerics(HalfPrecision(name="bf16"), torch.device("cuda"))
+
+
+def test_deterministic_mode_stops_at_a_kernel_that_is_not(lab):
+    put = "torch.ones(2).put_(torch.tensor([0]), torch.ones(1))"
+    lab.write("mine.py", OBSERVED.replace("output.dtype", put))
+    command = f"{toys.SEQUENCES} model._target_=mine.Observed"
+    run = lab.train(command, "precision.deterministic=true", code=1)
+    assert "does not have a deterministic implementation" in run.result["reason"]
+    assert lab.train(command).state == ("finished", 10)

@@ -82,10 +82,23 @@ def test_a_hundred_steps_at_forty_an_allocation_are_done_in_three(lab, cluster):
     assert len(cluster.jobs()) == 1
 
 
-def test_a_warning_signal_while_python_starts_does_not_fail_the_job(lab, cluster):
-    lab.write("early/sitecustomize.py", "import os, signal\nos.kill(os.getpid(), signal.SIGTERM)")
+SIGNALS_AT_BOTH_ENDS = """
+import os, signal
+os.kill(os.getpid(), signal.SIGTERM)
+
+class Late:
+    def __del__(self, kill=os.kill, pid=os.getpid(), number=int(signal.SIGUSR2)):
+        kill(pid, number)
+
+late = Late()
+"""
+
+
+def test_a_warning_signal_while_python_starts_or_exits_does_not_fail_the_job(lab, cluster):
+    lab.write("early/sitecustomize.py", SIGNALS_AT_BOTH_ENDS)
     setup = [f"hardware.setup='export PYTHONPATH={lab.path}/early'"]
     assert lab.train(toys.IDS, SLURM, "hardware.wait=true", setup).state == ("finished", 20)
+    cluster.wait_for_states("COMPLETED")
 
 
 def test_requeues_are_limited(lab, cluster):

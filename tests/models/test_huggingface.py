@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import peft
@@ -198,3 +199,17 @@ def test_refusals(lab, tune, model, settings, expected):
     tune(model, PAIRS, settings, code=2)
     assert expected in lab.last.err
     assert not (lab.path / "run").exists()
+
+
+def test_embedding_noise_is_bounded_by_the_length_and_absent_in_evaluation(tune):
+    still = "optimizer.lr=0 model.dropout=0 inspect.summaries=activations train.duration=1"
+    plain, noisy = (
+        tune("gpt2", PAIRS, still, f"model.embedding_noise={n}", into=n) for n in (0, 1e4)
+    )
+    row = json.loads((noisy.path / "inspect/summaries.jsonl").read_text())
+    width = noisy.weights["transformer.wte.weight"].shape[1]
+    spread = row["activations"]["transformer.wte"]
+    length = (1e4 / spread["max"]) ** 2 / width
+    assert length == pytest.approx(round(length), rel=0.02)
+    assert spread["std"] == pytest.approx(spread["max"] / 3**0.5, rel=0.05)
+    assert noisy.series("val/loss") == plain.series("val/loss")

@@ -151,3 +151,32 @@ def test_a_target_needs_no_choice_of_group(lab):
 )
 def test_mistakes(lab, arguments, expected):
     assert expected in lab.refused("run", toys.SEQUENCES, arguments)
+
+
+@pytest.mark.parametrize("name", ["adam", "adamw"])
+def test_adam_without_bias_correction_is_torchs_after_countless_steps(lab, name):
+    options = {"lr": 0.02, "amsgrad": name == "adam"}
+    settings = f"optimizer={name} optimizer.weight_decay=0.1 optimizer.bias_correction=false"
+    lab.train(EXACT, settings, overrides(options), "train.stop_after=4")
+    run = lab.train(EXACT, settings, overrides(options))
+
+    def make(model):
+        kind = optim.Adam if name == "adam" else optim.AdamW
+        optimizer = kind(with_decay_on_matrices(model, 0.1), **options)
+        for parameter in model.parameters():
+            moments = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+            optimizer.state[parameter] = {key: torch.zeros_like(parameter) for key in moments}
+            optimizer.state[parameter]["step"] = torch.tensor(1e6)
+        return optimizer
+
+    assert_same_weights(run, plain_loop(make)[0])
+
+
+def test_the_rate_scales_with_the_batch_and_smoothing_leaves_evaluation_alone(lab):
+    settings = "optimizer=sgd optimizer.lr=0.1 optimizer.momentum=0 optimizer.reference_batch=48"
+    run = lab.train(EXACT, settings, "task.label_smoothing=0.2 hardware.devices=2")
+    model, _, losses, _ = plain_loop(
+        lambda m: optim.SGD(m.parameters(), 0.025), label_smoothing=0.2
+    )
+    assert run.series("train/loss") == pytest.approx(losses, rel=1e-10)
+    assert run.series("val/loss") == pytest.approx([plain_metrics(model, "val")["val/loss"]])

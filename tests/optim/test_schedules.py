@@ -38,6 +38,7 @@ def rates_of(make_scheduler):
         ({"name": "constant"}, "constant_with_warmup", {}),
         ({"name": "linear"}, "linear", {}),
         ({"name": "cosine"}, "cosine", {}),
+        ({"name": "cosine", "periods": 1.3}, "cosine", {"num_cycles": 1.3}),
         ({"name": "cosine_with_restarts", "cycles": 4}, "cosine_with_restarts", {"num_cycles": 4}),
         ({"name": "polynomial", "end_lr": 1e-7, "power": 3}, "polynomial", {"power": 3}),
         ({"name": "inverse_sqrt"}, "inverse_sqrt", {}),
@@ -132,3 +133,13 @@ def test_a_drop_comes_on_time_after_a_stop_one_step_before_it(lab):
     command = f"{toys.IDS} scheduler=step scheduler.milestones=[5] optimizer.lr=1 train.duration=7"
     lab.train(command, "train.stop_after=4")
     assert lab.train(command).series("train/lr") == pytest.approx([1] * 5 + [0.1] * 2)
+
+
+@pytest.mark.parametrize("name", ["linear", "cosine", "polynomial", "wsd", "cosine_with_restarts"])
+def test_a_horizon_stretches_the_schedule_or_ends_it_early(name):
+    options = {"name": name, "end_lr": 1e-4, "warmup": 5} | ({"decay": 20} if name == "wsd" else {})
+    for horizon in (60, 150):
+        changes = {"scheduler": options, "train__duration": horizon}
+        whole = Schedule(schedule(**options).settings, PEAK, plan_for(**changes))
+        expected = [whole.rate(step) if step < horizon else 1e-4 for step in range(STEPS)]
+        assert rates(**options, horizon=horizon) == pytest.approx(expected, rel=1e-12)

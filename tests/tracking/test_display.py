@@ -4,6 +4,8 @@ import re
 import threading
 from contextlib import suppress
 
+import pytest
+
 from tests.support import toys
 
 
@@ -62,3 +64,18 @@ def test_a_closed_pipe_does_not_end_the_run(lab):
 
     assert lab.train(toys.IDS, before=like_head).state == ("finished", 20)
     assert lab.last.err == ""
+
+
+def test_the_console_shows_the_mean_of_a_window_and_the_record_does_not(lab):
+    losses = lab.train(toys.SEQUENCES, "log.window=3").series("train/loss")
+    shown = [float(loss) for loss in re.findall(r"  loss ([\d.]+)", lab.last.out)]
+    windows = [losses[max(0, step - 3) : step] for step in range(1, 11)]
+    assert shown == pytest.approx([sum(each) / len(each) for each in windows], abs=1e-3)
+
+
+def test_levels_choose_what_the_first_rank_and_the_others_show(lab):
+    run = lab.train(toys.IDS, "hardware.devices=2 log.level=warning")
+    assert lab.last.text == ""
+    assert "Finished" in run.log
+    lab.train(toys.IDS, "hardware.devices=2 log.rank_level=debug", into="talkative")
+    assert re.findall(r"(.*)Building the model took", lab.last.out) == ["rank 1: "]

@@ -151,7 +151,9 @@ def _local(settings: Settings, steps: int, ranks: int) -> Settings:
     tree["eval"] |= {
         "at_start": False,
         "every": steps,
+        "after": None,
         "max_samples": 2 * settings.train.batch_size + 1,
     }
     tree |= {"log": {"every": 1}, "checkpoint": {"every": None}, "wandb": {"mode": "disabled"}}
+    tree |= {"compile": {}, "inspect": {}, "hub": {}}
     return validate(tree)

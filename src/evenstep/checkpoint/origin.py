@@ -30,7 +30,7 @@ def find_origin(setting: str, path: Path, needs_checkpoint: bool) -> Origin:
     """`setting` is what messages call the path."""
     if not path.exists():
         raise UsageError(f"{setting} does not exist. Name a run, a checkpoint or a weights file.")
-    if (path / MANIFEST).exists() or path.parent.name == "checkpoints":
+    if (path / MANIFEST).exists() or (path.is_dir() and path.parent.name == "checkpoints"):
         if damage := Checkpoint(path).damage():
             raise UsageError(f"{setting} is damaged: {damage}. Use another checkpoint.")
         return Origin(path, Checkpoint(path))

@@ -134,9 +134,8 @@ def read_weights(path: Path) -> Mapping[str, Stored]:
     return loaded
 
 
-def check_fit(
-    source: object, saved: Mapping[str, Stored], needed: Mapping[str, Sequence[int]]
-) -> None:
+def misfits(saved: Mapping[str, Stored], needed: Mapping[str, Sequence[int]]) -> str:
+    """In words. Empty if all fit."""
     shapes = [
         f"{name} ({list(saved[name].shape)} against {list(shape)})"
         for name, shape in needed.items()
@@ -147,9 +146,14 @@ def check_fit(
         "not in the model": [name for name in saved if name not in needed],
         "of another shape": shapes,
     }
-    if any(faults.values()):
-        found = "; ".join(f"{kind}: {listing(names, 4)}" for kind, names in faults.items() if names)
+    return "; ".join(f"{kind}: {listing(names, 4)}" for kind, names in faults.items() if names)
+
+
+def check_fit(
+    source: object, saved: Mapping[str, Stored], needed: Mapping[str, Sequence[int]], hint: str = ""
+) -> None:
+    if found := misfits(saved, needed):
         raise UsageError(
             f"The weights in {source} do not fit the model. Weights {found}. "
-            "Use the model settings that they were trained with."
+            f"Use the model settings that they were trained with{hint}."
         )

@@ -28,7 +28,7 @@ class Log(Section):
     window: PositiveInt = 1
     """The console shows the mean loss of this many steps. The record has each step's own."""
     level: Level = "info"
-    """What the console shows: `debug`, `info`, `warning` or `error`. log.txt always has `info`."""
+    """What the console shows: `debug`, `info`, `warning` or `error`. log.txt has `info` too."""
     rank_level: Level = "error"
     """The same for the ranks other than the first."""
     tensorboard: bool | AbsolutePath = False
@@ -49,7 +49,7 @@ class Inspect(Section):
     graphs: bool = False
     """Write out the graphs that are compiled."""
     dry_run: bool = False
-    """Build, compile and go through one step without its update, and then pause."""
+    """Build, compile and take one step that is not kept, and then pause."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

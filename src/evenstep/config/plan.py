@@ -9,6 +9,7 @@ from evenstep.config.duration import Duration, Unit
 from evenstep.config.layout import Layout, make_layout
 from evenstep.config.schedulers import (
     Constant,
+    Finite,
     InverseSqrt,
     Phases,
     Plateau,
@@ -48,18 +49,32 @@ class Interval:
             return ended_epoch is not None and ended_epoch % self.epochs == 0
         return self.steps is not None and step % self.steps == 0
 
+    def count_in(self, step: int, seconds: float, epoch: int) -> int:
+        """How many have ended by then."""
+        pairs = ((step, self.steps), (seconds, self.seconds), (epoch, self.epochs))
+        return next((int(done // length) for done, length in pairs if length), 0)
+
 
 @dataclass(frozen=True)
 class Epoch:
-    """One pass over the training data, and the conversion of durations that follows from it."""
+    """Passes over the training data, and the conversion of durations that follows from them."""
 
     samples: int | None
+    """In one pass."""
     batch: int
     tokens_per_sample: int | None
+    fixed_steps: int | None = None
+    """The length of an epoch, where that is not one pass."""
+    restart_every: int | None = None
+    """After so many steps, the rest of a pass is left out."""
+
+    @property
+    def pass_steps(self) -> int | None:
+        return self.samples and -(-self.samples // self.batch)
 
     @property
     def steps(self) -> int | None:
-        return self.samples and -(-self.samples // self.batch)
+        return self.fixed_steps or self.pass_steps
 
     @property
     def usual_batch(self) -> int:
@@ -88,15 +103,21 @@ class Epoch:
     def open_ended(self, duration: Duration) -> int | None:
         """The epochs, if they are whole and their steps cannot be counted."""
         is_whole = duration.unit is Unit.EPOCHS and duration.amount.denominator == 1
-        return int(duration.amount) if is_whole and self.samples is None else None
+        return int(duration.amount) if is_whole and self.steps is None else None
 
     def samples_in(self, steps: int) -> int:
-        epochs, rest = divmod(steps, self.steps) if self.steps else (0, steps)
-        return epochs * (self.samples or 0) + rest * self.batch
+        if self.restart_every and steps > self.restart_every:
+            epochs, rest = divmod(steps, self.restart_every)
+            return epochs * self.samples_in(self.restart_every) + self.samples_in(rest)
+        passes, rest = divmod(steps, self.pass_steps) if self.pass_steps else (0, steps)
+        return passes * (self.samples or 0) + rest * self.batch
 
     def _steps_to_see(self, samples: Fraction) -> int:
-        epochs, rest = divmod(samples, self.samples) if self.samples else (0, samples)
-        return epochs * (self.steps or 0) + math.ceil(rest / self.batch)
+        if self.restart_every and samples > (in_epoch := self.samples_in(self.restart_every)):
+            epochs, rest = divmod(samples, in_epoch)
+            return epochs * self.restart_every + self._steps_to_see(rest)
+        passes, rest = divmod(samples, self.samples) if self.samples else (0, samples)
+        return passes * (self.pass_steps or 0) + math.ceil(rest / self.batch)
 
 
 @dataclass(frozen=True)
@@ -108,11 +129,18 @@ class Plan:
     epochs: int | None
     """In place of `steps`, where those are known only at the end."""
     warmup_steps: int
+    horizon: int | None
+    """Where the schedule ends."""
     schedule_steps: tuple[int, ...]
     """The scheduler's own lengths: its timescale, decay, milestones, interval or phases."""
+    skipped_steps: int | None
+    calibration_steps: int
+    eval_after: int
     eval_every: Interval
     log_every: Interval
     checkpoint_every: Interval
+    keep_every: Interval
+    summarize_every: Interval
     stop_after: Interval
 
     def is_over(self, step: int, epoch: int) -> bool:
@@ -135,25 +163,33 @@ def make_plan(settings: Settings, data: DataSize) -> Plan:
     layout = make_layout(settings, limits_in(settings, data.tokens_per_sample))
     data = replace(data, train=settings.train.samples_per_epoch or data.train)
     epoch, duration = _make_epoch(settings, data), settings.train.duration
+    if length := settings.train.epoch_length:
+        fixed = epoch.count_steps("train.epoch_length", length)
+        restart_every = fixed if settings.train.restart_data else None
+        epoch = replace(epoch, fixed_steps=fixed, restart_every=restart_every)
     epochs = epoch.open_ended(duration)
     steps = None if epochs else epoch.count_steps("train.duration", duration)
-    if epochs and _needs_horizon(settings.scheduler):
+    if epochs and _needs_run_length(settings.scheduler):
         setting = f"scheduler={settings.scheduler.name} with train.duration={duration}"
         raise _unknown_length(setting, "train.duration")
+
+    def count(key: str, duration: Duration | None) -> int | None:
+        return None if duration is None else epoch.count_steps(key, duration, steps)
 
     def interval(key: str, duration: Duration | None) -> Interval:
         if duration is None:
             return Interval()
         if duration.is_wall_time:
             return Interval(seconds=float(duration.amount))
-        if count := epoch.open_ended(duration):
-            return Interval(epochs=count)
-        return Interval(steps=epoch.count_steps(key, duration, steps))
+        if whole_epochs := epoch.open_ended(duration):
+            return Interval(epochs=whole_epochs)
+        return Interval(steps=count(key, duration))
 
     if settings.validation_steers and not data.has_val:
         key = f"eval.patience={settings.eval.patience}" if settings.eval.patience else None
         raise UsageError(f"{key or 'scheduler=plateau'} needs a val split. Add one to the data.")
     warmup = epoch.count_steps("scheduler.warmup", settings.scheduler.warmup, steps)
+    horizon = count("scheduler.horizon", getattr(settings.scheduler, "horizon", None)) or steps
     return Plan(
         data=data,
         epoch=epoch,
@@ -161,10 +197,16 @@ def make_plan(settings: Settings, data: DataSize) -> Plan:
         steps=steps,
         epochs=epochs,
         warmup_steps=warmup,
-        schedule_steps=_schedule_steps(settings.scheduler, epoch, steps, warmup),
+        horizon=horizon,
+        schedule_steps=_schedule_steps(settings.scheduler, epoch, steps, warmup, horizon),
+        skipped_steps=count("train.skip", settings.train.skip),
+        calibration_steps=count("train.calibrate", settings.train.calibrate) or 0,
+        eval_after=count("eval.after", settings.eval.after) or 0,
         eval_every=interval("eval.every", settings.eval.every),
         log_every=interval("log.every", settings.log.every),
         checkpoint_every=interval("checkpoint.every", settings.checkpoint.every),
+        keep_every=interval("checkpoint.keep_every", settings.checkpoint.keep_every),
+        summarize_every=interval("inspect.every", settings.inspect.every),
         stop_after=interval("train.stop_after", settings.train.stop_after),
     )
 
@@ -195,8 +237,10 @@ def _unknown_length(setting: str, key: str) -> UsageError:
     )
 
 
-def _needs_horizon(scheduler: Scheduler) -> bool:
+def _needs_run_length(scheduler: Scheduler) -> bool:
     match scheduler:
+        case Finite():
+            return scheduler.horizon is None
         case Step():
             return not (scheduler.milestones or scheduler.every)
         case Phases():
@@ -205,7 +249,7 @@ def _needs_horizon(scheduler: Scheduler) -> bool:
 
 
 def _schedule_steps(
-    scheduler: Scheduler, epoch: Epoch, steps: int | None, warmup: int
+    scheduler: Scheduler, epoch: Epoch, steps: int | None, warmup: int, horizon: int | None
 ) -> tuple[int, ...]:
     def count(key: str, duration: Duration) -> int:
         return epoch.count_steps(f"scheduler.{key}", duration, steps)
@@ -215,10 +259,11 @@ def _schedule_steps(
             return (count("timescale", timescale) if timescale else warmup or 10_000,)
         case WarmupStableDecay():
             decay = count("decay", scheduler.decay)
-            if steps and warmup + decay > steps:
+            if horizon and warmup + decay > horizon:
+                whole = "scheduler.horizon" if scheduler.horizon else "the run"
                 raise UsageError(
                     f"scheduler.warmup={scheduler.warmup} and scheduler.decay={scheduler.decay} "
-                    f"take {warmup:,} + {decay:,} steps, and the run has {steps:,}. Shorten one."
+                    f"take {warmup:,} + {decay:,} steps, and {whole} has {horizon:,}. Shorten one."
                 )
             return (decay,)
         case Step(every=Duration() as every):

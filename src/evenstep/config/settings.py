@@ -168,10 +168,16 @@ class Settings(Section):
         return self
 
     @model_validator(mode="after")
-    def _check_graphs(self) -> Self:
+    def _check_compile(self) -> Self:
         if self.inspect.graphs and self.compile.scope == "none":
             reason = "nothing is compiled. Set compile.scope=blocks"
             raise BadSettingError("inspect.graphs", True, reason)
+        if self.compile.scope != "none" and self.parallel.recompute == "selective":
+            reason = "torch compiles nothing under it. Use full, or compile.scope=none"
+            raise BadSettingError("parallel.recompute", "selective", reason)
+        if self.compile.scope == "model" and self.parallel.pipeline > 1:
+            reason = "a pipeline runs the model in parts. Use compile.scope=blocks"
+            raise BadSettingError("compile.scope", "model", reason)
         return self
 
     @model_validator(mode="after")

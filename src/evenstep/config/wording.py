@@ -81,6 +81,10 @@ def _outlasting(settings: Settings, plan: Plan, steps: int) -> Iterator[str]:
         yield f"The rate's drop at step {plan.schedule_steps[-1]:,} comes after {run}."
     if isinstance(scheduler, Phases) and plan.warmup_steps + sum(plan.schedule_steps) > steps:
         yield f"scheduler.phases outlast {run}, and are cut short."
+    if plan.eval_after >= steps:
+        yield f"eval.after={settings.eval.after} outlasts {run}, so only its end is validated."
+    if (profile := settings.inspect.profile) and profile[0] > steps:
+        yield f"inspect.profile starts after {run}, so nothing is profiled."
     if settings.validation_steers and (plan.eval_every.steps or 0) >= steps:
         yield f"eval.every={settings.eval.every} outlasts {run}, so no validation can steer it."
 
@@ -95,7 +99,7 @@ def _length(settings: Settings, plan: Plan) -> str:
         return f"{duration.in_words()} at batch {epoch.batch:,}, in as many steps as they take"
     steps = counted(plan.steps, "step")
     result = f"at batch {epoch.batch:,} = {steps}"
-    if duration.unit is Unit.EPOCHS and plan.data.train:
+    if duration.unit is Unit.EPOCHS and plan.data.train and not epoch.fixed_steps:
         return f"{counted(plan.data.train, 'sample')} × {duration.in_words()} {result}"
     if duration.unit is Unit.TOKENS:
         return f"{duration.in_words()} ÷ {epoch.tokens_per_sample:,} a sample {result}"
@@ -108,10 +112,20 @@ def _length(settings: Settings, plan: Plan) -> str:
 
 
 def _epoch(plan: Plan) -> str:
+    epoch, parts = plan.epoch, [_pass(plan)]
+    if epoch.fixed_steps:
+        start = "each from a new pass" if epoch.restart_every else "going on through the data"
+        parts = [f"{counted(epoch.fixed_steps, 'step')}, {start}", f"a pass takes {parts[0]}"]
+    if plan.skipped_steps:
+        parts.append(f"the data starts {counted(plan.skipped_steps, 'step')} in")
+    return "; ".join(parts)
+
+
+def _pass(plan: Plan) -> str:
     epoch = plan.epoch
-    if not (epoch.samples and epoch.steps and plan.data.train):
+    if not (epoch.samples and epoch.pass_steps and plan.data.train):
         return "until the stream ends, and then it starts again"
-    steps, short = counted(epoch.steps, "step"), epoch.samples % epoch.batch
+    steps, short = counted(epoch.pass_steps, "step"), epoch.samples % epoch.batch
     if epoch.samples < epoch.batch:
         return f"{steps} of {counted(short, 'sample')}: the data is smaller than the batch"
     if dropped := plan.data.train - epoch.samples:
@@ -158,7 +172,7 @@ def _batch(plan: Plan) -> str:
 
 def _optimizer(settings: Settings) -> str:
     clip = settings.train.clip_norm
-    parts = [kind_name(settings.optimizer), f"peak rate {settings.optimizer.lr:g}"]
+    parts = [kind_name(settings.optimizer), f"peak rate {settings.peak_lr:g}"]
     return ", ".join([*parts, *([f"clipped at {clip:g}"] if clip else []), settings.precision.name])
 
 
@@ -171,9 +185,11 @@ def _schedule(settings: Settings, plan: Plan) -> str:
     elif isinstance(scheduler, Phases):
         text += f" of {lengths} steps"
     elif isinstance(scheduler, Decaying):
-        text += f" to {scheduler.end_lr.given(settings.optimizer.lr):g}"
+        text += f" to {scheduler.end_lr.given(settings.peak_lr):g}"
     if isinstance(scheduler, WarmupStableDecay):
         text += f" over the last {lengths} steps"
+    if plan.horizon != plan.steps:
+        text += f" by step {plan.horizon:,}"
     if not plan.warmup_steps:
         return text
     warmup = counted(plan.warmup_steps, "step")

@@ -16,7 +16,7 @@ from evenstep.config.layout import Layout
 from evenstep.data.batches import Indexed, Indices, Samples, load_batch
 from evenstep.data.order import Cursor, GlobalBatch
 from evenstep.data.splits import Split
-from evenstep.data.streams import Reading, Stream
+from evenstep.data.streams import Reading, Stream, once_round
 from evenstep.errors import UsageError
 from evenstep.processes import PAUSE_SIGNALS, START_METHOD, exit_with_parent
 from evenstep.protocols import MicroBatch
@@ -29,6 +29,7 @@ Loaded = TypeVar("Loaded")
 
 _LONG_EVALUATION = 100_000
 _SHARED_UP_TO = 4
+_STREAM_PREFETCH = 8
 
 
 @dataclass(frozen=True)
@@ -54,32 +55,38 @@ class Loader:
     layout: Layout
     rank: int
     workers: int
+    prefetch: int | None = None
 
     def training(self, dataset: Split, batches: Iterable[GlobalBatch]) -> Generator[StepBatch]:
         return self._load(dataset, partial(self._load_step, dataset), batches)
 
-    def evaluation(self, dataset: Split, split: str, most: int | None) -> Generator[MicroBatch]:
-        """Each sample counts on one data-parallel rank, also where the shares are uneven."""
+    def evaluation(
+        self, dataset: Split, split: str, most: int | None, turn: int = 0
+    ) -> Generator[MicroBatch]:
+        """Each sample counts on one data-parallel rank, also where the shares are uneven.
+
+        Each `turn` takes the `most` samples that follow those of the turn before.
+        """
         # Of its own, or a split that is drawn at random would repeat another.
-        seed = derive_seed("evaluation", split)
+        seed, first = derive_seed("evaluation", split), turn * (most or 0)
         if isinstance(dataset, Stream):
-            return self._load(
-                dataset,
-                _unchanged,
-                Restartable(partial(self._evaluation_stream, dataset, seed, most)),
-            )
-        size, micro = min(len(dataset), most or len(dataset)), self.layout.eval_micro_batch
+            batches = Restartable(partial(self._evaluation_stream, dataset, seed, first, most))
+            return self._load(dataset, _unchanged, batches)
+        total, micro = len(dataset), self.layout.eval_micro_batch
+        size = min(total, most or total)
         offset, stride = self._data_rank * micro, self.layout.data_parallel * micro
         starts = range(offset, size + offset * self.layout.in_lockstep, stride)
-        requests = (np.arange(start, min(start + micro, size)) for start in starts)
+        requests = (
+            (first + np.arange(start, min(start + micro, size))) % total for start in starts
+        )
         load = partial(_load_micro_batch, dataset, seed=seed, spare=np.arange(1))
         return self._load(dataset, load, requests)
 
     def _evaluation_stream(
-        self, stream: Stream, seed: int, most: int | None
+        self, stream: Stream, seed: int, first: int, most: int | None
     ) -> Iterator[MicroBatch]:
         micro = self.layout.eval_micro_batch
-        samples: Iterator[Any] = itertools.islice(stream.read(Reading(seed)), most)
+        samples: Iterator[Any] = itertools.islice(once_round(stream, Reading(seed), first), most)
         if most is None and stream.size is None:
             samples = _warning_if_long(samples)
         while some := list(itertools.islice(samples, micro * self.layout.data_parallel)):
@@ -112,9 +119,11 @@ class Loader:
             "dataset": _Requests(load),
             "sampler": requests,
             "num_workers": self.workers,
+            "prefetch_factor": self.prefetch,
         }
         if isinstance(dataset, Stream):  # It has to be read in order, so by one worker.
-            options = {"dataset": _InOrder(load, requests), "num_workers": 1, "prefetch_factor": 8}
+            options = {"dataset": _InOrder(load, requests), "num_workers": 1}
+            options["prefetch_factor"] = self.prefetch or _STREAM_PREFETCH
         loader = DataLoader(
             **options,
             batch_size=None,

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ class Cursor:
     """A position in the training data."""
 
     epoch: int = 0
+    """Counts passes, also where `train.epoch_length` gives an epoch another length."""
     offset: int = 0
     digest: str | None = None
     """Of what a stream has given in this epoch, if a resumed run has to read that again anyway."""
@@ -42,9 +43,27 @@ class GlobalBatch:
 
 
 def global_batches(
-    data: Data, plan: Plan, settings: Settings, start: Cursor
+    data: Data, plan: Plan, settings: Settings, start: Cursor, steps_done: int
 ) -> Iterator[GlobalBatch]:
     """Without end."""
+    batches, restart_every = _passes(data, plan, settings, start), plan.epoch.restart_every
+    for step in itertools.count(steps_done + 1):
+        batch = next(batches)
+        if restart_every and step % restart_every == 0 and batch.end.offset:
+            batch = replace(batch, end=Cursor(batch.end.epoch + 1))
+            batches = _passes(data, plan, settings, batch.end)
+        yield batch
+
+
+def cursor_after(data: Data, plan: Plan, settings: Settings, steps: int) -> Cursor:
+    if plan.epoch.pass_steps:
+        passes, rest = divmod(steps, plan.epoch.pass_steps)
+        return Cursor(passes, rest * plan.epoch.batch)
+    last = deque(itertools.islice(_passes(data, plan, settings, Cursor()), steps), maxlen=1)
+    return last[0].end if last else Cursor()
+
+
+def _passes(data: Data, plan: Plan, settings: Settings, start: Cursor) -> Iterator[GlobalBatch]:
     train, seed = data.splits["train"], settings.data_seed
     if isinstance(train, Stream):
         yield from _streamed(data, train, plan.data.train, settings, start)

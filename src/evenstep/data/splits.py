@@ -52,6 +52,7 @@ class Data:
         is_even = len(lengths) == 1 and not own_attribute(train, "varies_in_length")
         self.size = DataSize(**sizes, tokens_per_sample=lengths.pop() if is_even else None)
 
+        self.varies_in_shape = not is_even or own_attribute(train, "collate_fn") is not None
         self.known_classes: int | None = None
         """Once a model has asked for them."""
         inputs, targets = examples[0]

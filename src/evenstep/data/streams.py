@@ -77,6 +77,15 @@ def of_length(stream: Stream, reading: Reading, length: int) -> Iterator[Any]:
         yield from itertools.islice(again, length - given)
 
 
+def once_round(stream: Stream, reading: Reading, start: int) -> Iterator[Any]:
+    """From number `start` to the end, and then those before it. `start` may be past the end."""
+    if start:
+        length = stream.size or sum(1 for _ in itertools.islice(stream.read(reading), start + 1))
+        start %= length
+    yield from stream.read(reading, start)
+    yield from itertools.islice(stream.read(reading), start)
+
+
 def require_samples(count: int) -> None:
     if not count:
         raise UsageError("data: the stream is empty. Each call of its __iter__ must start it anew.")

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
@@ -13,15 +13,18 @@ from torch import nn
 from evenstep.config.machine import HalfWeights, ScaledPrecision
 from evenstep.config.settings import Settings
 from evenstep.engine import gradients, state
+from evenstep.engine.compiling import Compiler
 from evenstep.engine.loss_scale import HOPELESS_SKIPS, LossScale
 from evenstep.engine.parallel.arrangement import arrange
 from evenstep.engine.parallel.grid import Grid
+from evenstep.engine.parallel.holdings import piece_of
 from evenstep.engine.parallel.parts import Parts
 from evenstep.engine.parallel.surgery import bare_name
 from evenstep.engine.passes import AUX_LOSS, Pass, Tally
 from evenstep.engine.precision import Numerics
+from evenstep.engine.statistics import Statistics
 from evenstep.engine.trained import TrainedTensors
-from evenstep.protocols import MicroBatch, Piece, Stored, Task, UpdaterFactory
+from evenstep.protocols import MicroBatch, Piece, Region, Stored, Task, UpdaterFactory
 from evenstep.seeding import derive_seed, seed_all
 
 
@@ -46,6 +49,7 @@ class Engine:
         updaters: UpdaterFactory,
         settings: Settings,
         grid: Grid,
+        compiler: Compiler,
         usual_weight: float,
     ) -> None:
         """`usual_weight` is a guess at a step's weight, and must be the same on any layout."""
@@ -55,8 +59,11 @@ class Engine:
         """Of the bare module's whole state."""
         self.parameter_count = sum(p.numel() for p in model.parameters())
         self.trained_count = sum(p.numel() for p in model.parameters() if p.requires_grad)
+        parameters = model.named_parameters(remove_duplicate=False)
+        self.trained_names = {bare_name(name) for name, p in parameters if p.requires_grad}
 
         self._numerics = Numerics(precision, self.world.device)
+        self._compiled = compiler.apply(model, parts, grid)
         self._model = arrange(model, parts, grid, self._numerics, settings.seed)
         has_masters = isinstance(precision, HalfWeights) and precision.master_weights
         self._trained = TrainedTensors(
@@ -67,18 +74,29 @@ class Engine:
         self._has_own_weights = has_masters or self._has_evaluation_weights
         self._loss_scale = LossScale(precision) if isinstance(precision, ScaledPrecision) else None
 
-    def train_step(self, micro_batches: Sequence[MicroBatch], step: int, lr: float) -> StepResult:
+    def train_step(
+        self,
+        micro_batches: Sequence[MicroBatch],
+        step: int,
+        lr: float,
+        statistics: Statistics | None = None,
+    ) -> StepResult:
         """One update from the mean loss over all targets of the global batch."""
         self._seed("step", step)
         # The step's true weight is known only after the last forward pass on every rank. Until
         # then a guess keeps the gradients at their final size, which matters in 16 bits.
         scale = (self._loss_scale.value if self._loss_scale else 1.0) / self._usual_weight
         work = Pass(self._task, self._numerics, self._grid, training=True, scale=scale)
-        self._model.train(micro_batches, work)
+        with (
+            statistics.watching(self._model.module, self._compiled) if statistics else nullcontext()
+        ):
+            self._model.train(micro_batches, work)
         loss, weight, norm, extras = self._add_up(work.tally)
 
         to_mean = self._model.gradient_divisor / (scale * weight) if weight else 0.0
         norm = norm * to_mean if weight else 0.0
+        if statistics:
+            statistics.add_step(micro_batches, self._model.holdings, to_mean)
         is_finite = math.isfinite(loss) and math.isfinite(norm)
         if is_finite and weight:
             self._trained.take_gradients()
@@ -118,20 +136,30 @@ class Engine:
 
     def evaluate(self, batches: Iterable[MicroBatch]) -> dict[str, float]:
         """The task's metrics over the batches of all ranks, and their `count` of samples."""
-        model, remaining = self._model, iter(batches)
-        work = Pass(self._task, self._numerics, self._grid, training=False)
-        model.align_buffers()
         self._seed("evaluation")
-        with torch.no_grad(), self._evaluation_weights(), _eval_mode(model.module):
-            while some := list(itertools.islice(remaining, model.runner.evaluated_together)):
-                model.evaluate(some, work)
-            model.release()
-        counts, shares = zip(
-            *self.world.gather((work.tally.count, work.tally.numbers())), strict=True
-        )
+        with self._evaluation_weights(), _eval_mode(self._model.module):
+            tally = self._forward(batches)
+        counts, shares = zip(*self.world.gather((tally.count, tally.numbers())), strict=True)
         means = {name: _mean(*total) for name, total in _merged(shares).items()}
         metrics = self._task.summarize(means) if means else {}
         return metrics | {"count": sum(counts)}
+
+    def calibrate(self, batches: Iterable[MicroBatch], statistics: Statistics) -> None:
+        """In training mode, so that batch norm and observers take the data in."""
+        self._seed("calibration")
+        with statistics.watching(self._model.module):
+            self._forward(batches)
+        self._model.align_buffers()
+
+    @torch.no_grad()
+    def _forward(self, batches: Iterable[MicroBatch]) -> Tally:
+        model, remaining = self._model, iter(batches)
+        work = Pass(self._task, self._numerics, self._grid, training=False)
+        model.align_buffers()
+        while some := list(itertools.islice(remaining, model.runner.evaluated_together)):
+            model.evaluate(some, work)
+        model.release()
+        return work.tally
 
     def _seed(self, *position: int | str) -> None:
         """Tensor-parallel ranks share a seed, since they repeat some of each other's work."""
@@ -160,6 +188,11 @@ class Engine:
                 name: replace(piece, values=piece.values.to("cpu", copy=True))
                 for name, piece in self._model.state().items()
             }
+
+    def regions(self) -> dict[str, Region]:
+        """The part of each parameter that this rank holds."""
+        parameters = self._model.module.named_parameters()
+        return {bare_name(name): piece_of(parameter).region for name, parameter in parameters}
 
     def optimizer_state(self) -> dict[str, Any]:
         """This rank's part of all that training needs besides `weights`."""

@@ -1,5 +1,6 @@
 """What each precision means for weights, inputs and arithmetic."""
 
+import os
 from collections.abc import Callable, Mapping, MutableMapping
 from contextlib import AbstractContextManager, nullcontext
 from copy import copy
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from evenstep.config.machine import Precision
+from evenstep.config.machine import HalfPrecision, Precision
 
 _WEIGHTS = {"fp64": torch.float64, "bf16_weights": torch.bfloat16, "fp16_weights": torch.float16}
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -22,12 +23,11 @@ class Numerics:
         self.weight_type = _WEIGHTS.get(settings.name, torch.float32)
         self._targets = torch.promote_types(self.weight_type, torch.float32)
         self.autocast_type = _AUTOCAST.get(settings.name)
+        if settings.deterministic:
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            torch.use_deterministic_algorithms(True)
         if device.type == "cuda":
-            # Left alone, cuDNN would use TF32 for the convolutions of an fp32 run.
-            torch.backends.cudnn.allow_tf32 = settings.name == "tf32"
-            torch.backends.cuda.matmul.allow_tf32 = settings.name == "tf32"
-            # Its fastest algorithms add in an order that varies, and resume would not be exact.
-            torch.backends.cudnn.deterministic = True
+            _choose_gpu_kernels(settings)
 
     def cast_model(self, model: nn.Module) -> None:
         # Not model.to(dtype), which would drop the imaginary part of complex buffers.
@@ -49,6 +49,18 @@ class Numerics:
 
     def _place(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         return tensor.to(self._device, dtype if tensor.is_floating_point() else None)
+
+
+def _choose_gpu_kernels(settings: Precision) -> None:
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    half = settings if isinstance(settings, HalfPrecision) else None
+    # Left alone, cuDNN would use TF32 for the convolutions of an fp32 run.
+    cudnn.allow_tf32 = matmul.allow_tf32 = half.tf32 if half else settings.name == "tf32"
+    # Its fastest algorithms add in an order that varies, and resume would not be exact.
+    cudnn.deterministic = True
+    if half:
+        matmul.allow_fp16_reduced_precision_reduction = half.reduced_sums
+        matmul.allow_bf16_reduced_precision_reduction = half.reduced_sums
 
 
 def call(model: nn.Module, inputs: Any) -> Any:

@@ -1,12 +1,13 @@
 """Optimizer state as pieces of whole tensors, so that any layout can load what another saved."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
+from evenstep.engine.parallel.surgery import bare_name
 from evenstep.engine.trained import TrainedTensors
 from evenstep.protocols import Piece, Stored
 
@@ -30,6 +31,16 @@ def own_share(state: dict[str, Any], pieces: Mapping[str, Piece]) -> dict[str, A
     }
     others = {key: _read(value, None) for key, value in state.items() if key != "parameters"}
     return others | {"parameters": parameters}
+
+
+def without(saved: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
+    """An engine's saved optimizer state, less all that belongs to these weights."""
+
+    def others(by_name: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in by_name.items() if bare_name(name) not in names}
+
+    updater = saved["updater"] | {"parameters": others(saved["updater"]["parameters"])}
+    return saved | {"updater": updater, "weights": others(saved["weights"])}
 
 
 def _like(piece: Piece, tree: Any) -> Any:

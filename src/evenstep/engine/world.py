@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from evenstep.config.machine import Hardware
 from evenstep.config.settings import Settings
+from evenstep.engine.pinning import pin
 from evenstep.errors import UsageError
 from evenstep.processes import LOOPBACK, Seat, talk_over_loopback
 
@@ -92,7 +93,10 @@ def join(seat: Seat, settings: Settings) -> World:
             timeout=timedelta(seconds=float(parallel.timeout.amount)),
             **_meeting(seat),
         )
-    return World(seat.rank, seat.size, device)
+    world = World(seat.rank, seat.size, device)
+    if hardware.pin != "none":
+        pin(hardware, device, seat.rank, world.gather)
+    return world
 
 
 def leave() -> None:

@@ -45,7 +45,7 @@ def _settings_for(folder: RunFolder, overrides: list[str]) -> Settings:
     tree |= {
         "hardware": {"name": "cpu" if trained.hardware.device == "cpu" else "auto"},
         "parallel": {"name": "ddp", "plan": tree["parallel"].get("plan", {})},
-        "init": {},
+        **{section: {} for section in ("init", "compile", "inspect")},
     }
     for override in map(parse, overrides):
         section, _, name = override.key_or_group.partition(".")
@@ -76,7 +76,7 @@ def _score(
     from evenstep.training.scoring import score
 
     store, sources = CheckpointStore(run.folder.checkpoints), {0: run.source}
-    if every and not (sources := {s: store.at(s).path for s in world.ask_main(store.intact_steps)}):
+    if every and not (sources := world.ask_main(store.all_weights)):
         raise UsageError(f"--all: {run.folder.shown()} has no intact checkpoint.")
     for step, metrics in zip(
         sources, score(settings, run, [*sources.values()], world), strict=True

@@ -111,7 +111,7 @@ def _work(
     from evenstep.engine.world import join, leave
     from evenstep.training.run import report_failure
 
-    log_to_console(is_main=seat.rank == 0)
+    log_to_console(settings.log.rank_level if seat.rank else settings.log.level, seat.rank)
     try:
         ending = task(join(seat, settings), signals, report)
     except UsageError as error:

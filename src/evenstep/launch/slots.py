@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from evenstep.config.machine import Hardware
 from evenstep.errors import UsageError
+from evenstep.processes import usable_cores
 
 
 @dataclass(frozen=True)
@@ -20,12 +21,6 @@ class Slot:
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(self.gpus)
         if self.is_pinned and hasattr(os, "sched_setaffinity"):
             os.sched_setaffinity(0, self.cores)
-
-
-def usable_cores() -> list[int]:
-    if hasattr(os, "sched_getaffinity"):
-        return sorted(os.sched_getaffinity(0))
-    return list(range(os.cpu_count() or 1))
 
 
 def visible_gpus() -> list[str]:
@@ -71,7 +66,7 @@ class Slots:
         if is_full or gpus > len(self._free_gpus) or cores > len(self._free_cores):
             return None
         # Pinned, small sweeps that run side by side would all crowd onto the first cores.
-        is_pinned = 2 * together * cores > len(self._cores)
+        is_pinned = 2 * together * cores > len(self._cores) or hardware.pin != "none"
         slot = Slot(self._free_cores[:cores], self._free_gpus[:gpus], threads, is_pinned)
         del self._free_cores[:cores], self._free_gpus[:gpus]
         self._lent += 1

@@ -1,13 +1,15 @@
 """`model=huggingface`: a pretrained causal language model or sequence classifier, and LoRA."""
 
+import math
 import warnings
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from evenstep import pretrained
 from evenstep.config.problem import HuggingFace
@@ -66,11 +68,11 @@ class Pretrained:
                     )
                     if layer.bias is not None:
                         nn.init.zeros_(layer.bias)
-        return self._with_adapters(model)
+        return self._finished(model)
 
     def without_weights(self) -> nn.Module:
         options = {"dtype": torch.float32, "trust_remote_code": False}
-        return self._with_adapters(self._auto_class().from_config(deepcopy(self.config), **options))
+        return self._finished(self._auto_class().from_config(deepcopy(self.config), **options))
 
     def fingerprint(self) -> str | None:
         if self.folder is None:
@@ -133,6 +135,12 @@ class Pretrained:
                 "Lower it."
             )
 
+    def _finished(self, model: Any) -> nn.Module:
+        adapted: Any = self._with_adapters(model)
+        if alpha := self.settings.embedding_noise:
+            adapted.get_input_embeddings().register_forward_hook(partial(_add_noise, alpha))
+        return adapted  # type: ignore[no-any-return]
+
     def _with_adapters(self, model: Any) -> nn.Module:
         settings = self.settings
         if not settings.lora_rank:
@@ -159,6 +167,13 @@ def fetch(settings: HuggingFace) -> Path:
             fix = "For an adapter, use `evenstep export --merge` first."
         raise UsageError(f"model.pretrained={settings.pretrained} lacks a config or weights. {fix}")
     return folder
+
+
+def _add_noise(alpha: float, embedding: nn.Module, _inputs: object, output: Tensor) -> Tensor:
+    if not embedding.training:
+        return output
+    bound = alpha / math.sqrt(output.shape[-2] * output.shape[-1])
+    return output + torch.empty_like(output).uniform_(-bound, bound)
 
 
 def _heads(model: Any) -> list[str]:

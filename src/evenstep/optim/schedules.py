@@ -43,9 +43,14 @@ class Schedule:
         return end + (peak - end) * self._remaining(settings, step)
 
     def _remaining(self, settings: schedulers.Decaying, step: int) -> float:
-        steps, warmup = self.plan.steps, self.plan.warmup_steps
+        steps, warmup = self.plan.horizon, self.plan.warmup_steps
         assert steps  # The plan refuses these schedules otherwise.
         elapsed, length = step - warmup, steps - warmup
+        if isinstance(settings, schedulers.Cosine):
+            done = elapsed / length if step < steps else 1
+            return _REMAINING["cosine"](2 * settings.periods * done)
+        if step >= steps:
+            return 0.0
         match settings:
             case schedulers.CosineWithRestarts():
                 return _REMAINING["cosine"](elapsed * settings.cycles % length / length)
@@ -54,7 +59,7 @@ class Schedule:
             case schedulers.WarmupStableDecay():
                 (decay,) = self.plan.schedule_steps
                 return _REMAINING[settings.shape](max(0, step - (steps - decay)) / decay)
-        return _REMAINING[settings.name](elapsed / length)
+        return _REMAINING["linear"](elapsed / length)
 
     def _drops(self, settings: schedulers.Step, step: int) -> int:
         lengths = self.plan.schedule_steps

@@ -10,6 +10,7 @@ from pathlib import Path
 from evenstep.config.identity import Fingerprints, deciding_settings, differences, run_id
 from evenstep.config.settings import Settings
 from evenstep.errors import UsageError, listing
+from evenstep.runs.checkpoints import remove_link
 from evenstep.runs.folder import RunFolder
 from evenstep.runs.lock import Lock
 
@@ -35,10 +36,12 @@ class Claim:
         if not self.is_new:
             check_vacant(self.folder, settings, fingerprints)  # Another may have been quicker.
         for leftover in path.glob(".*.partial"):
-            shutil.rmtree(leftover) if leftover.is_dir() else leftover.unlink(missing_ok=True)
+            is_folder = leftover.is_dir() and not leftover.is_symlink()
+            shutil.rmtree(leftover) if is_folder else leftover.unlink(missing_ok=True)
 
     def discard(self) -> None:
         """Remove all that this start has made. Only for a folder that was new."""
+        remove_link(self.folder.checkpoints)
         for path in (*self.folder.contents(), self.folder.lock):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
         for folder in self._created:

@@ -43,6 +43,10 @@ class RunFolder:
         return self.path / "preprocessing"
 
     @property
+    def inspection(self) -> Path:
+        return self.path / "inspect"
+
+    @property
     def log(self) -> Path:
         return self.path / "log.txt"
 
@@ -57,7 +61,7 @@ class RunFolder:
     def contents(self) -> list[Path]:
         """Those of a run's files that exist."""
         names = (self.config, self.metrics, self.result, self.checkpoints, self.weights, self.log)
-        return [path for path in (*names, self.preprocessing) if path.exists()]
+        return [path for path in (*names, self.preprocessing, self.inspection) if path.exists()]
 
     def owner(self) -> str | None:
         """The id of the run that lives here. Two files tell it, in case one is damaged."""

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from evenstep.errors import UsageError
+from evenstep.runs.checkpoints import name_of, saved_in
 from evenstep.runs.folder import RunFolder
 from evenstep.runs.result import Result
 
@@ -31,7 +32,8 @@ def reopen(path: Path, best: bool) -> Reopened:
     if best:
         if not result or not result.best:
             raise UsageError(f"--best: {folder.shown()} has not been validated. Leave it out.")
-        path = folder.checkpoints / f"step-{result.best.step}"
+        best_path = saved_in(folder.checkpoints).get(step := result.best.step)
+        path = best_path or folder.checkpoints / name_of(step)
     if result and result.workdir:
         sys.path.append(result.workdir)
     return Reopened(folder, result, path)

@@ -38,6 +38,7 @@ class Ending(NamedTuple):
     reason: str | None = None
 
 
+DRY_RUN = "inspect.dry_run"
 AT_RUNG = "at a rung of halving, from which only the best go on"
 PEER_FAILED = "another rank failed"
 

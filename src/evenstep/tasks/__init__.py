@@ -31,4 +31,5 @@ def build_task(settings: Section, spec: SampleSpec) -> Task:
             "task=causal_lm needs a target for each token, and this data has one for each sample. "
             "Use task=classification."
         )
-    return (CausalLM if isinstance(settings, problem.CausalLM) else Classification)(settings.top_k)
+    kind = CausalLM if isinstance(settings, problem.CausalLM) else Classification
+    return kind(settings.top_k, settings.label_smoothing)

@@ -15,16 +15,17 @@ from evenstep.tasks.outputs import prediction_in
 class Classification:
     """Logits `[..., classes]` against integer targets `[...]`, each of which weighs the same."""
 
-    takes_parts = True
     _more_metrics = ("f1",)
 
-    def __init__(self, top_k: Sequence[int] = ()) -> None:
+    def __init__(self, top_k: Sequence[int] = (), smoothing: float = 0.0) -> None:
+        self._smoothing = smoothing
+        self.takes_parts = not smoothing  # torch cannot smooth logits that are split by class.
         self._top_k = {f"top{k}_accuracy": k for k in top_k}
         self.metric_names: tuple[str, ...] | None
         self.metric_names = ("loss", "accuracy", *self._top_k, *self._more_metrics)
 
     def loss(self, output: Any, target: Any) -> Total:
-        return _cross_entropy(*_flatten(output, target))
+        return _cross_entropy(*_flatten(output, target), self._smoothing)
 
     def measure(self, output: Any, target: Any) -> dict[str, Total]:
         logits, targets = _flatten(output, target)
@@ -67,9 +68,11 @@ def _flatten(output: Any, target: Tensor) -> tuple[Tensor, Tensor]:
     return logits.reshape(-1, logits.shape[-1]), target.reshape(-1).long()
 
 
-def _cross_entropy(logits: Tensor, targets: Tensor) -> Total:
+def _cross_entropy(logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Total:
     try:
-        loss = cross_entropy(logits, targets, ignore_index=IGNORED_TARGET, reduction="sum")
+        loss = cross_entropy(
+            logits, targets, ignore_index=IGNORED_TARGET, reduction="sum", label_smoothing=smoothing
+        )
     except IndexError as error:
         raise UsageError(
             f"{error} The model has {logits.shape[-1]} outputs, so targets must lie between 0 and "

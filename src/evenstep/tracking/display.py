@@ -6,6 +6,7 @@ import time
 from collections import deque
 from contextlib import suppress
 
+from evenstep.config.logs import Log
 from evenstep.config.plan import Plan
 from evenstep.config.wording import clock, out_of
 from evenstep.runs.metrics import Row
@@ -19,19 +20,23 @@ _PACE_WINDOW = 50
 
 
 class Display:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, settings: Log) -> None:
         self._plan = plan
+        self._losses: deque[float] = deque(maxlen=settings.window)
         self._marks: deque[tuple[float, float, float]] = deque(maxlen=_PACE_WINDOW)
-        self._bar = _Bar(plan.steps) if is_terminal() else None
+        self._bar = (
+            _Bar(plan.steps) if is_terminal() and settings.level in ("debug", "info") else None
+        )
 
     def step(self, row: Row, is_recorded: bool) -> None:
         """Called on every step."""
+        self._losses.append(row["train/loss"])
         now = time.monotonic()
         is_stale = not self._marks or now - self._marks[-1][0] > _REFRESH_SECONDS
         if not is_stale and not is_recorded:
             return
         status = [
-            f"loss {format_number(row['train/loss'])}",
+            f"loss {format_number(sum(self._losses) / len(self._losses))}",
             f"lr {row['train/lr']:.3g}",
             *self._pace(now, row),
         ]

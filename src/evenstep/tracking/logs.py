@@ -4,6 +4,7 @@ import faulthandler
 import logging
 import os
 import sys
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -15,8 +16,9 @@ FILE_ONLY = {"file_only": True}
 
 
 class _ConsoleHandler(logging.Handler):
-    def __init__(self, is_main: bool) -> None:
-        super().__init__(logging.INFO if is_main else logging.ERROR)
+    def __init__(self, level: str, rank: int) -> None:
+        super().__init__(level.upper())
+        self._rank = rank
 
     def emit(self, record: logging.LogRecord) -> None:
         if getattr(record, "file_only", False):
@@ -24,6 +26,8 @@ class _ConsoleHandler(logging.Handler):
         # Looked up each time, because the progress bar replaces both streams while it is shown.
         stream = sys.stderr if record.levelno >= logging.WARNING else sys.stdout
         prefix = "Warning: " if record.levelno == logging.WARNING else ""
+        if self._rank and record.levelno < logging.ERROR:  # An error names its rank itself.
+            prefix = f"rank {self._rank}: {prefix}"
         try:
             stream.write(f"{prefix}{self.format(record)}\n")
             stream.flush()
@@ -46,10 +50,9 @@ class _FileFormatter(logging.Formatter):
         return super().format(record).replace(self._folder, "").replace(self._folder[:-1], ".")
 
 
-def log_to_console(is_main: bool = True) -> None:
-    """Ranks other than the main one report only their errors."""
-    LOGGER.handlers[:] = [_ConsoleHandler(is_main)]
-    LOGGER.setLevel(logging.INFO)
+def log_to_console(level: str = "info", rank: int = 0) -> None:
+    LOGGER.handlers[:] = [_ConsoleHandler(level, rank)]
+    LOGGER.setLevel(logging.DEBUG if level == "debug" else logging.INFO)
     LOGGER.propagate = False
     LOGGER.disabled = False
 
@@ -57,9 +60,9 @@ def log_to_console(is_main: bool = True) -> None:
 @contextmanager
 def log_to_file(path: Path, rank: int) -> Iterator[None]:
     handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
-    handler.setLevel(logging.ERROR if rank else logging.INFO)
     handler.setFormatter(_FileFormatter(path.parent, rank))
     before = LOGGER.handlers[:]
+    handler.setLevel(min([logging.ERROR if rank else logging.INFO, *(h.level for h in before)]))
     console_is_this_file = os.path.samestat(os.fstat(2), path.stat())
     LOGGER.handlers[:] = [handler] if console_is_this_file else [*before, handler]
     try:
@@ -68,6 +71,13 @@ def log_to_file(path: Path, rank: int) -> Iterator[None]:
         LOGGER.handlers[:] = before
         with suppress(OSError):
             handler.close()
+
+
+@contextmanager
+def timed(activity: str) -> Iterator[None]:
+    started = time.perf_counter()
+    yield
+    LOGGER.debug("%s took %.3f s.", activity, time.perf_counter() - started)
 
 
 def capture_output(path: Path) -> None:

@@ -16,6 +16,7 @@ def evaluate(
     loader: Loader,
     split: str,
     should_stop: Callable[[], object] = lambda: False,
+    turn: int = 0,
 ) -> Row | None:
     """None if any rank stopped early. A long evaluation must not use up the time left to save."""
     stopped = False
@@ -27,7 +28,7 @@ def evaluate(
         return not stopped
 
     dataset, most = experiment.data.splits[split], experiment.settings.eval.max_samples
-    with closing(loader.evaluation(dataset, split, most)) as batches:
+    with closing(loader.evaluation(dataset, split, most, turn)) as batches:
         metrics = engine.evaluate(itertools.takewhile(goes_on, batches))
     if engine.world.anyone(stopped)[0]:
         return None

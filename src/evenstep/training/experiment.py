@@ -1,9 +1,11 @@
 """An experiment with its data loaded: enough to plan it, name it and build its engine."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 from typing import Self
 
 import torch
@@ -18,7 +20,10 @@ from evenstep.config.plan import Plan
 from evenstep.config.settings import Settings
 from evenstep.config.user_code import Snapshot
 from evenstep.config.wording import cautions
+from evenstep.data.loading import Loader, Restartable, StepBatch
+from evenstep.data.order import global_batches
 from evenstep.data.splits import Data
+from evenstep.engine.compiling import Compiler
 from evenstep.engine.engine import Engine
 from evenstep.engine.fake import faking, make_fake
 from evenstep.engine.parallel.chain import check_chain
@@ -32,6 +37,7 @@ from evenstep.optim.build import Updaters
 from evenstep.optim.groups import freeze, group_names
 from evenstep.protocols import Task
 from evenstep.seeding import seed_all
+from evenstep.training.progress import Progress
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,16 @@ class Experiment:
 
     def laid_out(self, layout: Layout) -> Self:
         return replace(self, plan=replace(self.plan, layout=layout))
+
+    def loader(self, world: World) -> Loader:
+        hardware = self.settings.hardware
+        return Loader(self.plan.layout, world.rank, hardware.workers, hardware.prefetch)
+
+    def batches(self, loader: Loader, progress: Progress) -> Generator[StepBatch]:
+        """Those of the steps that follow."""
+        position = progress.cursor, progress.step
+        order = Restartable(partial(global_batches, self.data, self.plan, self.settings, *position))
+        return loader.training(self.data.splits["train"], order)
 
     def cautions(self) -> Iterator[str]:
         yield from self.data.notes
@@ -99,7 +115,10 @@ class Experiment:
             model.train()
         return model
 
-    def build_engine(self, world: World, in_eval_mode: bool = False) -> Engine:
+    def build_engine(
+        self, world: World, in_eval_mode: bool = False, graphs: Path | None = None
+    ) -> Engine:
+        """What is compiled is written to the folder `graphs`."""
         settings, plan = self.settings, self.plan
         seed_all(settings.seed, world.device)
         model = self.build_model()
@@ -110,7 +129,8 @@ class Experiment:
         usual_weight = plan.epoch.usual_batch * targets
         updaters = Updaters(settings.optimizer, model)
         grid = Grid(plan.layout, world, self.has_target_per_position)
-        return Engine(model, parts, self.task, updaters, settings, grid, usual_weight)
+        compiler = Compiler(settings.compile, self.data.varies_in_shape, graphs)
+        return Engine(model, parts, self.task, updaters, settings, grid, compiler, usual_weight)
 
     @property
     def has_target_per_position(self) -> bool:

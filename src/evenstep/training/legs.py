@@ -16,7 +16,7 @@ from evenstep.training.experiment import Experiment
 
 
 def begin_leg(
-    job: Job, experiment: Experiment, world: World, folder: RunFolder, step: int
+    job: Job, experiment: Experiment, world: World, folder: RunFolder, step: int, workers: int
 ) -> Result:
     layout, fingerprints, device = experiment.plan.layout, experiment.fingerprints, world.device
     leg = Leg(
@@ -34,7 +34,7 @@ def begin_leg(
         micro_batch=layout.micro_batch,
         accumulation=layout.accumulation,
         threads=torch.get_num_threads(),
-        workers=job.settings.hardware.workers,
+        workers=workers,
         versions=versions(torch=str(torch.__version__)),
         commit=git_commit(),
     )

@@ -5,16 +5,15 @@ import time
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from functools import partial
 
-from evenstep.data.loading import Loader, Restartable, StepBatch
-from evenstep.data.order import global_batches
+from evenstep.data.loading import Loader, StepBatch
 from evenstep.engine.engine import Engine, StepResult
 from evenstep.optim.schedules import Schedule
 from evenstep.runs.metrics import Row
-from evenstep.runs.result import Ending, Status
+from evenstep.runs.result import DRY_RUN, Ending, Status
 from evenstep.training.evaluation import evaluate
 from evenstep.training.experiment import Experiment
+from evenstep.training.inspection import Inspector
 from evenstep.training.progress import Progress
 from evenstep.training.recorder import Recorder
 from evenstep.training.saving import Saver
@@ -30,30 +29,35 @@ class Loop:
     timing: Timing
     recorder: Recorder
     saver: Saver
+    inspector: Inspector
 
     def __post_init__(self) -> None:
         self.settings, self.plan = self.experiment.settings, self.experiment.plan
-        self.schedule = Schedule(self.settings.scheduler, self.settings.optimizer.lr, self.plan)
+        self.schedule = Schedule(self.settings.scheduler, self.settings.peak_lr, self.plan)
 
     def run(self) -> Ending:
         ending = self.train()
         self.saver.wait()
         return ending or self.finish()
 
+    def dry_run(self) -> Ending:
+        with (
+            closing(self.experiment.batches(self.loader, self.progress)) as batches,
+            self.inspector.step(self.progress) as statistics,
+        ):
+            self.engine.train_step(next(batches).micro_batches, self.progress.step, 0, statistics)
+        return Ending(Status.PAUSED, DRY_RUN)
+
     def train(self) -> Ending | None:
         """A new run and a resumed one enter alike: at a step boundary, with `progress` restored."""
-        progress, train = self.progress, self.experiment.data.splits["train"]
-        data = self.experiment.data
-        order = Restartable(
-            partial(global_batches, data, self.plan, self.settings, progress.cursor)
-        )
-        with closing(self.loader.training(train, order)) as batches:
+        progress = self.progress
+        with closing(self.experiment.batches(self.loader, progress)) as batches:
             while True:
                 if self.validation_is_due():
                     self.validate()
 
                 pause, save = self.timing.agree(progress)
-                if pause or save or self.is_complete() or progress.best_step == progress.step:
+                if pause or save or self.must_save():
                     self.saver.save(progress)
                 self.saver.poll()
                 if self.is_complete():
@@ -66,9 +70,10 @@ class Loop:
 
     def take_step(self, batches: Iterator[StepBatch]) -> StepResult:
         progress, started = self.progress, time.perf_counter()
-        batch = next(batches)
         lr = self.schedule.rate(progress.step, progress.plateau.drops)
-        result = self.engine.train_step(batch.micro_batches, progress.step, lr)
+        with self.inspector.step(progress) as statistics:
+            batch = next(batches)
+            result = self.engine.train_step(batch.micro_batches, progress.step, lr, statistics)
         progress.advance(batch.global_size, batch.end, time.perf_counter() - started)
 
         row = {
@@ -78,14 +83,25 @@ class Loop:
             "train/lr": lr,
             **{f"train/{name}": value for name, value in result.extras.items()},
             "samples": progress.samples,
-            "epoch": progress.cursor.epoch
-            + progress.cursor.offset / (self.plan.epoch.samples or math.inf),
+            "epoch": self.epochs_done(),
             "seconds": progress.seconds,
         }
         is_last = self.is_at_end() or result.divergence is not None
         must_keep = is_last or self.timing.log_is_due(progress) or self.may_stop_early()
         self.recorder.step(progress, row, must_keep, result.overflowed)
         return result
+
+    def epochs_done(self) -> float:
+        epoch, cursor = self.plan.epoch, self.progress.cursor
+        if epoch.fixed_steps:
+            return self.progress.step / epoch.fixed_steps
+        return cursor.epoch + cursor.offset / (epoch.samples or math.inf)
+
+    def must_save(self) -> bool:
+        progress = self.progress
+        if progress.step == progress.first_step and self.settings.checkpoint.at_start:
+            return True
+        return self.is_complete() or progress.best_step == progress.step
 
     def validation_is_due(self) -> bool:
         step = self.progress.step
@@ -102,18 +118,20 @@ class Loop:
         """
         progress = self.progress
         is_regular = self.plan.eval_every.ends_at(progress.step, progress.ended_epoch)
+        is_regular = is_regular and progress.step >= self.plan.eval_after
         return (is_regular or self.is_at_end()) and progress.step > progress.first_step
 
     def validate(self) -> None:
         """If a signal cuts it short, it stays due, and the resumed run starts with it."""
-        if metrics := self.evaluate("val"):
+        turn = self.progress.judged_validations if self.settings.eval.rotate else 0
+        if metrics := self.evaluate("val", turn):
             self.progress.validated_step = self.progress.step
             if self.is_judged():
                 self.progress.judge(metrics[self.settings.eval.metric], self.settings)
             self.recorder.evaluation(self.progress, "val", metrics)
 
-    def evaluate(self, split: str) -> Row | None:
-        return evaluate(self.experiment, self.engine, self.loader, split, self.timing.signal)
+    def evaluate(self, split: str, turn: int = 0) -> Row | None:
+        return evaluate(self.experiment, self.engine, self.loader, split, self.timing.signal, turn)
 
     def may_stop_early(self) -> bool:
         """Whether the validation that comes next could be the last."""

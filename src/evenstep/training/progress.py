@@ -20,12 +20,15 @@ class Progress:
     seconds: float = 0.0
     cursor: Cursor = field(default_factory=Cursor)
     validated_step: int | None = None
+    judged_validations: int = 0
     best_step: int | None = None
     best_value: float | None = None
     bar: float | None = None
     """The cost that early stopping needs to see beaten."""
     stale_validations: int = 0
     plateau: PlateauState = field(default_factory=PlateauState)
+    kept_steps: list[int] = field(default_factory=list)
+    """Those whose checkpoints outlive `checkpoint.keep`."""
     metrics: Row = field(default_factory=dict)
     """The last value of each."""
 
@@ -59,6 +62,7 @@ class Progress:
 
     def judge(self, value: float, settings: Settings) -> None:
         """Take in this step's value of `eval.metric`."""
+        self.judged_validations += 1
         sign = -1 if settings.eval.higher_is_better else 1
         cost = sign * value if math.isfinite(value) else math.inf
         if cost < (math.inf if self.best_value is None else sign * self.best_value):

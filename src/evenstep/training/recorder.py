@@ -48,7 +48,7 @@ class MainRecorder(Recorder):
         self._settings, self._folder, self._result = experiment.settings, folder, result
         self._write_result(progress)
         self._metrics = MetricsFile(folder.metrics, keep=progress.includes)
-        self._display = Display(experiment.plan)
+        self._display = Display(experiment.plan, self._settings.log)
         self._wandb = WandbMirror(self._settings, folder, result)
 
     def step(self, progress: Progress, row: Row, must_keep: bool, overflowed: bool) -> None:

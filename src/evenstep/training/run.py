@@ -5,21 +5,19 @@ from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
-from evenstep.checkpoint.checkpoint import Checkpoint
 from evenstep.checkpoint.store import CheckpointStore
-from evenstep.checkpoint.tensors import check_fit
 from evenstep.config.job import Job
-from evenstep.data.loading import Loader
-from evenstep.engine.engine import Engine
 from evenstep.engine.world import World, is_peer_failure
 from evenstep.errors import UsageError
+from evenstep.runs.checkpoints import place_checkpoints
 from evenstep.runs.claim import Claim
 from evenstep.runs.folder import RunFolder
 from evenstep.runs.result import PEER_FAILED, Ending, Status
-from evenstep.tracking.logs import FILE_ONLY, log_to_file
+from evenstep.tracking.logs import FILE_ONLY, log_to_file, timed
 from evenstep.training import summary
 from evenstep.training.evaluation import rehearse_custom_task
 from evenstep.training.forecast import fitted
+from evenstep.training.inspection import Inspector
 from evenstep.training.legs import begin_leg
 from evenstep.training.loop import Loop
 from evenstep.training.preparing import Preparer
@@ -27,7 +25,9 @@ from evenstep.training.preprocessing import write_preprocessing
 from evenstep.training.progress import Progress
 from evenstep.training.recorder import MainRecorder, Recorder
 from evenstep.training.saving import Saver
+from evenstep.training.starting import calibrate, restore, starting_progress
 from evenstep.training.timing import Timing
+from evenstep.training.tuning import tuned_loader
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,9 @@ class Run:
     def __init__(self, job: Job, world: World, launcher: Launcher) -> None:
         self._job, self._world, self._launcher = job, world, launcher
         submission = job.submission
-        self._experiment = Preparer().prepare(job.settings, submission.code if submission else None)
+        with timed("Loading the data"):
+            code = submission.code if submission else None
+            self._experiment = Preparer().prepare(job.settings, code)
         if submission and submission.run_id != self._experiment.run_id:
             before, now = submission.fingerprints, self._experiment.fingerprints
             others = "init.path" if before.init != now.init else "model.pretrained"
@@ -95,57 +97,42 @@ class Run:
                 )
             summary.report_skip(self._job.settings, claim.folder, result)
             return claim.folder, Ending(result.status, result.reason)
+        place_checkpoints(claim.folder.checkpoints, self._job.settings.checkpoint.folder)
         return claim.folder, None
 
     def _train(self, folder: RunFolder) -> Ending:
         experiment, world, settings = self._experiment, self._world, self._job.settings
-        store = CheckpointStore(folder.checkpoints)
+        store = CheckpointStore(folder.checkpoints, settings.checkpoint.prefix)
         checkpoint = world.ask_main(store.recover)
-        progress = self._progress = self._starting_progress(checkpoint)
+        progress = self._progress = starting_progress(experiment, checkpoint)
+        loader = tuned_loader(experiment, world, progress)
         if world.is_main:
-            result = begin_leg(self._job, experiment, world, folder, progress.step)
+            result = begin_leg(self._job, experiment, world, folder, progress.step, loader.workers)
             self._recorder = MainRecorder(experiment, folder, result, progress)
             write_preprocessing(folder.preprocessing, experiment.data, experiment.model)
             summary.announce(self._job, experiment, folder, result)
 
-        engine = experiment.build_engine(world, self._job.in_eval_mode)
-        self._restore(engine, checkpoint)
-        loader = Loader(experiment.plan.layout, world.rank, settings.hardware.workers)
-        rehearse_custom_task(experiment, engine, loader)
-        total, trained = engine.parameter_count, engine.trained_count
-        size = f"{total:,}" if trained == total else f"{trained:,} of {total:,}"
-        verb = "Resuming" if checkpoint else "Starting"
-        log.info("%s at step %s, training %s parameters.", verb, f"{progress.step:,}", size)
+        with closing(Inspector(experiment, world, folder.inspection, progress)) as inspector:
+            with timed("Building the model"):
+                engine = experiment.build_engine(world, self._job.in_eval_mode, inspector.graphs)
+            with timed("Restoring"):
+                restore(experiment, engine, checkpoint)
+            inspector.write_sharding(engine)
+            rehearse_custom_task(experiment, engine, loader)
+            if experiment.plan.calibration_steps and not checkpoint:
+                inspector.write_calibration(calibrate(experiment, engine, loader, progress))
+            summary.report_start(engine, progress.step, is_resumed=checkpoint is not None)
 
-        started, signal = self._launcher.started, self._launcher.signal
-        pause_at = self._job.submission.pause_at if self._job.submission else None
-        timing = Timing(experiment.plan, world, progress, started, signal, pause_at)
-        saved_step = progress.step if checkpoint else None
-        with closing(
-            Saver(engine, store, settings.checkpoint, self._recorder, saved_step)
-        ) as saver:
-            return Loop(experiment, engine, loader, progress, timing, self._recorder, saver).run()
-
-    def _starting_progress(self, checkpoint: Checkpoint | None) -> Progress:
-        if checkpoint:
-            return Progress.from_saved(checkpoint.progress())
-        origin = self._experiment.origin
-        if origin and origin.checkpoint and "progress" in self._job.settings.init.load:
-            return Progress.from_saved(origin.checkpoint.progress()).handed_on()
-        return Progress()
-
-    def _restore(self, engine: Engine, checkpoint: Checkpoint | None) -> None:
-        if checkpoint:
-            engine.load_weights(checkpoint.weights())
-            engine.load_optimizer_state(checkpoint.optimizer(), with_weights=True)
-        elif origin := self._experiment.origin:
-            init, weights = self._job.settings.init, origin.weights()
-            if init.load != ("progress",):
-                check_fit(f"init.path={init.path}", weights, engine.shapes)
-            if "model" in init.load:
-                engine.load_weights(weights)
-            if origin.checkpoint and "optimizer" in init.load:
-                engine.load_optimizer_state(origin.checkpoint.optimizer(), "model" in init.load)
+            started, signal = self._launcher.started, self._launcher.signal
+            pause_at = self._job.submission.pause_at if self._job.submission else None
+            timing = Timing(experiment.plan, world, progress, started, signal, pause_at)
+            recorder = self._recorder
+            saver = Saver(engine, store, experiment, recorder, progress, checkpoint is not None)
+            with closing(saver):
+                loop = Loop(
+                    experiment, engine, loader, progress, timing, recorder, saver, inspector
+                )
+                return loop.dry_run() if settings.inspect.dry_run else loop.run()
 
     def _refuse(self, error: UsageError) -> None:
         """A mistake that shows only now leaves no folder behind, unless there is work in it."""

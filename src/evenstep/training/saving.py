@@ -5,8 +5,9 @@ from copy import deepcopy
 
 from evenstep.checkpoint.checkpoint import Receipt, Share
 from evenstep.checkpoint.store import CheckpointStore
-from evenstep.config.saving import Checkpoint
 from evenstep.engine.engine import Engine
+from evenstep.tracking.logs import timed
+from evenstep.training.experiment import Experiment
 from evenstep.training.progress import Progress
 from evenstep.training.recorder import Recorder
 
@@ -16,12 +17,16 @@ class Saver:
         self,
         engine: Engine,
         store: CheckpointStore,
-        settings: Checkpoint,
+        experiment: Experiment,
         recorder: Recorder,
-        saved_step: int | None,
+        progress: Progress,
+        is_saved: bool,
     ) -> None:
-        self._engine, self._store, self._settings = engine, store, settings
-        self._recorder, self._saved_step, self._world = recorder, saved_step, engine.world
+        self._engine, self._store, self._settings = engine, store, experiment.settings.checkpoint
+        self._recorder, self._world = recorder, engine.world
+        self._saved_step = progress.step if is_saved else None
+        self._keep_every = experiment.plan.keep_every
+        self._stretch = self._stretch_at(progress)
         self._thread = ThreadPoolExecutor(1, "save")
         self._pending: tuple[Future[Receipt], Progress] | None = None
 
@@ -29,12 +34,17 @@ class Saver:
         if progress.step == self._saved_step:
             return
         self.wait()
+        before, self._stretch = self._stretch, self._stretch_at(progress)
+        is_start = self._settings.at_start and progress.step == progress.first_step
+        if is_start or self._stretch > before:
+            progress.kept_steps.append(progress.step)
         self._saved_step, draft = progress.step, self._store.draft(progress.step)
         share = Share.of(self._world.rank, self._engine.weights(), self._engine.optimizer_state())
         if self._settings.background:
             self._pending = self._thread.submit(draft.write, share.frozen()), deepcopy(progress)
         else:
-            self._commit(draft.write(share), progress)
+            with timed("Saving"):
+                self._commit(draft.write(share), progress)
 
     def poll(self) -> None:
         """The thread only writes files. The ranks agree here, between steps, that all are done."""
@@ -58,5 +68,16 @@ class Saver:
             self._recorder.sync()
             self._store.commit(progress.step, receipts, progress.to_saved())
             self._recorder.saved(progress)
-            if self._settings.keep:
-                self._store.prune(self._settings.keep, progress.best_step)
+            self._thin_out(progress)
+
+    def _thin_out(self, progress: Progress) -> None:
+        settings, store = self._settings, self._store
+        if settings.keep:
+            store.prune(settings.keep, spared={progress.best_step, *progress.kept_steps})
+        if settings.older != "whole":
+            only = self._engine.trained_names if settings.older == "trainable" else None
+            for step in set(store.steps()) - {progress.step, progress.best_step}:
+                store.shrink(step, only)
+
+    def _stretch_at(self, progress: Progress) -> int:
+        return self._keep_every.count_in(progress.step, progress.seconds, progress.cursor.epoch)

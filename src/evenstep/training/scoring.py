@@ -9,7 +9,6 @@ from evenstep.checkpoint.origin import find_origin
 from evenstep.checkpoint.tensors import check_fit
 from evenstep.config.duration import Duration
 from evenstep.config.settings import Settings
-from evenstep.data.loading import Loader
 from evenstep.engine.world import World
 from evenstep.errors import UsageError
 from evenstep.runs.metrics import Row
@@ -41,7 +40,7 @@ def score(settings: Settings, run: Reopened, sources: list[Path], world: World) 
         log.info("Note: %s", note)
 
     engine = experiment.build_engine(world)
-    loader = Loader(experiment.plan.layout, world.rank, settings.hardware.workers)
+    loader = experiment.loader(world)
     for origin in origins:
         check_fit(origin.path, weights := origin.weights(), engine.shapes)
         engine.load_weights(weights)

@@ -6,11 +6,14 @@ from dataclasses import replace
 
 from evenstep.config.identity import differences, run_id
 from evenstep.config.job import Job
+from evenstep.config.machine import HalfPrecision
 from evenstep.config.settings import Settings
 from evenstep.config.wording import clock, counted, describe
+from evenstep.engine.engine import Engine
 from evenstep.errors import UsageError
+from evenstep.runs.checkpoints import saved_in
 from evenstep.runs.folder import RunFolder
-from evenstep.runs.result import Result, Status
+from evenstep.runs.result import DRY_RUN, Result, Status
 from evenstep.tracking.logs import format_metrics, format_number, labelled
 from evenstep.training.experiment import Experiment
 
@@ -31,6 +34,10 @@ def announce(job: Job, experiment: Experiment, folder: RunFolder, result: Result
     notes = [*job.notes, *experiment.cautions()]
     if job.settings.precision.name == "tf32" and leg.device == "cpu":
         notes.append("precision=tf32 needs a GPU. On the CPU it computes as fp32 does.")
+    precision = job.settings.precision
+    half = precision if isinstance(precision, HalfPrecision) else None
+    if half and (half.tf32 or not half.reduced_sums) and leg.device == "cpu":
+        notes.append("precision.tf32 and precision.reduced_sums choose GPU kernels only.")
     offloads = (
         job.settings.parallel.offload_activations or experiment.plan.layout.offloads_parameters
     )
@@ -63,6 +70,13 @@ def _on_other_data(job: Job, experiment: Experiment, folder: RunFolder) -> Resul
     return None
 
 
+def report_start(engine: Engine, step: int, is_resumed: bool) -> None:
+    total, trained = engine.parameter_count, engine.trained_count
+    size = f"{total:,}" if trained == total else f"{trained:,} of {total:,}"
+    verb = "Resuming" if is_resumed else "Starting"
+    log.info("%s at step %s, training %s parameters.", verb, f"{step:,}", size)
+
+
 def conclude(settings: Settings, folder: RunFolder, result: Result) -> None:
     position = f"{result.status.capitalize()} at step {result.step:,}" + (
         f" of {result.steps:,}" if result.steps else ""
@@ -79,9 +93,11 @@ def conclude(settings: Settings, folder: RunFolder, result: Result) -> None:
     lines["folder"] = folder.shown()
     if result.status is Status.DIVERGED:
         lines["next"] = "Try a lower optimizer.lr, a scheduler.warmup or train.clip_norm=1."
+    elif result.reason == DRY_RUN:
+        lines["next"] = f"A step works. Without {DRY_RUN}, the same command trains."
     elif result.status is not Status.FINISHED:
         place = f" with fresh=false run_dir={shlex.quote(folder.shown())}" * settings.fresh
-        has_saved = any(folder.checkpoints.glob("step-*"))
+        has_saved = bool(saved_in(folder.checkpoints))
         then = "goes on from the last checkpoint" if has_saved else "starts it again"
         lines["next"] = f"The same command{place} {then}."
     log.info(labelled(title, {label: text for label, text in lines.items() if text}))

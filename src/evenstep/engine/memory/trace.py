@@ -14,7 +14,7 @@ from evenstep.engine.fake import faking, make_fake
 from evenstep.engine.memory.footprint import Footprint, Weight
 from evenstep.engine.memory.recording import Recording
 from evenstep.engine.parallel import fsdp, initial
-from evenstep.engine.parallel.activations import recomputed_modules
+from evenstep.engine.parallel.activations import blocks_or_layers
 from evenstep.engine.parallel.parts import Parts, find_parts, parameters_of
 from evenstep.engine.precision import Numerics, call
 from evenstep.protocols import MicroBatch, Task
@@ -51,7 +51,7 @@ class Tracer:
     def _trace(self, model: nn.Module, batch: MicroBatch) -> tuple[nn.Module, Footprint]:
         parts = find_parts(model, self.parallel)
         recording = Recording(
-            model, recomputed_modules(model, parts), parts, batch.size, self.task.takes_parts
+            model, blocks_or_layers(model, parts), parts, batch.size, self.task.takes_parts
         )
         with recording, _FlashAttention() if self.for_gpu else nullcontext():
             with self.numerics.autocast():

@@ -16,7 +16,7 @@ from evenstep.engine.parallel.selective import Keeping, Reusing
 from evenstep.engine.parallel.surgery import wrap_forward
 
 
-def recomputed_modules(model: nn.Module, parts: Parts) -> Modules:
+def blocks_or_layers(model: nn.Module, parts: Parts) -> Modules:
     layers = {name: child for name, child in model.named_children() if list(child.parameters())}
     return parts.blocks or layers or {"": model}
 

@@ -71,7 +71,7 @@ class _Arrangement:
         self._units: Modules = {}
         if isinstance(grid.parallel, Sharded):
             self._units = fsdp.find_units(model, parts, grid.parallel)
-        self.recomputed = activations.recomputed_modules(model, parts)
+        self.recomputed = activations.blocks_or_layers(model, parts)
 
     def parameters(self) -> dict[str, nn.Parameter]:
         return {self._firsts[name]: p for name, p in self._model.named_parameters()}

@@ -75,6 +75,8 @@ class ParallelModel:
     def load_state(self, state: Mapping[str, Stored]) -> None:
         plain: dict[str, Tensor] = {}
         for name, tensor in self.module.state_dict().items():
+            if bare_name(name) not in state:
+                continue
             if isinstance(tensor, DTensor):
                 piece = piece_of(tensor)
                 piece.values.copy_(state[bare_name(name)][piece.region])

@@ -1,0 +1,107 @@
+"""The mean, spread and range of inputs, activations, gradients and weights, over all ranks."""
+
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+from evenstep import side_outputs
+from evenstep.engine import gradients
+from evenstep.engine.parallel.holdings import Holding, piece_of
+from evenstep.engine.precision import map_tensors
+from evenstep.engine.world import World
+from evenstep.protocols import MicroBatch
+
+
+class _Moments(NamedTuple):
+    """Of the finite values."""
+
+    finite: int = 0
+    others: int = 0
+    total: float = 0.0
+    squares: float = 0.0
+    least: float = math.inf
+    most: float = -math.inf
+
+    @classmethod
+    def of(cls, tensor: Tensor, factor: float) -> Self:
+        values = tensor[tensor.isfinite()].double() * factor
+        if not len(values):
+            return cls(others=tensor.numel())
+        numbers = torch.stack([values.sum(), values.square().sum(), *values.aminmax()]).tolist()
+        return cls(len(values), tensor.numel() - len(values), *numbers)
+
+    def joined(self, other: Self) -> "_Moments":
+        sums: Any = (a + b for a, b in zip(self[:4], other[:4], strict=True))
+        least, most = min(self.least, other.least), max(self.most, other.most)
+        return _Moments(*sums)._replace(least=least, most=most)
+
+    def summary(self) -> dict[str, float]:
+        mean, square = (x / self.finite if self.finite else math.nan for x in self[2:4])
+        return {
+            "mean": mean,
+            "std": math.sqrt(max(square - mean**2, 0.0)),
+            "min": self.least,
+            "max": self.most,
+            "not_finite": self.others / (self.finite + self.others),
+        }
+
+
+class Statistics:
+    def __init__(self, kinds: Collection[str]) -> None:
+        self._found: dict[str, dict[str, _Moments]] = {kind: {} for kind in kinds}
+
+    @contextmanager
+    def watching(self, model: nn.Module, compiled: Collection[nn.Module] = ()) -> Iterator[None]:
+        """Takes the outputs of the innermost modules. No hook runs inside a `compiled` one."""
+        inner = {part for module in compiled for part in module.modules() if part is not module}
+        with ExitStack() as hooks:
+            for name, module in model.named_modules() if "activations" in self._found else ():
+                if module in compiled or not (module in inner or list(module.children())):
+                    hook = partial(self._add_output, name or "model")
+                    hooks.enter_context(module.register_forward_hook(hook))
+            yield
+
+    def add_step(
+        self, batches: Sequence[MicroBatch], holdings: Mapping[str, Holding], to_mean: float
+    ) -> None:
+        """Ahead of clipping and of the update."""
+        for batch in (batch for batch in batches if batch.size):
+            for part, value in (("input", batch.input), ("target", batch.target)):
+                named = value.items() if isinstance(value, Mapping) else [(part, value)]
+                for name, item in named:
+                    self._add("inputs", name, item)
+        for name, held in holdings.items():
+            if held.is_first:
+                self._add("weights", name, held.piece.values)
+                self._add("gradients", name, gradients.values_of([held.parameter]), to_mean)
+
+    def over(self, world: World) -> dict[str, dict[str, dict[str, float]]]:
+        totals: dict[str, dict[str, _Moments]] = {kind: {} for kind in self._found}
+        for found in world.gather(self._found):
+            for kind, moments in found.items():
+                for name, own in moments.items():
+                    totals[kind][name] = own.joined(totals[kind].get(name, _Moments()))
+        return {
+            kind: {name: total.summary() for name, total in moments.items()}
+            for kind, moments in totals.items()
+        }
+
+    def _add_output(self, name: str, _module: nn.Module, _inputs: object, output: object) -> None:
+        if side_outputs.counted_samples():
+            self._add("activations", name, output)
+
+    def _add(self, kind: str, name: str, value: object, factor: float = 1.0) -> None:
+        def add(tensor: Tensor) -> Tensor:
+            values = piece_of(tensor).values
+            if values.numel() and not values.is_complex() and not values.is_sparse:
+                found[name] = _Moments.of(values, factor).joined(found.get(name, _Moments()))
+            return tensor
+
+        if kind in self._found:
+            found = self._found[kind]
+            map_tensors(value, add)
