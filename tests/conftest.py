@@ -23,6 +23,10 @@ import torch._dynamo  # noqa: F401
 from hypothesis import settings
 
 import evenstep.check.comparison
+import evenstep.engine.parallel.expert
+import evenstep.engine.parallel.fsdp
+import evenstep.engine.parallel.pipeline
+import evenstep.engine.parallel.tensor
 import evenstep.launch.multirun
 import evenstep.launch.single
 import evenstep.training.run  # noqa: F401

@@ -107,8 +107,12 @@ class Updater(Protocol):
     """One or more torch optimizers, with their state keyed by parameter name."""
 
     has_evaluation_weights: bool
+    is_fused: bool
+    """Whether `step` takes a `divisor` for the gradients, and a flag to `skip` the update."""
 
-    def step(self, lr: float) -> None: ...
+    def step(
+        self, lr: float, divisor: Tensor | None = None, skip: Tensor | None = None
+    ) -> None: ...
 
     def evaluation_weights(self) -> AbstractContextManager[None]: ...
 

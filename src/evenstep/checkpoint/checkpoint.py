@@ -42,6 +42,10 @@ class Share:
         tree = split_tensors(optimizer, tensors, "optimizer")
         return cls(rank, {"model": weights, "optimizer": tensors}, tree)
 
+    @property
+    def size(self) -> int:
+        return sum(piece.values.nbytes for kind in self.pieces.values() for piece in kind.values())
+
     def frozen(self) -> Self:
         """A share that later steps cannot change. The weights are a copy already."""
         copies = {

@@ -39,7 +39,7 @@ def main(argv: list[str]) -> int:
         raise UsageError("check starts its own ranks. Run it without torchrun or srun.")
     settings = app.job(app.overrides).settings
     in_fp64 = not any(parse(text).key_or_group == "precision" for text in app.overrides)
-    warm_up()
+    warm_up(for_any_job=True)
 
     from evenstep.check.comparison import Check
     from evenstep.check.trials import TrialError

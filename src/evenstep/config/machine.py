@@ -111,6 +111,8 @@ class Hardware(BuiltIn):
     """CPU threads for each device. By default the cores are shared out evenly; on Slurm, 1."""
     jobs_at_once: PositiveInt | None = None
     """The most jobs of a sweep that run together. By default as many as fit."""
+    jobs_per_gpu: Annotated[PositiveInt, Field(le=64)] = 1
+    """How many jobs of a local sweep share each GPU. Small models leave most of one idle."""
 
     @field_validator("micro_batch_size", mode="wrap")
     @classmethod
@@ -123,6 +125,8 @@ class Hardware(BuiltIn):
     @model_validator(mode="after")
     def _check_workers(self) -> Self:
         self.refuse_unless(self.workers, "hardware.workers", "prefetch", "tune_workers")
+        is_local_gpu = self.name in ("auto", "gpu")
+        self.refuse_unless(is_local_gpu, "hardware=gpu", "jobs_per_gpu")
         return self
 
     @property

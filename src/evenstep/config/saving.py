@@ -50,8 +50,9 @@ class Checkpoint(Section):
     """Names them `PREFIX-step-N`."""
     folder: AbsolutePath | None = None
     """Keep them below this folder, such as a scratch disk. The run's `checkpoints` links there."""
-    background: bool = False
-    """Write a copy of the state while training goes on. The copy takes host memory."""
+    background: Literal["auto"] | bool = "auto"
+    """Write a copy of the state while training goes on. `auto` does once a save has taken a
+    second, if the host has memory to spare for the copy."""
     copy_to: OneLine | None = None
     """An fsspec URL, such as `s3://bucket/runs`, that gets a copy of the run at each save."""
 

@@ -1,8 +1,13 @@
 """Data that sits in memory, and is indexed a whole batch at a time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
+import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils.data import TensorDataset
 
 
 @dataclass
@@ -16,6 +21,30 @@ class Arrays:
     def __len__(self) -> int:
         return len(self.inputs)
 
-    def __getitem__(self, index: int | Tensor) -> tuple[Tensor, Tensor]:
-        inputs = self.inputs[index]
-        return inputs / self.divisor if self.divisor else inputs, self.targets[index]
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        return self._scaled(self.inputs[index]), self.targets[index]
+
+    def take(self, indices: NDArray[np.int64]) -> tuple[Tensor, Tensor]:
+        return self._scaled(rows_of(self.inputs, indices)), rows_of(self.targets, indices)
+
+    def _scaled(self, inputs: Tensor) -> Tensor:
+        return inputs / self.divisor if self.divisor else inputs
+
+
+def rows_of(tensor: Tensor, indices: NDArray[np.int64]) -> Tensor:
+    chosen = torch.from_numpy(indices)
+    if tensor.is_cuda:
+        chosen = chosen.pin_memory().to(tensor.device, non_blocking=True)
+    # Several times as fast as tensor[chosen], which copies an element at a time.
+    return tensor.index_select(0, chosen)
+
+
+def on_device(dataset: Any, device: torch.device, room: int) -> Any:
+    """A copy there, if the data set is only tensors and they take at most `room` bytes."""
+    if type(dataset) is Arrays and dataset.inputs.nbytes + dataset.targets.nbytes <= room:
+        return replace(
+            dataset, inputs=dataset.inputs.to(device), targets=dataset.targets.to(device)
+        )
+    if type(dataset) is TensorDataset and sum(t.nbytes for t in dataset.tensors) <= room:
+        return TensorDataset(*(tensor.to(device) for tensor in dataset.tensors))
+    return dataset

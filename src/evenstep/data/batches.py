@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from typing import Any, Protocol, Self, runtime_checkable
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate
 
-from evenstep.data.arrays import Arrays
+from evenstep.data.arrays import Arrays, rows_of
 from evenstep.errors import UsageError
 from evenstep.seeding import derive_seed, seed_host
 
@@ -43,6 +42,8 @@ class Samples:
 
 def is_in_memory(dataset: Indexed) -> bool:
     # Not isinstance: a subclass may augment each sample in its __getitem__.
+    if type(dataset) is Subset:
+        return not own_attribute(dataset, "collate_fn") and is_in_memory(dataset.dataset)  # type: ignore[arg-type]
     return type(dataset) in (Arrays, TensorDataset)
 
 
@@ -63,10 +64,18 @@ def load_sample(dataset: Indexed, index: int, seed: int) -> Any:
 
 def load_batch(dataset: Indexed, indices: Indices, seed: int) -> tuple[Any, Any]:
     if is_in_memory(dataset):
-        return _pair(dataset[torch.from_numpy(indices)])
+        return _pair(_take(dataset, indices))
     if isinstance(dataset, Samples):
         return collate(dataset, [dataset[index] for index in indices.tolist()])
     return collate(dataset, [load_sample(dataset, index, seed) for index in indices.tolist()])
+
+
+def _take(dataset: Any, indices: Indices) -> object:
+    if isinstance(dataset, Subset):
+        return _take(dataset.dataset, np.array([dataset.indices[i] for i in indices.tolist()]))
+    if isinstance(dataset, Arrays):
+        return dataset.take(indices)
+    return [rows_of(tensor, indices) for tensor in dataset.tensors]
 
 
 def collate(dataset: object, samples: list[Any]) -> tuple[Any, Any]:

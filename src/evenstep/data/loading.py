@@ -6,13 +6,15 @@ import pickle
 import signal
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Generic, TypeVar
 
 import numpy as np
+import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from evenstep.config.layout import Layout
+from evenstep.data.arrays import on_device
 from evenstep.data.batches import Indexed, Indices, Samples, load_batch
 from evenstep.data.order import Cursor, GlobalBatch
 from evenstep.data.splits import Split
@@ -30,6 +32,8 @@ Loaded = TypeVar("Loaded")
 _LONG_EVALUATION = 100_000
 _SHARED_UP_TO = 4
 _STREAM_PREFETCH = 8
+_RESIDENT_SHARE = 0.02
+"""Of a GPU's memory. It fits in what the estimate of a run's memory leaves free."""
 
 
 @dataclass(frozen=True)
@@ -56,8 +60,13 @@ class Loader:
     rank: int
     workers: int
     prefetch: int | None = None
+    gpu: torch.device | None = None
+    """Where to keep training data that is small enough."""
 
     def training(self, dataset: Split, batches: Iterable[GlobalBatch]) -> Generator[StepBatch]:
+        if self.gpu and not self.workers:
+            room = _RESIDENT_SHARE * torch.cuda.get_device_properties(self.gpu).total_memory
+            dataset = on_device(dataset, self.gpu, int(room))
         return self._load(dataset, partial(self._load_step, dataset), batches)
 
     def evaluation(
@@ -94,7 +103,7 @@ class Loader:
             if len(own) or self.layout.in_lockstep:
                 yield _load_micro_batch(Samples.of(stream, some), own, 0, spare=np.arange(1))
 
-    @property
+    @cached_property
     def _data_rank(self) -> int:
         return self.layout.place(self.rank).data
 
@@ -104,7 +113,8 @@ class Loader:
         first, last, most = (-(-size * r // layout.data_parallel) for r in (rank, rank + 1, 1))
         count = max(1, -(-(most if layout.in_lockstep else last - first) // layout.micro_batch))
         # Even parts, since a short batch's last part could be one sample, which batch norm refuses.
-        parts = np.array_split(batch.indices[first:last], count)
+        own = batch.indices[first:last]
+        parts = np.array_split(own, count) if count > 1 else [own]
         spare = batch.indices[: layout.micro_batch]
         micro_batches = [_load_micro_batch(dataset, part, batch.seed, spare) for part in parts]
         return StepBatch(micro_batches, size, batch.end)

@@ -4,38 +4,29 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
 from torch import nn
 
-from evenstep.config.machine import HalfWeights, ScaledPrecision
+from evenstep.config.machine import HalfWeights
 from evenstep.config.settings import Settings
-from evenstep.engine import gradients, state
+from evenstep.engine import state
 from evenstep.engine.compiling import Compiler
-from evenstep.engine.loss_scale import HOPELESS_SKIPS, LossScale
 from evenstep.engine.parallel.arrangement import arrange
 from evenstep.engine.parallel.grid import Grid
 from evenstep.engine.parallel.holdings import piece_of
 from evenstep.engine.parallel.parts import Parts
 from evenstep.engine.parallel.surgery import bare_name
-from evenstep.engine.passes import AUX_LOSS, Pass, Tally
+from evenstep.engine.passes import Pass
 from evenstep.engine.precision import Numerics
 from evenstep.engine.statistics import Statistics
+from evenstep.engine.stepping import PendingResult, Stepper
+from evenstep.engine.tally import Tally, merged
 from evenstep.engine.trained import TrainedTensors
 from evenstep.protocols import MicroBatch, Piece, Region, Stored, Task, UpdaterFactory
 from evenstep.seeding import derive_seed, seed_all
-
-
-@dataclass(frozen=True)
-class StepResult:
-    loss: float
-    grad_norm: float
-    overflowed: bool = False
-    divergence: str | None = None
-    """Why training cannot go on."""
-    extras: dict[str, float] = field(default_factory=dict)
 
 
 class Engine:
@@ -72,7 +63,10 @@ class Engine:
         self._updater = updaters.build(self._trained.tensors)
         (self._has_evaluation_weights,) = self.world.anyone(self._updater.has_evaluation_weights)
         self._has_own_weights = has_masters or self._has_evaluation_weights
-        self._loss_scale = LossScale(precision) if isinstance(precision, ScaledPrecision) else None
+        self._stepper = Stepper(self._model.holdings, self._trained, self._updater, settings, grid)
+        self._loss_scale = self._stepper.loss_scale
+        self.runs_ahead = self._stepper.runs_ahead
+        """Whether asking for a step's result before queueing the next would idle the device."""
 
     def train_step(
         self,
@@ -80,7 +74,7 @@ class Engine:
         step: int,
         lr: float,
         statistics: Statistics | None = None,
-    ) -> StepResult:
+    ) -> PendingResult:
         """One update from the mean loss over all targets of the global batch."""
         self._seed("step", step)
         # The step's true weight is known only after the last forward pass on every rank. Until
@@ -91,48 +85,11 @@ class Engine:
             statistics.watching(self._model.module, self._compiled) if statistics else nullcontext()
         ):
             self._model.train(micro_batches, work)
-        loss, weight, norm, extras = self._add_up(work.tally)
-
-        to_mean = self._model.gradient_divisor / (scale * weight) if weight else 0.0
-        norm = norm * to_mean if weight else 0.0
+        unit = self._model.gradient_divisor / scale
         if statistics:
-            statistics.add_step(micro_batches, self._model.holdings, to_mean)
-        is_finite = math.isfinite(loss) and math.isfinite(norm)
-        if is_finite and weight:
-            self._trained.take_gradients()
-            factor = to_mean * gradients.clip_factor(norm, self._settings.train.clip_norm)
-            gradients.multiply(gradients.values_of(self._trained.tensors.values()), factor)
-            self._updater.step(lr)
-            self._trained.copy_to_model()
-        self._trained.drop_gradients()
-        return self._judge(StepResult(loss, norm, extras=extras), is_finite)
-
-    def _add_up(self, tally: Tally) -> tuple[float, float, float, dict[str, float]]:
-        """The step's mean loss, weight, gradient norm and other means: the same on every rank."""
-        world, order = self.world, float(self._settings.train.clip_norm_type)
-        counted = (held.parameter for held in self._model.holdings.values() if held.is_first)
-        norms, sums = [0.0] * world.size, tally.numbers()
-        norms[world.rank] = gradients.total_norm(gradients.values_of(counted), order)
-        own = [*sums.pop("loss", (0.0, 0.0)), len(sums), *norms]
-        loss_sum, weight, has_extras, *norms = world.add_up(own)
-        norm = gradients.total_norm([torch.tensor(norms, dtype=torch.float64)], order)
-
-        totals = _merged(world.gather(sums)) if has_extras else {}
-        if AUX_LOSS in totals:
-            totals[AUX_LOSS][-1] = weight
-        extras = {name: total / over if over else 0.0 for name, (total, over) in totals.items()}
-        return loss_sum / weight if weight else 0.0, weight, norm, extras
-
-    def _judge(self, result: StepResult, is_finite: bool) -> StepResult:
-        loss, norm = result.loss, result.grad_norm
-        culprit = f"the gradient norm is {norm}" if math.isfinite(loss) else f"the loss is {loss}"
-        if not (scale := self._loss_scale):
-            return result if is_finite else replace(result, divergence=culprit)
-        used = scale.value
-        scale.record(overflowed=not is_finite, loss_is_finite=math.isfinite(loss))
-        divergence = f"{culprit}, after {HOPELESS_SKIPS} skips in a row" if scale.gave_up else None
-        extras = result.extras | {"loss_scale": used, "skipped": scale.state.skipped}
-        return StepResult(loss, norm, not is_finite, divergence, extras)
+            (weight,) = self.world.add_up([work.tally.numbers().get("loss", [0.0])[-1]])
+            statistics.add_step(micro_batches, self._model.holdings, unit / (weight or math.inf))
+        return self._stepper.step(work.tally, unit, lr)
 
     def evaluate(self, batches: Iterable[MicroBatch]) -> dict[str, float]:
         """The task's metrics over the batches of all ranks, and their `count` of samples."""
@@ -140,7 +97,7 @@ class Engine:
         with self._evaluation_weights(), _eval_mode(self._model.module):
             tally = self._forward(batches)
         counts, shares = zip(*self.world.gather((tally.count, tally.numbers())), strict=True)
-        means = {name: _mean(*total) for name, total in _merged(shares).items()}
+        means = {name: _mean(*total) for name, total in merged(shares).items()}
         metrics = self._task.summarize(means) if means else {}
         return metrics | {"count": sum(counts)}
 
@@ -217,14 +174,6 @@ class Engine:
             for name in saved["weights"].keys() & pieces.keys():
                 pieces[name].values.detach().copy_(saved["weights"][name][pieces[name].region])
             self._trained.copy_to_model()
-
-
-def _merged(shares: Iterable[dict[str, list[float]]]) -> dict[str, list[float]]:
-    totals: dict[str, list[float]] = {}
-    for name, numbers in (item for share in shares for item in share.items()):
-        before = totals.get(name, [0.0] * len(numbers))
-        totals[name] = [a + b for a, b in zip(before, numbers, strict=True)]
-    return totals
 
 
 def _mean(*numbers: float) -> float | list[float]:

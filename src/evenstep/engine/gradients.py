@@ -5,6 +5,9 @@ from torch import Tensor
 
 from evenstep.engine.parallel.sums import local_gradient
 
+CLIP_EPSILON = 1e-6
+"""As in `torch.nn.utils.clip_grad_norm_`."""
+
 
 def values_of(parameters: Iterable[Tensor]) -> list[Tensor]:
     """Their gradients; of a sparse one, the stored values. Changing these changes the gradients."""
@@ -19,21 +22,29 @@ def values_of(parameters: Iterable[Tensor]) -> list[Tensor]:
     return values
 
 
-def total_norm(gradients: Sequence[Tensor], order: float) -> float:
-    if not gradients:
+def total_norm(parameters: Iterable[Tensor], order: float) -> Tensor | float:
+    """Of their gradients."""
+    if not (gradients := values_of(parameters)):
         return 0.0
     is_half = gradients[0].dtype in (torch.float16, torch.bfloat16)
-    norms = torch._foreach_norm(list(gradients), order, dtype=torch.float32 if is_half else None)
+    norms = torch._foreach_norm(gradients, order, dtype=torch.float32 if is_half else None)
     # Offloaded parameters leave some gradients on the host and some on the device.
-    together = torch.stack([norm.to(norms[0].device) for norm in norms])
-    return float(torch.linalg.vector_norm(together, order))
+    if len({norm.is_cpu for norm in norms}) > 1:
+        norms = tuple(norm.cpu() for norm in norms)
+    total: Tensor = torch.linalg.vector_norm(torch.stack(norms), order)
+    return total
+
+
+def norm_of(norms: Sequence[float], order: float) -> float:
+    if len(norms) == 1:
+        return norms[0]
+    return float(torch.linalg.vector_norm(torch.tensor(norms, dtype=torch.float64), order))
 
 
 def clip_factor(norm: float, limit: float | None) -> float:
-    """The same as `torch.nn.utils.clip_grad_norm_` applies."""
-    return 1.0 if limit is None else min(1.0, limit / (norm + 1e-6))
+    return 1.0 if limit is None else min(1.0, limit / (norm + CLIP_EPSILON))
 
 
-def multiply(gradients: Sequence[Tensor], factor: float) -> None:
-    if gradients and factor != 1:
-        torch._foreach_mul_(list(gradients), factor)
+def multiply(parameters: Iterable[Tensor], factor: float) -> None:
+    if factor != 1 and (gradients := values_of(parameters)):
+        torch._foreach_mul_(gradients, factor)

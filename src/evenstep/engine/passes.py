@@ -7,39 +7,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
-from torch.distributed.tensor.parallel import loss_parallel
 
 from evenstep import side_outputs
 from evenstep.engine.parallel.activations import offloading
 from evenstep.engine.parallel.collectives import own_part
+from evenstep.engine.parallel.dtensors import is_dtensor
 from evenstep.engine.parallel.grid import Grid
 from evenstep.engine.parallel.regions import sources_of
 from evenstep.engine.precision import Numerics, map_tensors
+from evenstep.engine.tally import Tally
+from evenstep.engine.transfer import to_device
 from evenstep.errors import UsageError
 from evenstep.protocols import IGNORED_TARGET, MicroBatch, Task, Total
 from evenstep.side_outputs import SideOutputs
 
 AUX_LOSS = "aux_loss"
 _TAKEN_NAMES = ("loss", AUX_LOSS, "grad_norm", "lr", "loss_scale", "skipped")
-
-
-@dataclass
-class Tally:
-    """This rank's part of sums that are then added over all ranks."""
-
-    totals: dict[str, Tensor] = field(default_factory=dict)
-    count: int = 0
-
-    def add(self, name: str, total: Total) -> None:
-        if name not in self.totals:
-            self.totals[name] = total.sum.new_zeros(total.sum.numel() + 1, dtype=torch.float64)
-        self.totals[name][:-1] += total.sum.detach()
-        self.totals[name][-1] += total.weight
-
-    def numbers(self) -> dict[str, list[float]]:
-        """Each name's sums, and last its weight."""
-        return {name: pair.tolist() for name, pair in self.totals.items()}
 
 
 @dataclass
@@ -57,7 +40,11 @@ class Pass:
 
     def sharded_loss(self) -> AbstractContextManager[Any]:
         """Within, cross-entropy and its backward pass work on logits that are split by class."""
-        return loss_parallel() if self.grid.tensor and self.task.takes_parts else nullcontext()
+        if not (self.grid.tensor and self.task.takes_parts):
+            return nullcontext()
+        from torch.distributed.tensor.parallel import loss_parallel
+
+        return loss_parallel()
 
     def run(self, batch: MicroBatch, forward: Callable[[], Any], is_last: bool = True) -> Any:
         """Returns what to go backward from: the loss, or a stage's output unless it `is_last`."""
@@ -114,7 +101,7 @@ class Pass:
 
     def _with_side_outputs(self, result: Any, side: SideOutputs, batch: MicroBatch) -> Any:
         grid = self.grid
-        weights = _targets_per_sample(batch).to(grid.world.device)
+        weights = to_device(_targets_per_sample(batch), grid.world.device)
 
         def weighted(name: str, per_sample: Tensor) -> Tensor:
             if per_sample.ndim != 1 or len(per_sample) < batch.size:
@@ -152,7 +139,7 @@ class Pass:
 
 
 def _gathered(tensor: Tensor) -> Tensor:
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+    return tensor.full_tensor() if is_dtensor(tensor) else tensor
 
 
 def _targets_per_sample(batch: MicroBatch) -> Tensor:

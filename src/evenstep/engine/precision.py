@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from evenstep.config.machine import HalfPrecision, Precision
+from evenstep.engine.transfer import to_device
 
 _WEIGHTS = {"fp64": torch.float64, "bf16_weights": torch.bfloat16, "fp16_weights": torch.float16}
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -48,7 +49,9 @@ class Numerics:
         return torch.autocast(self._device.type, self.autocast_type, cache_enabled=cache)
 
     def _place(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        return tensor.to(self._device, dtype if tensor.is_floating_point() else None)
+        if tensor.device != self._device:
+            tensor = to_device(tensor, self._device)
+        return tensor.to(dtype) if tensor.dtype != dtype and tensor.is_floating_point() else tensor
 
 
 def _choose_gpu_kernels(settings: Precision) -> None:

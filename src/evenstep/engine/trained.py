@@ -12,8 +12,8 @@ from dataclasses import dataclass, replace
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
+from evenstep.engine.parallel.dtensors import is_dtensor
 from evenstep.engine.parallel.grid import Grid, Group
 from evenstep.engine.parallel.holdings import Holding, held_first
 from evenstep.engine.parallel.sums import local_gradient
@@ -31,6 +31,10 @@ class _Entry:
     """None on the other ranks of the group."""
     is_copy: bool = False
 
+    @property
+    def is_updated_in_place(self) -> bool:
+        return not self.group and bool(self.updated and self.updated.values is self.held.parameter)
+
 
 class TrainedTensors:
     def __init__(
@@ -46,10 +50,12 @@ class TrainedTensors:
         self.pieces = {name: e.updated for name, e in self._entries.items() if e.updated}
         self.tensors = {name: piece.values for name, piece in self.pieces.items()}
         self.saved_here = held_first(self.pieces, grid.world)
+        self._detached = [e for e in self._entries.values() if not e.is_updated_in_place]
+        self._with_gradients = {*self.tensors.values(), *(h.parameter for h in holdings.values())}
         self.copy_from_model()
 
     def take_gradients(self) -> None:
-        for entry in self._entries.values():
+        for entry in self._detached:
             parameter, updated = entry.held.parameter, entry.updated
             if updated and updated.values is parameter:
                 continue
@@ -60,13 +66,17 @@ class TrainedTensors:
                 updated.values.grad = gradient.to(updated.values.dtype)
 
     def drop_gradients(self) -> None:
-        for tensor in (*self.tensors.values(), *(e.held.parameter for e in self._entries.values())):
+        for tensor in self._with_gradients:
             tensor.grad = None
 
-    @torch.no_grad()
     def copy_to_model(self) -> None:
+        if self._detached:
+            self._copy_detached()
+
+    @torch.no_grad()
+    def _copy_detached(self) -> None:
         under_way = []
-        for entry in self._entries.values():
+        for entry in self._detached:
             piece, updated = entry.held.piece, entry.updated
             if entry.is_assembled:
                 whole = piece.values.new_empty(piece.shape)
@@ -103,7 +113,7 @@ def _assign(
     loads, entries = Counter[tuple[Group, int]](), {}
     for name, held in sorted(holdings.items(), key=lambda item: -item[1].parameter.numel()):
         is_assembled = bool(grid.stage) and name in needed_whole
-        is_assembled = is_assembled and isinstance(held.parameter, DTensor)
+        is_assembled = is_assembled and is_dtensor(held.parameter)
         group = (
             grid.stage if is_assembled else held.copies if grid.parallel.name == "zero" else None
         )
@@ -121,7 +131,7 @@ def _allocate(entry: _Entry, has_masters: bool) -> None:
     entry.is_copy = has_masters or entry.is_assembled
     if entry.is_assembled:
         entry.updated = Piece.whole(piece.values.new_empty(piece.shape, dtype=dtype))
-    elif not isinstance(parameter, DTensor) and not has_masters:
+    elif not is_dtensor(parameter) and not has_masters:
         entry.updated = replace(piece, values=parameter)
     elif piece.values.numel():
         entry.updated = replace(piece, values=piece.values.detach().to(dtype))

@@ -29,7 +29,7 @@ def identify(jobs: Sequence[Job], earlier: Sequence[Job]) -> list[Identified]:
     """Jobs that will be compared with `earlier` ones get the code that those got."""
     if not jobs:
         return []
-    warm_up()
+    warm_up(*(job.settings for job in jobs))
     context: Any = multiprocessing.get_context(START_METHOD)
     receiver, sender = context.Pipe(duplex=False)
     child = context.Process(target=_send_identified, args=(jobs, earlier, sender))

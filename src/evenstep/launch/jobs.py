@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from evenstep.config.job import Job
 from evenstep.config.layout import make_layout
+from evenstep.config.optimizers import Adam, Lion, Muon
 from evenstep.config.settings import Settings
 from evenstep.errors import UsageError
 from evenstep.launch.ranks import LocalRanks, Report
@@ -69,19 +70,26 @@ def run_on_ranks(
         if seat or (ranks.count == 1 and not isolate):
             _work(task, settings, signals, seat or Seat(), ranks.reports.append)
         else:
-            warm_up()
+            warm_up(settings)
             ranks.run(partial(_work_as_child, task, settings), signals.received)
     return _conclude(ranks, signals.received)
 
 
-def warm_up() -> None:
+def warm_up(*settings: Settings, for_any_job: bool = False) -> None:
     """Import once what every process forked from this one would import."""
     _set_up_torch()
-    # The first optimizer would import torch._dynamo, which takes as long as torch does.
-    for module in ("evenstep.training.run", "torch._dynamo"):
-        import_module(module)
+    import_module("evenstep.training.run")
+    if for_any_job or any(map(_needs_all_of_torch, settings)):
+        import_module("evenstep.engine.parallel.fsdp")
+        import_module("torch._dynamo")
     # Or else each child's garbage collector would touch, and so copy, all of these pages.
     gc.freeze()
+
+
+def _needs_all_of_torch(settings: Settings) -> bool:
+    """Its compiler takes as long to import as the rest, and all of its optimizers import that."""
+    is_plain = (settings.hardware.devices or 1) == 1 and settings.compile.scope == "none"
+    return not (is_plain and isinstance(settings.optimizer, Adam | Lion | Muon))
 
 
 def _set_up_torch() -> None:

@@ -1,7 +1,8 @@
-"""This machine's cores and GPUs, lent to one job at a time."""
+"""This machine's cores and GPUs, lent to jobs."""
 
 import os
 from dataclasses import dataclass
+from fractions import Fraction
 
 from evenstep.config.machine import Hardware
 from evenstep.errors import UsageError
@@ -15,11 +16,12 @@ class Slot:
     threads: int
     """For each of the job's ranks."""
     is_pinned: bool
+    gpu_share: Fraction
 
     def enter(self) -> None:
         """In the job's process, before it computes."""
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(self.gpus)
-        if self.is_pinned and hasattr(os, "sched_setaffinity"):
+        if self.is_pinned and self.cores and hasattr(os, "sched_setaffinity"):
             os.sched_setaffinity(0, self.cores)
 
 
@@ -41,7 +43,8 @@ class Slots:
         gets as many as before, which exact resume needs."""
         self._sweep_size = sweep_size
         self._cores, self._gpus = usable_cores(), visible_gpus()
-        self._free_cores, self._free_gpus = list(self._cores), list(self._gpus)
+        self._free_cores = list(self._cores)
+        self._gpu_loads = dict.fromkeys(self._gpus, Fraction())
         self._lent = 0
 
     def check(self, hardware: Hardware) -> None:
@@ -54,7 +57,9 @@ class Slots:
 
     def take(self, hardware: Hardware) -> Slot | None:
         gpus, devices = self._gpus_for(hardware), hardware.devices or 1
-        fitting = len(self._gpus) // gpus if gpus else len(self._cores) // devices
+        fitting = len(self._cores) // devices
+        if gpus:
+            fitting = len(self._gpus) // gpus * hardware.jobs_per_gpu
         together = max(1, min(fitting, self._sweep_size, hardware.jobs_at_once or fitting))
         share = len(self._cores) // together
         threads = (
@@ -63,18 +68,25 @@ class Slots:
         # A GPU never waits for cores: if they are too few, GPU jobs share them all.
         cores = share if gpus else min(len(self._cores), devices * (threads + hardware.workers))
         is_full = hardware.jobs_at_once is not None and self._lent >= hardware.jobs_at_once
-        if is_full or gpus > len(self._free_gpus) or cores > len(self._free_cores):
+        gpu_share, loads = Fraction(1, hardware.jobs_per_gpu), self._gpu_loads
+        free_gpus = sorted(
+            (gpu for gpu in loads if loads[gpu] + gpu_share <= 1), key=loads.__getitem__
+        )
+        if is_full or gpus > len(free_gpus) or cores > len(self._free_cores):
             return None
         # Pinned, small sweeps that run side by side would all crowd onto the first cores.
         is_pinned = 2 * together * cores > len(self._cores) or hardware.pin != "none"
-        slot = Slot(self._free_cores[:cores], self._free_gpus[:gpus], threads, is_pinned)
-        del self._free_cores[:cores], self._free_gpus[:gpus]
+        slot = Slot(self._free_cores[:cores], free_gpus[:gpus], threads, is_pinned, gpu_share)
+        del self._free_cores[:cores]
+        for gpu in slot.gpus:
+            loads[gpu] += gpu_share
         self._lent += 1
         return slot
 
     def give_back(self, slot: Slot) -> None:
         self._free_cores = sorted(self._free_cores + slot.cores)
-        self._free_gpus = sorted(self._free_gpus + slot.gpus, key=self._gpus.index)
+        for gpu in slot.gpus:
+            self._gpu_loads[gpu] -= slot.gpu_share
         self._lent -= 1
 
     def _gpus_for(self, hardware: Hardware) -> int:

@@ -12,10 +12,10 @@ from evenstep.config import optimizers
 from evenstep.config.targets import bind
 from evenstep.config.wording import kind_name
 from evenstep.errors import UsageError, choices
+from evenstep.optim.adam import FusedAdam, UncorrectedAdam
 from evenstep.optim.groups import GroupKey, group_names
 from evenstep.optim.lion import Lion
 from evenstep.optim.muon import Muon
-from evenstep.optim.uncorrected_adam import UncorrectedAdam
 from evenstep.optim.updater import Group, TorchUpdater
 
 Factory = Callable[..., torch.optim.Optimizer]
@@ -28,19 +28,20 @@ def _schedule_free(*arguments: Any, **options: Any) -> torch.optim.Optimizer:
     return optimizer
 
 
-def _fused_where_safe(
-    factory: Factory, groups: list[dict[str, Any]], **options: Any
+def _adam(
+    groups: list[dict[str, Any]], is_decoupled: bool, **options: Any
 ) -> torch.optim.Optimizer:
     """The fused kernel ignores strides, and would update the wrong elements of a sliced tensor."""
     tensors = [tensor for group in groups for tensor in group["params"]]
-    is_safe = all(tensor.is_floating_point() and tensor.is_contiguous() for tensor in tensors)
-    return factory(groups, fused=is_safe or None, **options)
+    if all(tensor.is_floating_point() and tensor.is_contiguous() for tensor in tensors):
+        return FusedAdam(groups, is_decoupled, **options)
+    return torch.optim.Adam(groups, decoupled_weight_decay=is_decoupled, **options)
 
 
 _FACTORIES: dict[str, Factory] = {
     "sgd": torch.optim.SGD,
-    "adam": partial(_fused_where_safe, torch.optim.Adam),
-    "adamw": partial(_fused_where_safe, torch.optim.AdamW),
+    "adam": partial(_adam, is_decoupled=False),
+    "adamw": partial(_adam, is_decoupled=True),
     "adagrad": torch.optim.Adagrad,
     "rmsprop": torch.optim.RMSprop,
     "adafactor": torch.optim.Adafactor,

@@ -1,10 +1,12 @@
 """Lion, from Chen et al., "Symbolic Discovery of Optimization Algorithms" (2023)."""
 
 import torch
-from torch.optim.optimizer import Optimizer, ParamsT
+from torch.optim.optimizer import ParamsT
+
+from evenstep.optim.plain import PlainOptimizer
 
 
-class Lion(Optimizer):
+class Lion(PlainOptimizer):
     def __init__(
         self, params: ParamsT, lr: float, betas: tuple[float, float], weight_decay: float
     ) -> None:

@@ -8,13 +8,15 @@ import math
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import Optimizer, ParamsT
+from torch.optim.optimizer import ParamsT
+
+from evenstep.optim.plain import PlainOptimizer
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _SMALLEST_NORM = 1e-7
 
 
-class Muon(Optimizer):
+class Muon(PlainOptimizer):
     def __init__(
         self,
         params: ParamsT,

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from evenstep.errors import UsageError
+from evenstep.optim.adam import FusedAdam
 
 
 @dataclass(frozen=True)
@@ -36,17 +37,23 @@ class TorchUpdater:
             o for o in optimizers if hasattr(o, "train") and hasattr(o, "eval")
         ]
         self.has_evaluation_weights = bool(self._modal)
+        # The kernel's divisor is in fp32, too coarse for fp64, and it would round 16-bit gradients.
+        is_single = all(tensor.dtype is torch.float32 for tensor in self._names)
+        self.is_fused = is_single and all(isinstance(o, FusedAdam) for o in optimizers)
         for optimizer in self._modal:
             optimizer.train()
         for group in groups:
             group.live["evenstep_name"] = group.name
         self._configured = {group.name: dict(group.live) for group in groups}
 
-    def step(self, lr: float) -> None:
+    def step(self, lr: float, divisor: Tensor | None = None, skip: Tensor | None = None) -> None:
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = lr * self._factors[group["evenstep_name"]]
-            optimizer.step()
+            if isinstance(optimizer, FusedAdam):
+                optimizer.update(divisor, skip)
+            else:
+                optimizer.step()
 
     @contextmanager
     def evaluation_weights(self) -> Iterator[None]:

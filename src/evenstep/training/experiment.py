@@ -60,7 +60,8 @@ class Experiment:
 
     def loader(self, world: World) -> Loader:
         hardware = self.settings.hardware
-        return Loader(self.plan.layout, world.rank, hardware.workers, hardware.prefetch)
+        gpu = world.device if world.device.type == "cuda" and not hardware.device_memory else None
+        return Loader(self.plan.layout, world.rank, hardware.workers, hardware.prefetch, gpu)
 
     def batches(self, loader: Loader, progress: Progress) -> Generator[StepBatch]:
         """Those of the steps that follow."""

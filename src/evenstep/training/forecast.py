@@ -29,17 +29,8 @@ _SUGGESTIONS = 6
 class Forecast:
     def __init__(self, experiment: Experiment, capacity: Capacity) -> None:
         self.experiment, self.capacity = experiment, capacity
-        settings = self._settings = experiment.settings
-        model, self.footprint = Tracer(
-            experiment.sketch,
-            experiment.build_model,
-            experiment.data.first_batch,
-            experiment.task,
-            Numerics(settings.precision, torch.device("cpu")),
-            settings.parallel,
-            experiment.plan.data.tokens_per_sample,
-            capacity.is_gpu,
-        ).trace()
+        self._settings = experiment.settings
+        model, self.footprint = _tracer(experiment, capacity.is_gpu).trace()
         self._cost = _optimizer_cost(experiment, model)
 
     def peak(self, layout: Layout) -> Estimate:
@@ -109,6 +100,25 @@ def fitted(experiment: Experiment, world: World | None = None) -> Experiment:
     return experiment.laid_out(world.ask_main(lambda: _fitting_layout(experiment, smallest)))
 
 
+def flops_per_sample(experiment: Experiment) -> float | None:
+    """None for a model that cannot be run without values."""
+    traced = _tracer(experiment, for_gpu=True).trace_without_values()
+    return traced[1].flops_per_sample if traced else None
+
+
+def _tracer(experiment: Experiment, for_gpu: bool) -> Tracer:
+    return Tracer(
+        experiment.sketch,
+        experiment.build_model,
+        experiment.data.first_batch,
+        experiment.task,
+        Numerics(experiment.settings.precision, torch.device("cpu")),
+        experiment.settings.parallel,
+        experiment.plan.data.tokens_per_sample,
+        for_gpu,
+    )
+
+
 def _fitting_layout(experiment: Experiment, capacity: Capacity) -> Layout:
     forecast = Forecast(experiment, capacity)
     layout = forecast.chosen()
@@ -154,5 +164,5 @@ def _optimizer_cost(experiment: Experiment, model: nn.Module) -> OptimizerCost:
         for name, t in tiny.items()
     }
     has_masters = isinstance(settings.precision, HalfWeights) and settings.precision.master_weights
-    is_fused = isinstance(settings.optimizer, Adam)
+    is_fused = isinstance(settings.optimizer, Adam) and settings.optimizer.bias_correction
     return OptimizerCost(states, updaters.needs_whole, has_masters, is_fused)

@@ -5,9 +5,11 @@ import time
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from evenstep.data.loading import Loader, StepBatch
-from evenstep.engine.engine import Engine, StepResult
+from evenstep.engine.engine import Engine
+from evenstep.engine.stepping import PendingResult
 from evenstep.optim.schedules import Schedule
 from evenstep.runs.metrics import Row
 from evenstep.runs.result import DRY_RUN, Ending, Status
@@ -18,6 +20,14 @@ from evenstep.training.progress import Progress
 from evenstep.training.recorder import Recorder
 from evenstep.training.saving import Saver
 from evenstep.training.timing import Timing
+
+
+class _Step(NamedTuple):
+    """One that the device may still be working on."""
+
+    result: PendingResult
+    row: Row
+    must_keep: bool
 
 
 @dataclass
@@ -34,6 +44,7 @@ class Loop:
     def __post_init__(self) -> None:
         self.settings, self.plan = self.experiment.settings, self.experiment.plan
         self.schedule = Schedule(self.settings.scheduler, self.settings.peak_lr, self.plan)
+        self.under_way: list[_Step] = []
 
     def run(self) -> Ending:
         ending = self.train()
@@ -45,7 +56,7 @@ class Loop:
             closing(self.experiment.batches(self.loader, self.progress)) as batches,
             self.inspector.step(self.progress) as statistics,
         ):
-            self.engine.train_step(next(batches).micro_batches, self.progress.step, 0, statistics)
+            self.engine.train_step(next(batches).micro_batches, self.progress.step, 0, statistics)()
         return Ending(Status.PAUSED, DRY_RUN)
 
     def train(self) -> Ending | None:
@@ -54,10 +65,14 @@ class Loop:
         with closing(self.experiment.batches(self.loader, progress)) as batches:
             while True:
                 if self.validation_is_due():
+                    if divergence := self.record_steps():
+                        return divergence
                     self.validate()
 
                 pause, save = self.timing.agree(progress)
                 if pause or save or self.must_save():
+                    if divergence := self.record_steps():
+                        return divergence
                     self.saver.save(progress)
                 self.saver.poll()
                 if self.is_complete():
@@ -65,10 +80,11 @@ class Loop:
                 if pause:
                     return Ending(Status.PAUSED, pause)
 
-                if divergence := self.take_step(batches).divergence:
-                    return Ending(Status.DIVERGED, divergence)
+                self.take_step(batches)
+                if divergence := self.record_steps(but_the_last=self.engine.runs_ahead):
+                    return divergence
 
-    def take_step(self, batches: Iterator[StepBatch]) -> StepResult:
+    def take_step(self, batches: Iterator[StepBatch]) -> None:
         progress, started = self.progress, time.perf_counter()
         lr = self.schedule.rate(progress.step, progress.plateau.drops)
         with self.inspector.step(progress) as statistics:
@@ -76,20 +92,34 @@ class Loop:
             result = self.engine.train_step(batch.micro_batches, progress.step, lr, statistics)
         progress.advance(batch.global_size, batch.end, time.perf_counter() - started)
 
-        row = {
-            "step": progress.step,
-            "train/loss": result.loss,
-            "train/grad_norm": result.grad_norm,
-            "train/lr": lr,
-            **{f"train/{name}": value for name, value in result.extras.items()},
-            "samples": progress.samples,
-            "epoch": self.epochs_done(),
-            "seconds": progress.seconds,
-        }
-        is_last = self.is_at_end() or result.divergence is not None
-        must_keep = is_last or self.timing.log_is_due(progress) or self.may_stop_early()
-        self.recorder.step(progress, row, must_keep, result.overflowed)
-        return result
+        row = {"step": progress.step, "train/lr": lr, "samples": progress.samples}
+        if tokens := self.plan.data.tokens_per_sample:
+            row["tokens"] = progress.samples * tokens
+        row["epoch"] = self.epochs_done()
+        must_keep = self.is_at_end() or self.timing.log_is_due(progress) or self.may_stop_early()
+        self.under_way.append(_Step(result, row, must_keep))
+
+    def record_steps(self, but_the_last: bool = False) -> Ending | None:
+        """Waits for their results. If one has diverged, the run ends there."""
+        progress = self.progress
+        while len(self.under_way) > but_the_last:
+            step, started = self.under_way.pop(0), time.perf_counter()
+            result = step.result()
+            progress.seconds += time.perf_counter() - started
+            row = {
+                "step": step.row["step"],
+                "train/loss": result.loss,
+                "train/grad_norm": result.grad_norm,
+                **step.row,
+                **{f"train/{name}": value for name, value in result.extras.items()},
+                "seconds": progress.seconds,
+            }
+            must_keep = step.must_keep or result.divergence is not None
+            self.recorder.step(progress, row, must_keep, result.overflowed)
+            if result.divergence:
+                progress.step = int(row["step"])
+                return Ending(Status.DIVERGED, result.divergence)
+        return None
 
     def epochs_done(self) -> float:
         epoch, cursor = self.plan.epoch, self.progress.cursor

@@ -1,15 +1,21 @@
 """Saving, in which every rank takes part, now or in the background."""
 
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from copy import deepcopy
 
 from evenstep.checkpoint.checkpoint import Receipt, Share
 from evenstep.checkpoint.store import CheckpointStore
 from evenstep.engine.engine import Engine
+from evenstep.engine.memory.capacity import host_memory
 from evenstep.tracking.logs import timed
 from evenstep.training.experiment import Experiment
 from evenstep.training.progress import Progress
 from evenstep.training.recorder import Recorder
+
+_SLOW_SECONDS = 1.0
+_COPY_SHARE = 0.1
+"""Of a rank's part of the host's memory."""
 
 
 class Saver:
@@ -25,6 +31,8 @@ class Saver:
         self._engine, self._store, self._settings = engine, store, experiment.settings.checkpoint
         self._recorder, self._world = recorder, engine.world
         self._saved_step = progress.step if is_saved else None
+        self._in_background = self._settings.background is True
+        self._ranks_on_node = experiment.plan.layout.devices
         self._keep_every = experiment.plan.keep_every
         self._stretch = self._stretch_at(progress)
         self._thread = ThreadPoolExecutor(1, "save")
@@ -40,11 +48,19 @@ class Saver:
             progress.kept_steps.append(progress.step)
         self._saved_step, draft = progress.step, self._store.draft(progress.step)
         share = Share.of(self._world.rank, self._engine.weights(), self._engine.optimizer_state())
-        if self._settings.background:
+        if self._in_background:
             self._pending = self._thread.submit(draft.write, share.frozen()), deepcopy(progress)
-        else:
-            with timed("Saving"):
-                self._commit(draft.write(share), progress)
+            return
+        started = time.monotonic()
+        with timed("Saving"):
+            self._commit(draft.write(share), progress)
+        if self._settings.background == "auto":
+            self._in_background = self._is_worth_a_copy(share, time.monotonic() - started)
+
+    def _is_worth_a_copy(self, share: Share, seconds: float) -> bool:
+        is_tight = share.size > _COPY_SHARE * host_memory() / self._ranks_on_node
+        is_slow, is_tight = self._world.anyone(seconds > _SLOW_SECONDS, is_tight)
+        return is_slow and not is_tight
 
     def poll(self) -> None:
         """The thread only writes files. The ranks agree here, between steps, that all are done."""

@@ -35,12 +35,12 @@ def capacity_of(hardware: Hardware, device: torch.device | None = None) -> Capac
             (Size.parse(hardware.memory).bytes // (hardware.devices or 1), "hardware.memory")
         )
     if not is_gpu and (device or not known):
-        known.append((_host_memory() // (hardware.devices or 1), "its share of this machine"))
+        known.append((host_memory() // (hardware.devices or 1), "its share of this machine"))
     assumed = (_ASSUMED_GPU.bytes, "assumed; set hardware.device_memory")
     return Capacity(*min(known, default=assumed), is_gpu)
 
 
-def _host_memory() -> int:
+def host_memory() -> int:
     """All of it and not what is free, so that the same command chooses the same."""
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
     with suppress(OSError):

@@ -13,7 +13,7 @@ from evenstep.config.parallel import Parallel, Sharded
 from evenstep.engine.fake import faking, make_fake
 from evenstep.engine.memory.footprint import Footprint, Weight
 from evenstep.engine.memory.recording import Recording
-from evenstep.engine.parallel import fsdp, initial
+from evenstep.engine.parallel import initial
 from evenstep.engine.parallel.activations import blocks_or_layers
 from evenstep.engine.parallel.parts import Parts, find_parts, parameters_of
 from evenstep.engine.precision import Numerics, call
@@ -38,15 +38,20 @@ class Tracer:
 
     def trace(self) -> tuple[nn.Module, Footprint]:
         """Without values if possible. A model that depends on them is run on a few samples."""
+        if traced := self.trace_without_values():
+            return traced
+        model = self.make_model()
+        initial.allocate(model)
+        self.numerics.cast_model(model)
+        return self._trace(model, self.load(REAL_ROWS))
+
+    def trace_without_values(self) -> tuple[nn.Module, Footprint] | None:
         batch = self.load(FAKE_ROWS)
         with suppress(Exception):
             sketch = self.sketch()
             with faking():
                 return self._trace(make_fake(sketch, self.numerics.weight_type), batch)
-        model = self.make_model()
-        initial.allocate(model)
-        self.numerics.cast_model(model)
-        return self._trace(model, self.load(REAL_ROWS))
+        return None
 
     def _trace(self, model: nn.Module, batch: MicroBatch) -> tuple[nn.Module, Footprint]:
         parts = find_parts(model, self.parallel)
@@ -71,6 +76,8 @@ class Tracer:
         )
 
     def _weights(self, model: nn.Module, parts: Parts, recording: Recording) -> list[Weight]:
+        from evenstep.engine.parallel import fsdp
+
         sharded = self.parallel if isinstance(self.parallel, Sharded) else Sharded(name="fsdp")
         units: dict[nn.Parameter, str] = {}
         narrow: set[nn.Parameter] = set()

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 from evenstep import side_outputs
+from evenstep.engine.parallel.dtensors import is_dtensor
 from evenstep.engine.parallel.parts import Modules, Parts
 from evenstep.engine.parallel.selective import Keeping, Reusing
 from evenstep.engine.parallel.surgery import wrap_forward
@@ -84,7 +84,7 @@ def offloading() -> AbstractContextManager[Any]:
 
 def _to_host(tensor: Tensor) -> tuple[Tensor, torch.device]:
     is_weight = isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter)
-    device = (tensor._local_tensor if isinstance(tensor, DTensor) else tensor).device
+    device = (tensor._local_tensor if is_dtensor(tensor) else tensor).device
     return tensor.detach() if is_weight else tensor.detach().to("cpu", non_blocking=True), device
 
 

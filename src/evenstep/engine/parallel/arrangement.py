@@ -1,26 +1,30 @@
-"""Applies the layouts to a plain model, each in its turn."""
+"""Applies the layouts to a plain model, each in its turn.
+
+Those that build on torch's DTensor are imported only when they are used.
+"""
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from evenstep.config.parallel import Sharded
-from evenstep.engine.parallel import activations, batch_norm, fsdp, initial, stages
+from evenstep.engine.parallel import activations, batch_norm, initial, stages
 from evenstep.engine.parallel.direct import Direct, Whole
-from evenstep.engine.parallel.expert import spread_experts
+from evenstep.engine.parallel.dtensors import is_dtensor
 from evenstep.engine.parallel.grid import Grid
 from evenstep.engine.parallel.holdings import Holding, held_first, piece_of
 from evenstep.engine.parallel.model import ParallelModel
 from evenstep.engine.parallel.parts import Modules, Parts, parameters_of
-from evenstep.engine.parallel.pipeline import Pipeline, Stage
 from evenstep.engine.parallel.sequence import split_sequences
 from evenstep.engine.parallel.sums import GradientSums
 from evenstep.engine.parallel.surgery import first_names, tie_again
-from evenstep.engine.parallel.tensor import split_matrices
 from evenstep.engine.precision import Numerics
+
+if TYPE_CHECKING:
+    from evenstep.engine.parallel.pipeline import Pipeline, Stage
 
 
 def arrange(
@@ -39,8 +43,12 @@ def arrange(
     roots: list[nn.Module] = [*own_stages] or [Whole(model)]
     parts = parts.within(model)
     if grid.tensor:
+        from evenstep.engine.parallel.tensor import split_matrices
+
         split_matrices(parts, grid, arrangement.note_use_in_split_region)
     if grid.expert:
+        from evenstep.engine.parallel.expert import spread_experts
+
         spread_experts(parts, grid)
     arrangement.restore_ties()
     if parallel.sync_batch_norm and grid.copies:
@@ -48,14 +56,20 @@ def arrange(
     if parallel.recompute != "none":
         activations.recompute(model, arrangement.recomputed, parallel.recompute == "selective")
     if grid.layout.uses_fsdp:
-        arrangement.shard(roots, fsdp.Sharder(parts, grid, numerics.autocast_type))
+        arrangement.shard(roots, parts, numerics.autocast_type)
     arrangement.allocate(roots)
     if initial.draws_its_own(model):
         initial.draw(model, arrangement.parameters(), seed)
 
-    runner = Pipeline(own_stages, grid) if own_stages else Direct(roots[0], grid)
-    sums = arrangement.plan_sums(parts, roots)
-    return ParallelModel(model, roots, runner, grid, sums, arrangement.holdings(parts))
+    sums, holdings = arrangement.plan_sums(parts), arrangement.holdings(parts)
+    runner = _pipeline(own_stages, grid) if own_stages else Direct(roots[0], grid)
+    return ParallelModel(model, arrangement.sharded, runner, grid, sums, holdings)
+
+
+def _pipeline(own_stages: list["Stage"], grid: Grid) -> "Pipeline":
+    from evenstep.engine.parallel.pipeline import Pipeline
+
+    return Pipeline(own_stages, grid)
 
 
 class _Arrangement:
@@ -69,14 +83,21 @@ class _Arrangement:
         self._in_split_regions: set[str] = set()
         self._not_sharded = set(self._trained)
         self._units: Modules = {}
-        if isinstance(grid.parallel, Sharded):
+        self.sharded: list[Any] = []
+        """The modules that FSDP has taken over."""
+        if grid.layout.uses_fsdp:
+            from evenstep.engine.parallel import fsdp
+
+            assert isinstance(grid.parallel, Sharded)
             self._units = fsdp.find_units(model, parts, grid.parallel)
         self.recomputed = activations.blocks_or_layers(model, parts)
 
     def parameters(self) -> dict[str, nn.Parameter]:
         return {self._firsts[name]: p for name, p in self._model.named_parameters()}
 
-    def keep_own_stages(self) -> list[Stage]:
+    def keep_own_stages(self) -> list["Stage"]:
+        from evenstep.engine.parallel.pipeline import Stage
+
         parallel = self._grid.parallel
         layers = stages.cut(self._parts, parallel.stages)
         own = stages.stages_of(self._grid.place.pipeline, parallel)
@@ -93,21 +114,24 @@ class _Arrangement:
         for name, parameter in self.parameters().items():
             parameter.requires_grad_(name in trained)
 
-    def shard(self, roots: list[nn.Module], sharder: fsdp.Sharder) -> None:
-        held = set(self._model.modules())
+    def shard(self, roots: list[nn.Module], parts: Parts, narrow: torch.dtype | None) -> None:
+        from evenstep.engine.parallel import fsdp
+
+        held, sharder = set(self._model.modules()), fsdp.Sharder(parts, self._grid, narrow)
         for unit in self._units.values():
             if unit in held:
                 sharder.shard(unit, is_root=False)
         for root in roots:
             sharder.shard(root, is_root=True)
         self._not_sharded = self._names(sharder.left_whole)
+        self.sharded = [unit for root in roots for unit in fsdp.units_in(root)]
 
     def allocate(self, roots: list[nn.Module]) -> None:
         """Only now does a model that was built on the meta device take memory."""
         device, offloads = self._grid.world.device, self._grid.layout.offloads_parameters
 
         def place(tensor: Tensor) -> Tensor:
-            is_shard = isinstance(tensor, DTensor)
+            is_shard = is_dtensor(tensor)
             if tensor.is_meta:
                 return torch.empty_like(tensor, device="cpu" if is_shard and offloads else device)
             return tensor if is_shard else tensor.to(device)
@@ -117,7 +141,7 @@ class _Arrangement:
             module._apply(place)
         self.restore_ties()
 
-    def plan_sums(self, parts: Parts, roots: list[nn.Module]) -> GradientSums:
+    def plan_sums(self, parts: Parts) -> GradientSums:
         grid, held = self._grid, self._held()
         sums = GradientSums(grid, self._trained, held)
         if grid.parallel.sequence:
@@ -130,8 +154,10 @@ class _Arrangement:
             sums.add(grid.expert_copies, self._not_sharded & experts)
         sums.add(grid.ends, self._at_both_ends)
         sums.sharded = {p for name, p in held.items() if name not in self._not_sharded}
-        for unit in (unit for root in roots for unit in fsdp.units_in(root)):
-            fsdp.watch(unit, sums.seen.add)
+        for unit in self.sharded:
+            from evenstep.engine.parallel.fsdp import watch
+
+            watch(unit, sums.seen.add)
         return sums
 
     def holdings(self, parts: Parts) -> dict[str, Holding]:

@@ -5,7 +5,7 @@ from torch import nn
 from evenstep.config.degrees import check_degrees
 from evenstep.config.layout import Layout
 from evenstep.config.parallel import Sharded
-from evenstep.engine.parallel import batch_norm, fsdp, stages
+from evenstep.engine.parallel import batch_norm, stages
 from evenstep.engine.parallel.parts import Parts, find_parts
 
 
@@ -19,6 +19,10 @@ def check_layout(model: nn.Module, layout: Layout, length: int | None) -> Parts:
         stages.check_stages(model, stages.cut(parts, parallel.stages))
     if parallel.sync_batch_norm:
         batch_norm.check_has_batch_norm(model)
+    if not isinstance(parallel, Sharded) and not parallel.needs_plan:
+        return parts
+    from evenstep.engine.parallel import fsdp
+
     if isinstance(parallel, Sharded):
         fsdp.find_units(model, parts, parallel)
     if layout.uses_fsdp or parallel.needs_plan:

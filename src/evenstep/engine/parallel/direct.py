@@ -1,12 +1,11 @@
 """Runs micro-batches one after another through the whole model, under DDP, FSDP or neither."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
 from evenstep.config.parallel import Replicated, Sharded
@@ -32,8 +31,10 @@ class Direct:
     evaluated_together = 1
 
     def __init__(self, root: nn.Module, grid: Grid) -> None:
-        self._root, self._ddp, parallel = root, None, grid.parallel
-        self._syncs_once = isinstance(parallel, Sharded) and parallel.syncs_once
+        self._root: Any = root
+        self._ddp, parallel = None, grid.parallel
+        syncs_once = isinstance(parallel, Sharded) and parallel.syncs_once
+        self._syncs_once = syncs_once and grid.layout.uses_fsdp
         if grid.layout.uses_ddp:
             assert isinstance(parallel, Replicated)
             self._ddp = DistributedDataParallel(
@@ -62,12 +63,10 @@ class Direct:
             with self._exchanging(is_last=number == len(batches)):
                 work.run(batch, forward).backward()
 
-    @contextmanager
-    def _exchanging(self, is_last: bool) -> Iterator[None]:
-        if self._syncs_once and isinstance(self._root, FSDPModule):
+    def _exchanging(self, is_last: bool) -> AbstractContextManager[Any]:
+        if self._syncs_once:
             self._root.set_requires_gradient_sync(is_last)
-        with self._ddp.no_sync() if self._ddp and not is_last else nullcontext():
-            yield
+        return self._ddp.no_sync() if self._ddp and not is_last else nullcontext()
 
 
 def _forward(module: nn.Module, inputs: Any) -> Any:

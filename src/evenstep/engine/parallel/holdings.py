@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
+from evenstep.engine.parallel.dtensors import is_dtensor
 from evenstep.engine.parallel.grid import Group
 from evenstep.engine.world import World
 from evenstep.protocols import Piece
@@ -27,7 +27,7 @@ class Holding:
 
 def piece_of(tensor: Tensor) -> Piece:
     """Its values share their memory with `tensor`."""
-    if not isinstance(tensor, DTensor):
+    if not is_dtensor(tensor):
         return Piece.whole(tensor.detach())
     mesh, start, sizes = tensor.device_mesh, [0] * tensor.ndim, list(tensor.shape)
     # From the last dimension of the mesh, since FSDP shards what the other layouts have left.

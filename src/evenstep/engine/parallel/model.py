@@ -2,30 +2,33 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
-from evenstep.engine.parallel import fsdp
 from evenstep.engine.parallel.direct import Direct
+from evenstep.engine.parallel.dtensors import is_dtensor
 from evenstep.engine.parallel.grid import Grid
 from evenstep.engine.parallel.holdings import Holding, held_first, piece_of
-from evenstep.engine.parallel.pipeline import Pipeline
 from evenstep.engine.parallel.sums import GradientSums
 from evenstep.engine.parallel.surgery import bare_name
-from evenstep.engine.passes import Pass, Tally
+from evenstep.engine.passes import Pass
+from evenstep.engine.tally import Tally
 from evenstep.errors import UsageError, listing
 from evenstep.protocols import MicroBatch, Piece, Stored
 from evenstep.seeding import preserving_randomness
+
+if TYPE_CHECKING:
+    from evenstep.engine.parallel.pipeline import Pipeline
 
 
 @dataclass
 class ParallelModel:
     module: nn.Module
-    roots: list[nn.Module]
-    runner: Direct | Pipeline
+    fsdp_units: list[Any]
+    runner: "Direct | Pipeline"
     grid: Grid
     sums: GradientSums
     holdings: dict[str, Holding]
@@ -54,7 +57,7 @@ class ParallelModel:
 
     def release(self) -> None:
         """Without a backward pass FSDP keeps some weights gathered, and they would go stale."""
-        for unit in (unit for root in self.roots for unit in fsdp.units_in(root)):
+        for unit in self.fsdp_units:
             unit.reshard()
 
     def align_buffers(self) -> None:
@@ -77,7 +80,7 @@ class ParallelModel:
         for name, tensor in self.module.state_dict().items():
             if bare_name(name) not in state:
                 continue
-            if isinstance(tensor, DTensor):
+            if is_dtensor(tensor):
                 piece = piece_of(tensor)
                 piece.values.copy_(state[bare_name(name)][piece.region])
             else:

@@ -6,9 +6,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
-from torch.distributed.tensor import DTensor
 
 from evenstep.config.parallel import Replicated
+from evenstep.engine.parallel.dtensors import is_dtensor
 from evenstep.engine.parallel.grid import Grid, Group
 
 BUCKET_BYTES = 25 * 2**20
@@ -57,9 +57,9 @@ class GradientSums:
 def local_gradient(parameter: Tensor) -> Tensor | None:
     """Of this rank's piece. Changing it changes the gradient."""
     gradient = parameter.grad
-    if not isinstance(gradient, DTensor):
+    if not is_dtensor(gradient):
         return gradient
-    assert isinstance(parameter, DTensor)
+    assert is_dtensor(parameter)
     if gradient.placements != parameter.placements:
         parameter.grad = gradient = gradient.redistribute(placements=parameter.placements)
     return gradient.to_local()

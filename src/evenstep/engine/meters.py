@@ -1,0 +1,33 @@
+"""What a device has used, and what it could do."""
+
+import resource
+import sys
+
+import torch
+
+_PEAK_TERAFLOPS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "B200": 2250,
+    "A100": 312,
+    "L40S": 362,
+    "V100": 125,
+    "MI300X": 1307,
+}
+"""Dense 16-bit matrix products, from the makers' data sheets. The first name that fits counts."""
+
+
+def peak_flops(device: torch.device) -> float | None:
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+    return next((1e12 * peak for kind, peak in _PEAK_TERAFLOPS.items() if kind in name), None)
+
+
+def peak_memory(device: torch.device) -> int:
+    """Of a GPU's tensors, or else of this process."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

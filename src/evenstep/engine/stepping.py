@@ -1,0 +1,118 @@
+"""From the sums of a step's passes to its update and its result."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+
+import torch
+import torch.distributed as dist
+
+from evenstep.config.machine import ScaledPrecision
+from evenstep.config.settings import Settings
+from evenstep.engine import ahead, gradients
+from evenstep.engine.loss_scale import HOPELESS_SKIPS, LossScale
+from evenstep.engine.parallel.grid import Grid
+from evenstep.engine.parallel.holdings import Holding
+from evenstep.engine.passes import AUX_LOSS
+from evenstep.engine.tally import Tally, merged
+from evenstep.engine.trained import TrainedTensors
+from evenstep.protocols import Updater
+
+
+@dataclass
+class StepResult:
+    loss: float
+    grad_norm: float
+    overflowed: bool = False
+    divergence: str | None = None
+    """Why training cannot go on."""
+    extras: dict[str, float] = field(default_factory=dict)
+
+
+PendingResult = Callable[[], StepResult]
+"""To be called once on every rank, in the order of the steps."""
+
+
+class Stepper:
+    def __init__(
+        self,
+        holdings: Mapping[str, Holding],
+        trained: TrainedTensors,
+        updater: Updater,
+        settings: Settings,
+        grid: Grid,
+    ) -> None:
+        self._trained, self._updater, self._world = trained, updater, grid.world
+        self._counted = [held.parameter for held in holdings.values() if held.is_first]
+        self._limit, self._order = settings.train.clip_norm, float(settings.train.clip_norm_type)
+        precision = settings.precision
+        self.loss_scale = LossScale(precision) if isinstance(precision, ScaledPrecision) else None
+        must_wait = not updater.is_fused or self.loss_scale or grid.layout.offloads_parameters
+        (must_wait,) = grid.world.anyone(bool(must_wait))
+        self.runs_ahead = ahead.can_run_ahead(grid.world.device) and not must_wait
+
+    def step(self, tally: Tally, unit: float, lr: float) -> PendingResult:
+        """`unit` over the step's weight turns the gradients into those of the mean loss."""
+        loss = tally.totals.pop("loss", None)
+        own = [*(loss or (0.0, 0.0)), len(tally.totals), *[0.0] * self._world.size]
+        own[3 + self._world.rank] = gradients.total_norm(self._counted, self._order)
+        if self.runs_ahead:
+            fetch = self._update_unseen(own, unit, lr)
+            return lambda: self._result(tally, unit, *fetch())
+
+        loss_sum, weight, has_extras, *norms = self._world.add_up([float(x) for x in own])
+        norm = gradients.norm_of(norms, self._order)
+        result = self._result(tally, unit, loss_sum, weight, has_extras, norm)
+        if weight and not result.overflowed and not result.divergence:
+            self._update(lr, unit / weight * gradients.clip_factor(result.grad_norm, self._limit))
+        self._trained.drop_gradients()
+        return lambda: result
+
+    def _update(self, lr: float, factor: float) -> None:
+        self._trained.take_gradients()
+        if self._updater.is_fused and factor not in (0, 1):
+            self._updater.step(lr, torch.full((), 1 / factor, dtype=torch.float32))
+        else:
+            gradients.multiply(self._trained.tensors.values(), factor)
+            self._updater.step(lr)
+        self._trained.copy_to_model()
+
+    def _update_unseen(
+        self, own: list[torch.Tensor | float], unit: float, lr: float
+    ) -> Callable[[], list[float]]:
+        totals = torch.zeros(len(own), dtype=torch.float64, device=self._world.device)
+        for place, value in zip(totals, own, strict=True):
+            place.add_(value)
+        if self._world.size > 1:
+            dist.all_reduce(totals)
+        totals[3] = torch.linalg.vector_norm(totals[3:], self._order)
+        loss, weight, _, norm = totals[:4]
+        self._trained.take_gradients()
+        self._updater.step(lr, *ahead.divisor_and_skip(loss, weight, norm, unit, self._limit))
+        self._trained.copy_to_model()
+        self._trained.drop_gradients()
+        return ahead.fetch_later(totals[:4])
+
+    def _result(self, tally: Tally, unit: float, *totals: float) -> StepResult:
+        """The same on every rank."""
+        loss_sum, weight, has_extras, norm = totals
+        sums = merged(self._world.gather(tally.numbers())) if has_extras else {}
+        if AUX_LOSS in sums:
+            sums[AUX_LOSS][-1] = weight
+        extras = {name: total / over if over else 0.0 for name, (total, over) in sums.items()}
+        loss, norm = (loss_sum / weight, norm * (unit / weight)) if weight else (0.0, 0.0)
+        return self._judged(StepResult(loss, norm, extras=extras))
+
+    def _judged(self, result: StepResult) -> StepResult:
+        loss, norm, scale = result.loss, result.grad_norm, self.loss_scale
+        is_finite = math.isfinite(loss) and math.isfinite(norm)
+        if is_finite and not scale:
+            return result
+        culprit = f"the gradient norm is {norm}" if math.isfinite(loss) else f"the loss is {loss}"
+        if not scale:
+            return replace(result, divergence=culprit)
+        used = scale.value
+        scale.record(overflowed=not is_finite, loss_is_finite=math.isfinite(loss))
+        divergence = f"{culprit}, after {HOPELESS_SKIPS} skips in a row" if scale.gave_up else None
+        extras = result.extras | {"loss_scale": used, "skipped": scale.state.skipped}
+        return StepResult(loss, norm, not is_finite, divergence, extras)

@@ -1,0 +1,105 @@
+"""Adam and AdamW. They keep their state as torch's do."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import ParamsT
+
+from evenstep.errors import UsageError
+from evenstep.optim.plain import PlainOptimizer
+
+_MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+
+
+class _Adam(PlainOptimizer):
+    def __init__(self, params: ParamsT, is_decoupled: bool, **arguments: Any) -> None:
+        """The `arguments` are those of torch's Adam."""
+        # With `fused`, loading puts each count of steps on its parameter's device.
+        super().__init__(params, {"amsgrad": False, "fused": True, **arguments})
+        self._is_decoupled = is_decoupled
+
+    def _state_of(self, parameter: Tensor, group: dict[str, Any]) -> dict[str, Tensor]:
+        state: dict[str, Tensor] = self.state[parameter]
+        if len(state) < 3 + group["amsgrad"]:
+            state.setdefault("step", parameter.new_zeros((), dtype=torch.float32))
+            for name in _MOMENTS[: 2 + group["amsgrad"]]:
+                state.setdefault(name, torch.zeros_like(parameter))
+        return state
+
+
+class FusedAdam(_Adam):
+    """Calls torch's kernel directly. For a small model, torch's way there costs as much again."""
+
+    def update(self, divisor: Tensor | None, skip: Tensor | None) -> None:
+        with torch.no_grad():
+            for group in self.param_groups:
+                for parameters in _alike(group["params"]):
+                    self._update(parameters, group, divisor, skip)
+
+    def _update(
+        self,
+        parameters: list[Any],
+        group: dict[str, Any],
+        divisor: Tensor | None,
+        skip: Tensor | None,
+    ) -> None:
+        states = [self._state_of(parameter, group) for parameter in parameters]
+        steps = [state["step"] for state in states]
+        if skip is None:
+            torch._foreach_add_(steps, 1)
+        else:
+            torch._foreach_add_(steps, [1 - skip] * len(steps))
+        kernel = torch._fused_adamw_ if self._is_decoupled else torch._fused_adam_
+        kernel(
+            parameters,
+            [parameter.grad for parameter in parameters],
+            [state["exp_avg"] for state in states],
+            [state["exp_avg_sq"] for state in states],
+            [state["max_exp_avg_sq"] for state in states] if group["amsgrad"] else [],
+            steps,
+            lr=group["lr"],
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+            amsgrad=group["amsgrad"],
+            maximize=False,
+            grad_scale=None if divisor is None else divisor.to(steps[0].device),
+            found_inf=skip,
+        )
+
+
+def _alike(parameters: list[Tensor]) -> Iterable[list[Tensor]]:
+    """Those that have a gradient, by device and type."""
+    kinds: dict[object, list[Tensor]] = {}
+    for parameter in parameters:
+        if (gradient := parameter.grad) is not None:
+            if gradient.is_sparse:
+                raise UsageError("Adam cannot take sparse gradients. Use optimizer=sgd or adagrad.")
+            kinds.setdefault((parameter.is_cpu, parameter.dtype), []).append(parameter)
+    return kinds.values()
+
+
+class UncorrectedAdam(_Adam):
+    """Without bias correction, as in BERT's and MindSpore's."""
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            lr, decay, (beta1, beta2) = group["lr"], group["weight_decay"], group["betas"]
+            for parameter in group["params"]:
+                if (gradient := parameter.grad) is None:
+                    continue
+                state = self._state_of(parameter, group)
+                state["step"] += 1
+                if self._is_decoupled:
+                    parameter.mul_(1 - lr * decay)
+                else:
+                    gradient = gradient.add(parameter, alpha=decay)
+                mean = state["exp_avg"].lerp_(gradient, 1 - beta1)
+                square = state["exp_avg_sq"].lerp_(gradient.square(), 1 - beta2)
+                if group["amsgrad"]:
+                    square = state["max_exp_avg_sq"].clamp_(min=square)
+                parameter.addcdiv_(mean, square.sqrt().add_(group["eps"]), value=-lr)
