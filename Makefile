@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint results layouts finetuning
+.PHONY: demo test lint results layouts finetuning bench
 
 demo: $(VENV)/.core
 	$(BIN)/python run.py +experiment=digits
@@ -26,6 +26,10 @@ layouts: $(VENV)/.core
 finetuning: $(VENV)/.dev
 	$(BIN)/python scripts/finetuning.py
 
+# For example: make bench ARGS='--quick --rows step-gpt'
+bench: $(VENV)/.bench
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
@@ -35,4 +39,8 @@ $(VENV)/.core: pyproject.toml constraints.txt | $(BIN)/python
 
 $(VENV)/.dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) '.[dev]'
+	touch $@ $(VENV)/.core
+
+$(VENV)/.bench: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) '.[bench]'
 	touch $@ $(VENV)/.core

@@ -1,0 +1,1 @@
+"""Evenstep against a bare loop and its peers, as ratios of interleaved runs."""

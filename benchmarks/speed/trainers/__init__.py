@@ -1,0 +1,1 @@
+"""The programs that Evenstep is compared with. Each imports only what it needs."""

@@ -1,0 +1,54 @@
+"""Times and weighs whole commands, one after another.
+
+They get no short turns, since a stopped process's waits and timers would pass for free.
+"""
+
+import os
+import select
+import statistics
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from benchmarks.speed.pairing import order
+from benchmarks.speed.processes import PATIENCE_SECONDS, Side, start
+from benchmarks.speed.records import last_values
+
+
+class Whole(NamedTuple):
+    seconds: float
+    megabytes: float
+    """The peak of the largest process, or with sampling that of all processes together."""
+    runs: list[dict[str, float]]
+    """The last metrics of each run that the command made."""
+
+    def mean(self, metric: str) -> float:
+        return statistics.fmean(run[metric] for run in self.runs)
+
+
+def run_whole(side: Side, sample_every: float = PATIENCE_SECONDS) -> Whole:
+    began, peak = time.perf_counter(), 0.0
+    with start(side) as started, os.fdopen(os.pidfd_open(started.process.pid), "rb") as ended:
+        while not select.select([ended], [], [], sample_every)[0]:
+            if time.perf_counter() - began > PATIENCE_SECONDS:
+                raise started.failure("does not end")
+            peak = max(peak, started.megabytes())
+        seconds = time.perf_counter() - began
+        _, status, usage = os.wait4(started.process.pid, 0)
+        code = started.process.returncode = os.waitstatus_to_exitcode(status)
+        if code != side.exit_code:
+            raise started.failure(f"exited with code {code}")
+        runs = [last_values(file) for file in started.folder.rglob("metrics.jsonl")]
+    # The kernel's own peak catches a spike that falls between two samples.
+    return Whole(seconds, max(peak, usage.ru_maxrss / 1024), runs)
+
+
+def run_rounds(
+    sides: Sequence[Side], rounds: int, sample_every: float = PATIENCE_SECONDS
+) -> dict[str, list[Whole]]:
+    results: dict[str, list[Whole]] = {side.name: [] for side in sides}
+    for number in range(rounds):
+        for side in (sides[index] for index in order(len(sides), number)):
+            if number < (side.most_rounds or rounds):
+                results[side.name].append(run_whole(side, sample_every))
+    return results
