@@ -16,6 +16,7 @@ class Submission:
     fingerprints: Fingerprints
     code: Snapshot
     plan: Plan
+    data_survives_fork: bool = False
     pause_at: int | None = None
     """A step at which to validate and pause, for a search to compare its trials there."""
 

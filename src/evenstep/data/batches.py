@@ -22,8 +22,12 @@ class Indexed(Protocol):
     def __getitem__(self, index: Any, /) -> Any: ...
 
 
+class Settled:
+    """A data set that draws nothing at random, so that its samples need no seeds."""
+
+
 @dataclass
-class Samples:
+class Samples(Settled):
     """Samples that have been read already."""
 
     samples: list[Any]
@@ -65,7 +69,7 @@ def load_sample(dataset: Indexed, index: int, seed: int) -> Any:
 def load_batch(dataset: Indexed, indices: Indices, seed: int) -> tuple[Any, Any]:
     if is_in_memory(dataset):
         return _pair(_take(dataset, indices))
-    if isinstance(dataset, Samples):
+    if isinstance(dataset, Settled):
         return collate(dataset, [dataset[index] for index in indices.tolist()])
     return collate(dataset, [load_sample(dataset, index, seed) for index in indices.tolist()])
 

@@ -20,14 +20,13 @@ _PEAK_TERAFLOPS = {
 """Dense 16-bit matrix products, from the makers' data sheets. The first name that fits counts."""
 
 
-def peak_flops(device: torch.device) -> float | None:
-    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
+def peak_flops(name: str) -> float | None:
     return next((1e12 * peak for kind, peak in _PEAK_TERAFLOPS.items() if kind in name), None)
 
 
-def peak_memory(device: torch.device) -> int:
-    """Of a GPU's tensors, or else of this process."""
-    if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
+def peak_memory(on_gpu: bool) -> int:
+    """Of this rank's tensors on its GPU, or else of its process."""
+    if on_gpu:
+        return torch.cuda.max_memory_allocated()
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

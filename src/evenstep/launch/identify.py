@@ -1,7 +1,7 @@
 """Finds the run ids of a sweep's jobs.
 
-An id depends on the data. That is loaded in a child, so that the user's code and its threads never
-enter the process that the jobs are forked from.
+An id depends on the data. That is loaded in a child, so that what it starts, such as threads, does
+not enter the process that the jobs are forked from.
 """
 
 import multiprocessing
@@ -19,6 +19,7 @@ from evenstep.errors import UsageError
 from evenstep.launch import submitted_code
 from evenstep.launch.jobs import warm_up
 from evenstep.launch.ranks import describe_death
+from evenstep.launch.sharing import reading_of, watch_for_hazards
 from evenstep.processes import START_METHOD, exit_with_parent
 
 Identified = Job | UsageError | str
@@ -48,13 +49,16 @@ def identify(jobs: Sequence[Job], earlier: Sequence[Job]) -> list[Identified]:
 
 
 def _send_identified(jobs: Sequence[Job], earlier: Sequence[Job], pipe: Connection) -> None:
+    import torch
+
     from evenstep.training.forecast import fitted
     from evenstep.training.preparing import Preparer
 
     exit_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     known = {targets_of(job.settings): job.submission.code for job in earlier if job.submission}
-    preparer = Preparer()
+    torch.set_num_threads(1)
+    preparer, is_harmless = Preparer(), watch_for_hazards()
     found: dict[int, Identified] = {}
     # Those that share their data follow each other, so that it is loaded once.
     for index, job in sorted(enumerate(jobs), key=lambda pair: repr(pair[1].settings.data)):
@@ -62,6 +66,7 @@ def _send_identified(jobs: Sequence[Job], earlier: Sequence[Job], pipe: Connecti
             submitted_code.import_from(code)
         try:
             experiment = preparer.prepare(job.settings, code)
+            survives_fork = is_harmless()
             experiment.check_model()
             if job.settings.hardware.device_memory:
                 fitted(experiment)
@@ -71,7 +76,8 @@ def _send_identified(jobs: Sequence[Job], earlier: Sequence[Job], pipe: Connecti
             found[index] = traceback.format_exc()
         else:
             identity = experiment.run_id, experiment.fingerprints, experiment.code
-            found[index] = replace(job, submission=Submission(*identity, experiment.plan))
+            submission = Submission(*identity, experiment.plan, survives_fork)
+            found[index] = replace(job, submission=submission)
     sys.stdout.flush()
     pipe.send([found[index] for index in range(len(jobs))])
 
@@ -81,10 +87,7 @@ def _check_same_data(jobs: Sequence[Job], earlier: Sequence[Job]) -> None:
     for job in (*earlier, *jobs):
         assert job.submission
         fingerprint = job.submission.fingerprints.data
-        # The task and a pretrained model's tokenizer have a say in how files are read.
-        settings = job.settings
-        reading = settings.data, settings.task, getattr(settings.model, "pretrained", None)
-        if seen.setdefault(repr(reading), fingerprint) != fingerprint:
+        if seen.setdefault(reading_of(job), fingerprint) != fingerprint:
             raise UsageError(
                 "The data has changed since this search began, so its trials cannot be compared. "
                 "The same command starts a search on the new data."

@@ -13,6 +13,7 @@ from typing import Any
 
 from evenstep.launch.points import Point
 from evenstep.launch.ranks import describe_death
+from evenstep.launch.sharing import share_data
 from evenstep.launch.signals import PauseSignals, defer_signals, signals_held
 from evenstep.launch.slots import Slot, Slots
 from evenstep.launch.worker import run_submitted
@@ -40,6 +41,7 @@ class LocalQueue:
     def run(self, points: Sequence[Point]) -> bool:
         """Whether it got through them. A signal pauses those that run and starts no more."""
         waiting, is_pausing = list(points), False
+        share_data([point.job for point in points])
         with PauseSignals(self._forward) as signals:
             try:
                 while self._running or (waiting and not signals.received):

@@ -74,6 +74,7 @@ class Leg(_Record):
     accumulation: int
     threads: int
     workers: int
+    peak_memory: int | None = None
     versions: dict[str, str]
     commit: str | None
 

@@ -4,10 +4,13 @@ import logging
 import math
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
+from typing import NamedTuple
 
 from evenstep.config.logs import Log
 from evenstep.config.plan import Plan
+from evenstep.config.size import in_bytes
 from evenstep.config.wording import clock, out_of
 from evenstep.runs.metrics import Row
 from evenstep.tracking.logs import FILE_ONLY, format_metrics, format_number, is_terminal
@@ -19,9 +22,15 @@ _PACE_WINDOW = 50
 """Refreshes over which throughput and time left are averaged."""
 
 
+class Meters(NamedTuple):
+    peak_memory: Callable[[], int]
+    busy_seconds: float | None
+    """What a sample would take, if all devices ran at their peak."""
+
+
 class Display:
-    def __init__(self, plan: Plan, settings: Log) -> None:
-        self._plan = plan
+    def __init__(self, plan: Plan, settings: Log, meters: Meters) -> None:
+        self._plan, self._meters = plan, meters
         self._losses: deque[float] = deque(maxlen=settings.window)
         self._marks: deque[tuple[float, float, float]] = deque(maxlen=_PACE_WINDOW)
         self._bar = (
@@ -66,13 +75,19 @@ class Display:
             return []
         then, step, samples = self._marks[0]
         speed, unit = (row["samples"] - samples) / (now - then), "samples"
+        busy = speed * (self._meters.busy_seconds or 0)
         if tokens := self._plan.data.tokens_per_sample:
             speed, unit = speed * tokens, "tokens"
         left = (
             ((self._plan.steps or row["step"]) - row["step"]) * (now - then) / (row["step"] - step)
         )
-        throughput = f"{speed:,.{0 if speed >= 100 else 1}f} {unit}/s"
-        return [throughput, f"{clock(math.ceil(left))} left"] if left else [throughput]
+        parts = {
+            f"{speed:,.{0 if speed >= 100 else 1}f} {unit}/s": True,
+            f"{clock(math.ceil(left))} left": left,
+            f"MFU {busy:.1%}": busy,
+            f"peak {in_bytes(self._meters.peak_memory())}": True,
+        }
+        return [text for text, applies in parts.items() if applies]
 
 
 class _Bar:

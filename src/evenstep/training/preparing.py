@@ -24,6 +24,8 @@ from evenstep.tasks import build_task
 from evenstep.training.experiment import Experiment
 from evenstep.training.preprocessing import Preprocessing
 
+_kept_for_forks: list[tuple[object, Data]] = []
+
 
 class Preparer:
     """Remembers what the points of a sweep have in common: above all, their data."""
@@ -60,10 +62,21 @@ class Preparer:
         return Experiment(settings, data, plan, task, model, origin, code, fingerprints)
 
     def _load(self, settings: Section, wishes: Wishes, codec: Codec | None) -> Data:
+        for reading, data in _kept_for_forks:
+            if reading == (settings, wishes) and codec is None:
+                return data
         if self._data is None or self._data[0] != (settings, wishes):
             self._data = None  # Two data sets may not fit in memory.
             self._data = (settings, wishes), load_data(settings, wishes, codec)
         return self._data[1]
+
+
+def keep_for_forks(settings: Settings) -> None:
+    """Loads the data, for every `Preparer` in the processes that are forked from this one."""
+    reading = settings.data, _wishes(settings, None)
+    if not any(kept == reading for kept, _ in _kept_for_forks):
+        _kept_for_forks.clear()
+        _kept_for_forks.append((reading, load_data(*reading)))
 
 
 def _wishes(settings: Settings, saved: Preprocessing | None) -> Wishes:

@@ -1,16 +1,19 @@
 """Writes down what the loop does: the record, checkpoints and result, and their mirrors."""
 
 import logging
+from functools import partial
 
 from evenstep.checkpoint.store import CheckpointStore
+from evenstep.engine.meters import peak_flops, peak_memory
 from evenstep.runs.files import replacing, sha256
 from evenstep.runs.folder import RunFolder
 from evenstep.runs.metrics import MetricsFile, Row
-from evenstep.runs.result import PEER_FAILED, Best, Ending, Result
-from evenstep.tracking.display import Display
+from evenstep.runs.result import PEER_FAILED, Best, Ending, Leg, Result
+from evenstep.tracking.display import Display, Meters
 from evenstep.tracking.logs import FILE_ONLY
 from evenstep.tracking.wandb_mirror import WandbMirror
 from evenstep.training.experiment import Experiment
+from evenstep.training.forecast import flops_per_sample
 from evenstep.training.progress import Progress
 
 log = logging.getLogger(__name__)
@@ -46,9 +49,10 @@ class MainRecorder(Recorder):
         self, experiment: Experiment, folder: RunFolder, result: Result, progress: Progress
     ) -> None:
         self._settings, self._folder, self._result = experiment.settings, folder, result
+        self._meters = _meters(experiment, result.legs[-1])
         self._write_result(progress)
         self._metrics = MetricsFile(folder.metrics, keep=progress.includes)
-        self._display = Display(experiment.plan, self._settings.log)
+        self._display = Display(experiment.plan, self._settings.log, self._meters)
         self._wandb = WandbMirror(self._settings, folder, result)
 
     def step(self, progress: Progress, row: Row, must_keep: bool, overflowed: bool) -> None:
@@ -101,9 +105,17 @@ class MainRecorder(Recorder):
     def _write_result(self, progress: Progress) -> None:
         result = self._result
         result.step = result.legs[-1].last_step = progress.step
+        result.legs[-1].peak_memory = self._meters.peak_memory()
         result.metrics = {key: value for key, value in progress.metrics.items() if key != "step"}
         result.best = None
         if progress.best_step is not None and progress.best_value is not None:
             metric = self._settings.eval.metric
             result.best = Best(metric=metric, value=progress.best_value, step=progress.best_step)
         result.write(self._folder.result)
+
+
+def _meters(experiment: Experiment, leg: Leg) -> Meters:
+    peak = peak_flops(leg.device)
+    flops = peak and flops_per_sample(experiment)
+    busy_seconds = flops / (peak * leg.nodes * leg.devices) if peak and flops else None
+    return Meters(partial(peak_memory, on_gpu=leg.device != "cpu"), busy_seconds)

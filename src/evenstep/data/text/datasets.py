@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from evenstep.data.batches import Indices
+from evenstep.data.batches import Indices, Settled
 from evenstep.data.streams import Reading, Stream
 from evenstep.data.text.corpus import Corpus
 from evenstep.data.text.recipe import Collator, Recipe, Sample, class_of
@@ -39,7 +39,7 @@ class _ScannedSplit(_TextSplit):
         self._class_by_number = [class_of(x, self._classes, where) for x in corpus.census.labels]
 
 
-class Cached(_ScannedSplit):
+class Cached(_ScannedSplit, Settled):
     def __init__(
         self,
         corpus: Corpus,

@@ -1,0 +1,63 @@
+"""A local sweep's jobs share the data of the process that they are forked from."""
+
+import gc
+import os
+import sys
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from evenstep.config.job import Job
+from evenstep.launch import submitted_code
+from evenstep.processes import START_METHOD
+
+_FEWEST_JOBS = 3
+"""Two load it side by side in the same time."""
+
+
+def reading_of(job: Job) -> str:
+    """The task and a pretrained model's tokenizer have a say in how files are read."""
+    settings = job.settings
+    return repr((settings.data, settings.task, getattr(settings.model, "pretrained", None)))
+
+
+def watch_for_hazards() -> Callable[[], bool]:
+    """Gives a test that nothing has come up since which a fork would break or share.
+
+    That is a thread, an open file with its position, a process, or a GPU's driver.
+    """
+    import torch
+
+    if START_METHOD != "fork":
+        return lambda: False
+    before = _held()
+    return lambda: _held() <= before and not torch.cuda.is_initialized()
+
+
+def _held() -> set[str]:
+    held = {thread.name for thread in Path("/proc/self/task").iterdir()}
+    for descriptor in Path("/proc/self/fd").iterdir():
+        with suppress(OSError):
+            held.add(str(descriptor.readlink()))
+    with suppress(OSError):
+        held |= {*Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()}
+    return held
+
+
+def share_data(jobs: Sequence[Job]) -> None:
+    """That of the most jobs. The others load their own."""
+    import torch
+
+    from evenstep.training.preparing import keep_for_forks
+
+    able = [job for job in jobs if job.submission and job.submission.data_survives_fork]
+    for reading, count in Counter(map(reading_of, able)).most_common(1):
+        job = next(job for job in able if reading_of(job) == reading)
+        if count >= _FEWEST_JOBS and job.submission:
+            torch.set_num_threads(1)  # A fork after OpenMP has started its threads hangs.
+            submitted_code.import_from(job.submission.code)
+            with suppress(Exception, SystemExit):  # Each job then finds the error, and records it.
+                keep_for_forks(job.settings)
+            sys.stdout.flush()
+            gc.freeze()
