@@ -294,3 +294,42 @@ def test_another_sweeper_gets_each_jobs_metric(lab, launcher):
     command = f"-m evenstep run -m {toys.IDS} hydra/sweeper=mine {launcher}"
     out = lab.execute([sys.executable], command, env=env).stdout
     assert f"values {sorted(run.result['metrics']['val/loss'] for run in lab.runs())}" in out
+
+
+def test_small_jobs_share_the_gpus_evenly(lab):
+    def two_gpus():
+        slots.visible_gpus = lambda: ["GPU-x", "GPU-y"]
+
+    sweep = "+model.gate=a,b,c,d,e hardware.jobs_per_gpu=2"
+    command = lab.start("run -m", toys.GATED, sweep, before=two_gpus)
+    assert [job[0] for job in started(lab, command, *"abcd")] == ["GPU-x", "GPU-y"] * 2
+    assert not (lab.path / "e.started").exists()
+    lab.write("b.go", "")
+    assert started(lab, command, "e")[0][0] == "GPU-y"
+    for gate in "acde":
+        lab.write(f"{gate}.go", "")
+    command.wait()
+
+
+COUNTED = """
+import threading
+from tests.support import toys
+
+def load(hazard):
+    with open("loads", "a") as file:
+        file.write("x")
+    data = toys.ids()
+    if hazard == "file":
+        data["train"].file = open("mine.py")
+    if hazard == "thread":
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+    return data
+"""
+
+
+@pytest.mark.parametrize(("hazard", "loads"), [("none", 1), ("file", 3), ("thread", 3)])
+def test_jobs_share_their_data_unless_a_fork_would_harm_it(lab, hazard, loads):
+    lab.write("mine.py", COUNTED)
+    lab.evenstep("run -m", toys.IDS, f"data._target_=mine.load +data.hazard={hazard} seed=0,1,2")
+    assert (lab.path / "loads").read_text() == "x" + "x" * loads  # The first is for the run ids.
+    assert [run.state for run in lab.runs()] == [("finished", 20)] * 3
