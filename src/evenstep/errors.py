@@ -1,6 +1,7 @@
 """The one error that is the user's to fix, and help with wording it."""
 
 import difflib
+import re
 from collections.abc import Iterable
 from importlib import import_module
 from typing import Any
@@ -8,6 +9,17 @@ from typing import Any
 
 class UsageError(Exception):
     """Bad settings or input. Shown without a traceback; the command exits with code 2."""
+
+    def __init__(self, message: object) -> None:
+        super().__init__(without_credentials(str(message)))
+
+
+def without_credentials(text: str) -> str:
+    """Hides a URL's password and its query. Under HTTP, the user's name may be a token too."""
+    text = re.sub(
+        r"(?<=://)(?:[^\s/:@]*+:\S*|(?:(?<=http://)|(?<=https://))[^\s/]*)@", "***@", text
+    )
+    return re.sub(r"(://[^\s?]{0,2000}+\?)\S*[^\s:]", r"\1***", text)
 
 
 def needs(module: str, extra: str, purpose: str) -> Any:

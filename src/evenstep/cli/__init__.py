@@ -19,7 +19,7 @@ COMMANDS = {
     "init": "write a small working project into a folder",
     "status": "show where runs stand",
     "cancel": "take runs out of their queue, and pause those that are running",
-    "sync": "upload what runs logged offline to W&B",
+    "sync": "upload what runs have not yet sent to W&B, their store or the Hub",
 }
 
 _BAD_USAGE = 2

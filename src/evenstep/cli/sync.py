@@ -8,7 +8,9 @@ def main(argv: list[str]) -> int:
     parser.add_argument("path", type=Path, metavar="PATH", help="a run, or a folder of runs")
     arguments = parser.parse_args(argv)
 
+    from evenstep.remote import syncing
     from evenstep.runs.status import find_runs
-    from evenstep.tracking.wandb_sync import sync
+    from evenstep.tracking import wandb_sync
 
-    return 0 if sync(find_runs(arguments.path)) else 1
+    folders = find_runs(arguments.path)
+    return 0 if all([wandb_sync.sync(folders), syncing.sync(folders)]) else 1

@@ -24,6 +24,7 @@ from evenstep.config.fields import (
     Unhashed,
     written,
 )
+from evenstep.config.urls import PathOrUrl
 
 Part = Literal["model", "optimizer", "progress"]
 
@@ -53,7 +54,7 @@ class Checkpoint(Section):
     background: Literal["auto"] | bool = "auto"
     """Write a copy of the state while training goes on. `auto` does once a save has taken a
     second, if the host has memory to spare for the copy."""
-    copy_to: OneLine | None = None
+    copy_to: PathOrUrl | None = None
     """An fsspec URL, such as `s3://bucket/runs`, that gets a copy of the run at each save."""
 
     @model_validator(mode="after")
@@ -68,8 +69,8 @@ class Checkpoint(Section):
 
 
 class Init(Section):
-    path: Annotated[AbsolutePath | None, Unhashed] = None
-    """A run folder, a checkpoint or a weights file to start a new run from."""
+    path: Annotated[PathOrUrl | None, Unhashed] = None
+    """A run folder, a checkpoint or a weights file to start a new run from, or its URL."""
     load: Several[Part] = ("model",)
     """Any of `model`, `optimizer` and `progress` (step and data position), or `all`."""
     strict: Annotated[bool, AddedLater(True)] = True

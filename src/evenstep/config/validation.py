@@ -10,7 +10,7 @@ from pydantic_core import ErrorDetails
 
 from evenstep.config.fields import BadSettingError, Section
 from evenstep.config.settings import GROUPS, SECTIONS, Settings, kind_of
-from evenstep.errors import UsageError, closest, listing
+from evenstep.errors import UsageError, closest, listing, without_credentials
 
 S = TypeVar("S", bound=Section)
 
@@ -57,6 +57,7 @@ def show(value: object) -> str:
     text = (
         value if isinstance(value, str) else json.dumps(value, default=str, separators=(",", ":"))
     )
+    text = without_credentials(text)
     return text if len(text) <= 80 else f"{text[:77]}..."
 
 

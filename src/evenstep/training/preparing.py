@@ -19,6 +19,7 @@ from evenstep.data.streams import Stream
 from evenstep.errors import UsageError
 from evenstep.models import huggingface, model_factory
 from evenstep.optim.build import check_target
+from evenstep.remote.origin import is_available, local_path
 from evenstep.runs.folder import RunFolder
 from evenstep.tasks import build_task
 from evenstep.training.experiment import Experiment
@@ -102,18 +103,20 @@ def _check_stream_settings(settings: Settings, data: Data) -> None:
 
 def _recorded_origin(settings: Settings) -> str | None:
     """A run that has a checkpoint of its own can do without an `init.path` that is gone."""
-    if not settings.init.path or Path(settings.init.path).exists() or settings.fresh:
+    if not settings.init.path or settings.fresh:
         return None
     folder = RunFolder(Path(settings.run_dir)) if settings.run_dir else None
     result = folder.read_result() if folder else None
+    if not result or is_available(settings.init):
+        return None
     has_saved = folder and CheckpointStore(folder.checkpoints).newest()
-    return result.init_fingerprint if result and has_saved else None
+    return result.init_fingerprint if has_saved else None
 
 
 def _find_origin(init: Init) -> tuple[Origin | None, str | None]:
     if not init.path:
         return None, None
-    origin = find_origin(f"init.path={init.path}", Path(init.path), init.load != ("model",))
+    origin = find_origin(f"init.path={init.path}", local_path(init), init.load != ("model",))
     return origin, origin.fingerprint()
 
 

@@ -1,6 +1,7 @@
 """Writes down what the loop does: the record, checkpoints and result, and their mirrors."""
 
 import logging
+from collections.abc import Callable
 from functools import partial
 
 from evenstep.checkpoint.store import CheckpointStore
@@ -11,6 +12,7 @@ from evenstep.runs.metrics import MetricsFile, Row
 from evenstep.runs.result import PEER_FAILED, Best, Ending, Leg, Result
 from evenstep.tracking.display import Display, Meters
 from evenstep.tracking.logs import FILE_ONLY
+from evenstep.tracking.tensorboard_mirror import TensorBoardMirror
 from evenstep.tracking.wandb_mirror import WandbMirror
 from evenstep.training.experiment import Experiment
 from evenstep.training.forecast import flops_per_sample
@@ -46,14 +48,21 @@ class Recorder:
 
 class MainRecorder(Recorder):
     def __init__(
-        self, experiment: Experiment, folder: RunFolder, result: Result, progress: Progress
+        self,
+        experiment: Experiment,
+        folder: RunFolder,
+        result: Result,
+        progress: Progress,
+        on_saved: Callable[[], None],
     ) -> None:
+        self._on_saved = on_saved
         self._settings, self._folder, self._result = experiment.settings, folder, result
         self._meters = _meters(experiment, result.legs[-1])
         self._write_result(progress)
         self._metrics = MetricsFile(folder.metrics, keep=progress.includes)
         self._display = Display(experiment.plan, self._settings.log, self._meters)
         self._wandb = WandbMirror(self._settings, folder, result)
+        self._tensorboard = TensorBoardMirror(self._settings, folder, result.run_id)
 
     def step(self, progress: Progress, row: Row, must_keep: bool, overflowed: bool) -> None:
         super().step(progress, row, must_keep, overflowed)
@@ -63,13 +72,13 @@ class MainRecorder(Recorder):
             scale = row["train/loss_scale"]
             log.info("Step %d is skipped: it overflowed at loss scale %g.", progress.step, scale)
         if must_keep:
-            self._metrics.append(row)
+            self._append(row)
         self._display.step(row, must_keep)
 
     def evaluation(self, progress: Progress, split: str, metrics: Row) -> None:
         super().evaluation(progress, split, metrics)
         row = {"step": progress.step, **metrics}
-        self._metrics.append(row)
+        self._append(row)
         is_best = split == "val" and progress.best_step == progress.step
         self._display.evaluation(row, split, is_best)
 
@@ -79,6 +88,7 @@ class MainRecorder(Recorder):
     def saved(self, progress: Progress) -> None:
         self._write_result(progress)
         log.info("Saved step %d.", progress.step, extra=FILE_ONLY)
+        self._on_saved()
 
     def save_final_weights(self, step: int) -> None:
         """From the step's checkpoint, so that no rank has to hold the whole model."""
@@ -88,6 +98,7 @@ class MainRecorder(Recorder):
 
     def end(self, progress: Progress, ending: Ending) -> None:
         self._display.close()
+        self._tensorboard.close()
         self._result.status, self._result.reason = ending
         if ending.reason == PEER_FAILED and (recorded := self._folder.read_result()):
             self._result.reason = recorded.reason or ending.reason
@@ -100,7 +111,12 @@ class MainRecorder(Recorder):
     def abandon(self) -> None:
         self._display.close()
         self._wandb.abandon()
+        self._tensorboard.abandon()
         self._metrics.close()
+
+    def _append(self, row: Row) -> None:
+        self._metrics.append(row)
+        self._tensorboard.append(row)
 
     def _write_result(self, progress: Progress) -> None:
         result = self._result

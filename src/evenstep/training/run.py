@@ -9,11 +9,13 @@ from evenstep.checkpoint.store import CheckpointStore
 from evenstep.config.job import Job
 from evenstep.engine.world import World, is_peer_failure
 from evenstep.errors import UsageError
+from evenstep.remote.remotes import Remotes
 from evenstep.runs.checkpoints import place_checkpoints
 from evenstep.runs.claim import Claim
 from evenstep.runs.folder import RunFolder
 from evenstep.runs.result import PEER_FAILED, Ending, Status
 from evenstep.tracking.logs import FILE_ONLY, log_to_file, timed
+from evenstep.tracking.tensorboard_mirror import TensorBoardMirror
 from evenstep.training import summary
 from evenstep.training.evaluation import rehearse_custom_task
 from evenstep.training.forecast import fitted
@@ -67,6 +69,8 @@ class Run:
             folder, earlier_ending = self._world.ask_main(lambda: self._take_folder(cleanup))
             self._launcher.on_folder(folder)
             if earlier_ending:
+                if self._world.is_main:
+                    self._remotes.finish()
                 return earlier_ending
             cleanup.enter_context(log_to_file(folder.log, self._world.rank))
             try:
@@ -82,11 +86,20 @@ class Run:
             self._recorder.end(self._progress, ending)
             if self._world.is_main and (result := folder.read_result()):
                 summary.conclude(self._job.settings, folder, result)
+                self._remotes.finish()
             return ending
 
     def _take_folder(self, cleanup: ExitStack) -> tuple[RunFolder, Ending | None]:
         claim = self._claim = Claim(self._job.settings, self._experiment.fingerprints)
         cleanup.callback(claim.release)
+        self._remotes = Remotes(self._job.settings, claim.folder, self._experiment.run_id)
+        cleanup.callback(self._remotes.close)
+        try:
+            self._remotes.prepare()
+        except UsageError:
+            if claim.is_new:
+                claim.discard()
+            raise
         result = claim.folder.final_result()
         if not result or not claim.folder.config.exists():
             claim.folder.write_settings(self._job.settings, self._experiment.run_id)
@@ -95,6 +108,7 @@ class Run:
                 write_preprocessing(
                     claim.folder.preprocessing, self._experiment.data, self._experiment.model
                 )
+            TensorBoardMirror(self._job.settings, claim.folder, result.run_id).close()
             summary.report_skip(self._job.settings, claim.folder, result)
             return claim.folder, Ending(result.status, result.reason)
         place_checkpoints(claim.folder.checkpoints, self._job.settings.checkpoint.folder)
@@ -108,9 +122,10 @@ class Run:
         loader = tuned_loader(experiment, world, progress)
         if world.is_main:
             result = begin_leg(self._job, experiment, world, folder, progress.step, loader.workers)
-            self._recorder = MainRecorder(experiment, folder, result, progress)
+            self._recorder = MainRecorder(experiment, folder, result, progress, self._remotes.saved)
             write_preprocessing(folder.preprocessing, experiment.data, experiment.model)
             summary.announce(self._job, experiment, folder, result)
+            self._remotes.start()
 
         with closing(Inspector(experiment, world, folder.inspection, progress)) as inspector:
             with timed("Building the model"):

@@ -1,0 +1,44 @@
+"""Errand: downloads what `init.path` needs of a run, a checkpoint or a weights file."""
+
+import posixpath
+from pathlib import Path
+
+from evenstep.cache import cached
+from evenstep.errors import UsageError
+from evenstep.remote.contents import MANIFEST, checkpoint_of, resumable
+from evenstep.remote.errands import Alive
+from evenstep.remote.store import Store, inside
+from evenstep.runs.folder import RunFolder
+
+_RUN = RunFolder(Path())
+_TURN_SECONDS = 24 * 3600
+"""Another rank or job may be downloading the same, under its own time limit."""
+
+
+def fetch(alive: Alive, url: str, needs_checkpoint: bool) -> str:
+    """The path in the cache."""
+    store, own_name = Store(url, alive), posixpath.basename(url)
+    names = [""] if store.is_file() else _needed(list(store.listing()), needs_checkpoint)
+    if not names:
+        raise UsageError("it is no run that has saved, no checkpoint and no weights file")
+
+    def download(folder: Path) -> None:
+        alive(0)
+        try:
+            for name in names:
+                store.download(name, inside(inside(folder, f"from-{own_name}"), name))
+        except OSError as error:  # Or else the cache would be blamed.
+            raise UsageError(f"{type(error).__name__}: {error}") from None
+
+    key = [url, {name: store.version(name) for name in names}]
+    alive(_TURN_SECONDS)
+    return str(cached("origins", key, download)[0] / f"from-{own_name}")
+
+
+def _needed(names: list[str], needs_checkpoint: bool) -> list[str]:
+    if MANIFEST in names:
+        return names
+    checkpoints = resumable(names)
+    if _RUN.weights.name in names and not (needs_checkpoint and checkpoints):
+        return [name for name in names if name in (_RUN.weights.name, _RUN.result.name)]
+    return [n for n in names if checkpoints and checkpoint_of(n) == checkpoints[max(checkpoints)]]

@@ -1,0 +1,55 @@
+"""copy.json: the files that make up a run's copy. Writing it is what makes an upload count."""
+
+import io
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Self
+
+from evenstep.remote.contents import checkpoint_of, resumable
+from evenstep.remote.store import Store
+from evenstep.runs.result import check_format
+
+FORMAT = 1
+INDEX = "copy.json"
+
+
+@dataclass
+class Index:
+    is_final: bool = False
+    """Whether the run has nothing left to do."""
+    files: dict[str, tuple[int, str]] = field(default_factory=dict)
+    """The size of each, and a stamp that changes with its content."""
+
+    @property
+    def step(self) -> int:
+        """Of the newest checkpoint, or −1."""
+        return max(resumable(self.files), default=-1)
+
+    @classmethod
+    def read(cls, store: Store) -> Self:
+        """Without what the store has lost. The names in it stand in for an index that is gone."""
+        text, listing = store.read(INDEX), store.listing()
+        sizes = {name: info["size"] for name, info in listing.items()}
+        try:
+            tree = json.loads(text or b"")
+            check_format(Path(INDEX), tree["format"], FORMAT)
+            listed = {name: (size, stamp) for name, (size, stamp) in tree["files"].items()}
+            is_final = bool(tree["is_final"])
+        except (ValueError, KeyError, TypeError, AttributeError):
+            whole = resumable(sizes).values()
+            names = [n for n in sizes if checkpoint_of(n) in (None, *whole) and n != INDEX]
+            return cls(False, {n: (sizes[n], "") for n in names if not n.endswith(".partial")})
+        changed = {name for name, (size, _) in listed.items() if sizes.get(name) != size}
+        broken = set(map(checkpoint_of, changed)) - {None}
+        # The record and the log may be ahead of the index, if an upload was cut short.
+        files = {
+            name: (sizes[name], "") if name in changed else entry
+            for name, entry in listed.items()
+            if name in sizes and checkpoint_of(name) not in broken
+        }
+        return cls(is_final and len(files) == len(listed), files)
+
+    def write(self, store: Store) -> None:
+        text = json.dumps({"format": FORMAT, **asdict(self)}, indent=1).encode()
+        store.replace(INDEX, io.BytesIO(text), len(text))

@@ -1,0 +1,107 @@
+"""Errand: pushes a run's model and checkpoints to the Hugging Face Hub, in one commit."""
+
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from evenstep.errors import UsageError, needs
+from evenstep.remote.contents import MANIFEST, files_in, local_checkpoints
+from evenstep.remote.errands import Alive
+from evenstep.remote.holding import held, hold, release
+from evenstep.runs.folder import RunFolder
+
+_LAST = "last-checkpoint"
+_SLOWEST_BYTES_A_SECOND = 2**20
+"""The client reports no progress, so the time limit follows from the size."""
+_EXPORT_SECONDS = 3600
+
+_pushed: set[Path] = set()
+"""The run folder and the checkpoints whose model this process has pushed."""
+
+
+def push(alive: Alive, path: str, hub: dict[str, Any], is_pretrained: bool) -> None:
+    """With nothing to push yet, it makes the repository, which shows a bad token early."""
+    folder, repository = RunFolder(Path(path)), _Repository(hub, alive)
+    result = folder.read_result()
+    is_finished = result and result.status == "finished" and folder.weights.exists()
+    step, newest = _hold_newest(folder) if hub["push"] != "end" else (0, None)
+    source, links = folder.path if is_finished else newest, held(folder)
+    if source and source not in _pushed:
+        with ExitStack() as cleanup:
+            if hub["push"] != "all_checkpoints":
+                cleanup.callback(_release, links.values())
+            files = _model_files(folder, source, is_pretrained, alive, cleanup)
+            if hub["push"] == "checkpoint" and newest:
+                files |= files_in(newest, _LAST)
+            for name, link in links.items() if hub["push"] == "all_checkpoints" else ():
+                files |= files_in(link, f"checkpoints/{name}")
+            repository.commit(files, "Final model" if is_finished else f"Step {step}")
+        _pushed.add(source)
+        _release(links.values())
+    elif newest:
+        _release([newest])
+
+
+class _Repository:
+    def __init__(self, hub: dict[str, Any], alive: Alive) -> None:
+        self._client = needs("huggingface_hub", "huggingface", "hub.repo")
+        self._api, self._branch, self._alive = self._client.HfApi(), hub["revision"], alive
+        alive(0)
+        self._id = self._api.create_repo(hub["repo"], private=hub["private"], exist_ok=True).repo_id
+        if self._branch not in (None, "main"):
+            self._api.create_branch(self._id, branch=self._branch, exist_ok=True)
+
+    def commit(self, files: dict[str, Path], message: str) -> None:
+        changes = [self._client.CommitOperationDelete(name) for name in self._stale(files)]
+        self._alive(sum(file.stat().st_size for file in files.values()) / _SLOWEST_BYTES_A_SECOND)
+        changes += [self._client.CommitOperationAdd(name, file) for name, file in files.items()]
+        self._api.create_commit(self._id, changes, commit_message=message, revision=self._branch)
+
+    def _stale(self, files: dict[str, Path]) -> list[str]:
+        """Shards of another layout would be left over."""
+        if f"{_LAST}/{MANIFEST}" not in files:
+            return []
+        there = self._api.list_repo_files(self._id, revision=self._branch)
+        return [name for name in there if name.startswith(f"{_LAST}/") and name not in files]
+
+
+def _hold_newest(folder: RunFolder) -> tuple[int, Path | None]:
+    while checkpoints := local_checkpoints(folder):
+        step = max(checkpoints)
+        try:
+            return step, hold(checkpoints[step])
+        except OSError:
+            if checkpoints[step].exists():  # Otherwise it has just been pruned.
+                raise
+    return 0, None
+
+
+def _release(links: Iterable[Path]) -> None:
+    for link in links:
+        with suppress(OSError):
+            release(link)
+
+
+def _model_files(
+    folder: RunFolder, source: Path, is_pretrained: bool, alive: Alive, cleanup: ExitStack
+) -> dict[str, Path]:
+    """What `evenstep export` writes. It is run only where files have to be converted."""
+    weights = source / folder.weights.name
+    if weights.exists() and not is_pretrained:
+        files = {weights.name: weights, folder.config.name: folder.config}
+        return files | files_in(folder.preprocessing, folder.preprocessing.name)
+    out = folder.path / ".export.partial"
+    shutil.rmtree(out, ignore_errors=True)
+    cleanup.callback(shutil.rmtree, out, ignore_errors=True)
+    alive(_EXPORT_SECONDS)
+    command = [sys.executable, "-P", "-m", "evenstep", "export", str(source), str(out)]
+    export = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    if export.returncode:
+        cause = export.stderr.strip().rpartition("\n")[2] or f"exit code {export.returncode}"
+        raise UsageError(f"the model could not be exported ({cause})")
+    alive(0)
+    return files_in(out, "")

@@ -1,0 +1,71 @@
+"""Repeats one errand beside training. Requests that come while it is under way become one."""
+
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+from evenstep.remote.courier import Courier, RemoteError
+
+log = logging.getLogger(__name__)
+
+
+class Sender:
+    def __init__(self, what: str, courier: Courier, send: Callable[[], object]) -> None:
+        """`what` begins a sentence, as in "The copy to s3://bucket"."""
+        self._what, self._courier, self._send = what, courier, send
+        self._changed = threading.Condition()
+        self._is_wanted = self._is_busy = self._is_closed = False
+        self._failure: str | None = None
+
+    def request(self) -> None:
+        with self._changed:
+            self._is_wanted = True
+            if not self._is_busy:
+                self._is_busy = True
+                # Not in the thread, where a data worker's fork could catch it half started.
+                with suppress(OSError):
+                    self._courier.wake()
+                threading.Thread(target=self._work, daemon=True, name="sender").start()
+
+    def finish(self) -> bool:
+        """Whether the run has arrived as it is now."""
+        with self._changed:
+            self._is_wanted = False
+            self._changed.wait_for(lambda: not self._is_busy)
+        try:
+            self._send()
+        except RemoteError as error:
+            log.warning(
+                "%s is incomplete: %s. The run's folder is whole, and the same command or "
+                "`evenstep sync` sends the rest.",
+                self._what,
+                error,
+            )
+            return False
+        log.info("%s is up to date.", self._what)
+        return True
+
+    def close(self) -> None:
+        with self._changed:
+            self._is_wanted, self._is_closed = False, True
+        self._courier.close()
+
+    def _work(self) -> None:
+        while self._take_request():
+            try:
+                self._send()
+            except Exception as error:
+                if not self._failure and not self._is_closed:
+                    log.warning("%s failed: %s. The next save tries again.", self._what, error)
+                self._failure = str(error)
+            else:
+                if self._failure:
+                    log.info("%s works again.", self._what)
+                self._failure = None
+
+    def _take_request(self) -> bool:
+        with self._changed:
+            self._is_busy, self._is_wanted = self._is_wanted, False
+            self._changed.notify_all()
+            return self._is_busy

@@ -1,0 +1,143 @@
+"""checkpoint.copy_to and init.path=URL. A folder stands in for S3 where the store makes no odds."""
+
+import json
+import re
+import shutil
+
+import pytest
+
+from evenstep.check.comparison import _local
+from evenstep.remote import courier
+from tests.support import toys
+from tests.support.settings import make_settings
+
+RUN = f"{toys.NOISY} eval.every=4 checkpoint.every=2 checkpoint.keep=1"
+
+
+def steps_in(keys):
+    return sorted({int(m[1]) for key in keys if (m := re.search(r"/step-(\d+)/", str(key)))})
+
+
+def copy_of(lab):
+    (index,) = lab.path.glob("store/*/*/copy.json")
+    return lab.run(index.parent)
+
+
+def test_a_run_outlives_an_s3_outage_and_the_loss_of_its_folder(lab, s3, single):
+    command = f"{RUN} checkpoint.copy_to=s3://{s3.bucket}/runs"
+    s3.fail("deny")
+    assert "PermissionError: Forbidden" in lab.refused("run", command)
+
+    # Step 4 arrives only in part.
+    s3.fail("deny", "PUT .*step-[4-9]/optimizer")
+    first = lab.train(command, "train.stop_after=2")
+    assert lab.train(command, "train.stop_after=2").state == ("paused", 4)
+    assert "is incomplete: PermissionError: the store is closed" in first.log
+    assert steps_in(s3.keys()) == [2, 4]
+
+    s3.mend()
+    shutil.rmtree(first.path)
+    resumed = lab.train(command)
+    resumed.assert_identical_to(single(RUN))
+    assert [leg["first_step"] for leg in resumed.result["legs"]] == [0, 2]
+    assert steps_in(s3.keys()) == resumed.checkpoints
+    place = f"runs/default/{resumed.result['run_id']}"
+    for name in ("model.safetensors", "metrics.jsonl", "result.json"):
+        assert s3.read(f"{place}/{name}") == (resumed.path / name).read_bytes()
+    files = [file for file in resumed.path.rglob("*") if file.is_file()]
+    assert not any(b"not-a-real" in file.read_bytes() for file in files)
+
+    onward = f"{RUN} train.duration=14 init.load=all"
+    remote = lab.train(onward, f"init.path=s3://{s3.bucket}/{place}", into="onward")
+    assert remote.steps("train/loss") == [13, 14]
+    assert remote.result["run_id"] == lab.plan(onward, "init.path=run")["run_id"]
+
+
+def test_a_store_that_hangs_is_given_up(lab, s3):
+    def be_impatient():
+        courier.PATIENCE_SECONDS = 0.5
+
+    s3.fail("hang")
+    command = f"{RUN} checkpoint.copy_to=s3://{s3.bucket}"
+    assert "no answer within" in lab.refused("run", command, before=be_impatient)
+
+
+def test_each_save_is_copied_while_the_run_goes_on(lab):
+    endless = "train.duration=1000000 checkpoint.every=20 checkpoint.keep=1"
+    running = lab.start("run", toys.NOISY, endless, "checkpoint.copy_to=store run_dir=run")
+
+    def copied_step():
+        indexes = [json.loads(file.read_text()) for file in lab.path.glob("store/*/*/copy.json")]
+        return max(steps_in(name for index in indexes for name in index["files"]), default=0)
+
+    running.wait_for(copied_step)
+    first = copied_step()
+    running.wait_for(lambda: copied_step() > first)
+    assert "Warning" not in running.text
+
+
+def test_a_run_with_a_checkpoint_does_without_its_store_and_completes_the_copy_later(lab, single):
+    command = f"{RUN} checkpoint.copy_to=file://{lab.path}/store"
+    lab.train(RUN, "train.stop_after=3")
+    obstacle = lab.write("store", "no folder")
+    run = lab.train(command)
+    run.assert_identical_to(single(RUN))
+    assert "goes on from its own folder" in lab.last.err
+    assert "is incomplete: NotADirectoryError" in lab.last.err
+    lab.evenstep("sync run", code=1)
+
+    obstacle.unlink()
+    lab.train(command)
+    copy_of(lab).assert_identical_to(run)
+    (copy_of(lab).path / "model.safetensors").write_bytes(b"cut")
+    lab.evenstep("sync run")
+    copy_of(lab).assert_identical_to(run)
+
+
+def test_a_copy_that_is_further_on_is_taken_and_never_overwritten(lab):
+    kept = "checkpoint.prefix=toy checkpoint.older=weights checkpoint.keep=3 checkpoint.folder=disk"
+    command = f"{RUN} {kept} checkpoint.copy_to=store"
+    lab.train(command, "train.stop_after=3", into="here")
+    assert lab.train(command, "train.stop_after=3 hardware.devices=2", into="there").state[1] == 6
+    assert "ahead of this folder" in lab.evenstep("sync here", code=1).err
+    assert "would overwrite" in lab.refused("run", command, "fresh=true")
+    here = lab.train(command, into="here")
+    assert [leg["first_step"] for leg in here.result["legs"]] == [0, 3, 6]
+    names = [{p.name for p in run.path.glob("checkpoints/*")} for run in (here, copy_of(lab))]
+    assert names[0] == names[1]
+    assert "toy-step-10.safetensors" in names[1]
+
+    lab.train(command, into="anew").assert_identical_to(here)
+    assert "nothing is trained" in lab.last.out
+
+
+def test_init_takes_the_url_of_a_run_a_checkpoint_or_a_file(lab, single):
+    source = single(RUN).path
+    expected = lab.plan(RUN, f"init.path={source}")["run_id"]
+    for part in ("", "/checkpoints/step-12", "/model.safetensors"):
+        assert lab.plan(RUN, f"init.path=file://{source}{part}")["run_id"] == expected
+    assert "cannot be read" in lab.refused("run", RUN, f"init.path=file://{source}/gone")
+
+
+@pytest.mark.parametrize(
+    "override",
+    [
+        "checkpoint.copy_to=s3://id:hunter2/x@bucket/runs",
+        f"checkpoint.copy_to='simplecache::s3://id:hunter2{'x' * 90}@bucket'",
+        "init.path=https://hunter2@127.0.0.1/weights.pt",
+        "init.path='https://127.0.0.1/weights.pt?token=hunter2'",
+        "init.path=https://127.0.0.1/weights.pt?token=hunter2",
+    ],
+)
+def test_a_url_with_credentials_is_refused_without_showing_them(lab, override):
+    message = lab.refused("run", RUN, override)
+    assert "***" in message
+    assert "hunter2" not in message
+
+
+def test_check_sends_and_mirrors_nothing():
+    settings = make_settings(
+        checkpoint__copy_to="store", hub__repo="me/toy", log__tensorboard="boards"
+    )
+    tried = _local(settings, steps=2, ranks=2)
+    assert (tried.checkpoint.copy_to, tried.hub.repo, tried.log.tensorboard) == (None, None, False)

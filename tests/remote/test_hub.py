@@ -1,0 +1,60 @@
+"""The real client, against a server on loopback."""
+
+from safetensors.torch import load
+
+from tests.support import toys
+from tests.support.hub_server import TOKEN
+
+RUN = f"{toys.NOISY} checkpoint.every=4 checkpoint.keep=1 hub.repo=me/toy"
+WRONG = {"HF_TOKEN": "hf_anotherFalseToken"}
+
+
+def files_in(folder):
+    files = (file for file in folder.rglob("*") if file.is_file())
+    return {str(file.relative_to(folder)): file.read_bytes() for file in files}
+
+
+def test_the_finished_model_is_pushed_as_it_is_exported(lab, hub):
+    run = lab.train(RUN)
+    lab.evenstep("eval run")
+    lab.evenstep("export run out")
+    assert hub.branches == {"main": files_in(lab.path / "out")}
+    assert (hub.created, hub.commits) == ({"me/toy": "private"}, ["Final model"])
+    assert not any(TOKEN.encode() in content for content in files_in(run.path).values())
+
+
+def test_a_save_is_pushed_to_the_branch_of_a_public_repository(lab, hub):
+    settings = "hub.push=every_save hub.private=false hub.revision=trial/1 train.stop_after=5"
+    saved = lab.train(RUN, settings).path / "checkpoints/step-5"
+    pushed = hub.branches["trial/1"]
+    assert pushed["model.safetensors"] == (saved / "model.safetensors").read_bytes()
+    assert not any("checkpoint" in name for name in pushed)
+    assert (hub.created, hub.branches["main"]) == ({"me/toy": "public"}, {})
+
+
+def test_the_newest_checkpoint_takes_the_place_of_the_one_before(lab, hub):
+    hub.branches["main"]["last-checkpoint/model-1.safetensors"] = b"a shard of another layout"
+    run = lab.train(RUN, "hub.push=checkpoint")
+    last = {n.partition("/")[2]: c for n, c in hub.branches["main"].items() if "last-" in n}
+    assert last == files_in(run.path / "checkpoints/step-12")
+    assert not list(run.path.glob("checkpoints/.*"))
+
+
+def test_all_checkpoints_arrive_although_they_were_pruned_while_the_hub_refused(lab, hub):
+    run = lab.train(RUN, "hub.push=all_checkpoints", env=WRONG)
+    assert (run.state, run.checkpoints, hub.commits) == (("finished", 12), [12], [])
+    assert "Invalid credentials" in lab.last.err
+    assert WRONG["HF_TOKEN"] not in lab.last.text + run.log
+
+    lab.train(RUN, "hub.push=all_checkpoints")
+    pushed = hub.branches["main"]
+    assert all(f"checkpoints/step-{step}/manifest.json" in pushed for step in (4, 8, 12))
+    assert load(pushed["model.safetensors"]).keys() == run.weights.keys()
+    assert not list(run.path.glob("checkpoints/.*"))
+
+
+def test_sharded_weights_are_pushed_as_one_file(lab, hub):
+    sharded = "hardware.devices=2 parallel=fsdp hub.push=every_save train.stop_after=1"
+    lab.train(RUN, sharded)
+    lab.evenstep("export run out")
+    assert hub.branches["main"] == files_in(lab.path / "out")
