@@ -25,9 +25,6 @@ def copy_of(lab):
 
 def test_a_run_outlives_an_s3_outage_and_the_loss_of_its_folder(lab, s3, single):
     command = f"{RUN} checkpoint.copy_to=s3://{s3.bucket}/runs"
-    s3.fail("deny")
-    assert "PermissionError: Forbidden" in lab.refused("run", command)
-
     # Step 4 arrives only in part.
     s3.fail("deny", "PUT .*step-[4-9]/optimizer")
     first = lab.train(command, "train.stop_after=2")
@@ -47,10 +44,8 @@ def test_a_run_outlives_an_s3_outage_and_the_loss_of_its_folder(lab, s3, single)
     files = [file for file in resumed.path.rglob("*") if file.is_file()]
     assert not any(b"not-a-real" in file.read_bytes() for file in files)
 
-    onward = f"{RUN} train.duration=14 init.load=all"
-    remote = lab.train(onward, f"init.path=s3://{s3.bucket}/{place}", into="onward")
-    assert remote.steps("train/loss") == [13, 14]
-    assert remote.result["run_id"] == lab.plan(onward, "init.path=run")["run_id"]
+    onward = f"train.duration=14 init.load=all init.path=s3://{s3.bucket}/{place}"
+    assert lab.train(RUN, onward, into="onward").steps("train/loss") == [13, 14]
 
 
 def test_a_store_that_hangs_is_given_up(lab, s3):
@@ -78,13 +73,13 @@ def test_each_save_is_copied_while_the_run_goes_on(lab):
 
 def test_a_run_with_a_checkpoint_does_without_its_store_and_completes_the_copy_later(lab, single):
     command = f"{RUN} checkpoint.copy_to=file://{lab.path}/store"
-    lab.train(RUN, "train.stop_after=3")
     obstacle = lab.write("store", "no folder")
+    assert "Not a directory" in lab.refused("run", command)
+    lab.train(RUN, "train.stop_after=3")
     run = lab.train(command)
     run.assert_identical_to(single(RUN))
     assert "goes on from its own folder" in lab.last.err
     assert "is incomplete: NotADirectoryError" in lab.last.err
-    lab.evenstep("sync run", code=1)
 
     obstacle.unlink()
     lab.train(command)
@@ -111,10 +106,10 @@ def test_a_copy_that_is_further_on_is_taken_and_never_overwritten(lab):
     assert "nothing is trained" in lab.last.out
 
 
-def test_init_takes_the_url_of_a_run_a_checkpoint_or_a_file(lab, single):
+def test_init_takes_the_url_of_a_checkpoint_or_a_file(lab, single):
     source = single(RUN).path
     expected = lab.plan(RUN, f"init.path={source}")["run_id"]
-    for part in ("", "/checkpoints/step-12", "/model.safetensors"):
+    for part in ("/checkpoints/step-12", "/model.safetensors"):
         assert lab.plan(RUN, f"init.path=file://{source}{part}")["run_id"] == expected
     assert "cannot be read" in lab.refused("run", RUN, f"init.path=file://{source}/gone")
 

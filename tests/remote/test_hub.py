@@ -23,13 +23,12 @@ def test_the_finished_model_is_pushed_as_it_is_exported(lab, hub):
     assert not any(TOKEN.encode() in content for content in files_in(run.path).values())
 
 
-def test_a_save_is_pushed_to_the_branch_of_a_public_repository(lab, hub):
-    settings = "hub.push=every_save hub.private=false hub.revision=trial/1 train.stop_after=5"
-    saved = lab.train(RUN, settings).path / "checkpoints/step-5"
-    pushed = hub.branches["trial/1"]
-    assert pushed["model.safetensors"] == (saved / "model.safetensors").read_bytes()
-    assert not any("checkpoint" in name for name in pushed)
-    assert (hub.created, hub.branches["main"]) == ({"me/toy": "public"}, {})
+def test_a_sharded_save_is_pushed_as_one_file_to_the_branch_of_a_public_repository(lab, hub):
+    settings = "hub.push=every_save hub.private=false hub.revision=trial/1 train.stop_after=1"
+    lab.train(RUN, settings, "hardware.devices=2 parallel=fsdp")
+    lab.evenstep("export run out")
+    assert hub.branches == {"main": {}, "trial/1": files_in(lab.path / "out")}
+    assert (hub.created, hub.commits) == ({"me/toy": "public"}, ["Step 1"])
 
 
 def test_the_newest_checkpoint_takes_the_place_of_the_one_before(lab, hub):
@@ -51,10 +50,3 @@ def test_all_checkpoints_arrive_although_they_were_pruned_while_the_hub_refused(
     assert all(f"checkpoints/step-{step}/manifest.json" in pushed for step in (4, 8, 12))
     assert load(pushed["model.safetensors"]).keys() == run.weights.keys()
     assert not list(run.path.glob("checkpoints/.*"))
-
-
-def test_sharded_weights_are_pushed_as_one_file(lab, hub):
-    sharded = "hardware.devices=2 parallel=fsdp hub.push=every_save train.stop_after=1"
-    lab.train(RUN, sharded)
-    lab.evenstep("export run out")
-    assert hub.branches["main"] == files_in(lab.path / "out")

@@ -68,8 +68,9 @@ def _serve(fault):
         if not how or "HTTP_X_TEST" in environ or not re.search(requests, line):
             return s3(environ, respond)
         time.sleep(600 * (how == "hang"))
+        environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
         respond("403 Forbidden", [("Content-Length", str(len(_DENIED)))])
-        return [_DENIED]
+        return [] if environ["REQUEST_METHOD"] == "HEAD" else [_DENIED]
 
     server = make_server("127.0.0.1", 0, app, threaded=True)
     print(server.server_port, flush=True)

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Self
 
+from evenstep.errors import UsageError
 from evenstep.remote.contents import checkpoint_of, resumable
 from evenstep.remote.store import Store
 from evenstep.runs.result import check_format
@@ -30,6 +31,8 @@ class Index:
     def read(cls, store: Store) -> Self:
         """Without what the store has lost. The names in it stand in for an index that is gone."""
         text, listing = store.read(INDEX), store.listing()
+        if text is not None and INDEX not in listing:  # fsspec may swallow the error.
+            raise UsageError("its files cannot be listed")
         sizes = {name: info["size"] for name, info in listing.items()}
         try:
             tree = json.loads(text or b"")
