@@ -4,7 +4,6 @@ import socket
 import pytest
 
 from tests.support.hub_server import TOKEN, HubServer
-from tests.support.lab import REPOSITORY
 from tests.support.s3_server import S3Server
 
 
@@ -17,7 +16,6 @@ def only_loopback(lab, monkeypatch):
     closed.bind(("127.0.0.1", 0))
     nowhere = f"http://127.0.0.1:{closed.getsockname()[1]}"
     lab.env |= {
-        "PYTHONPATH": f"{REPOSITORY}{os.pathsep}{REPOSITORY / 'src'}",
         "AWS_EC2_METADATA_DISABLED": "true",
         "AWS_ENDPOINT_URL": nowhere,
         "AWS_ACCESS_KEY_ID": "not-a-real-id",

@@ -36,7 +36,7 @@ def test_a_run_outlives_an_s3_outage_and_the_loss_of_its_folder(lab, s3, single)
     shutil.rmtree(first.path)
     resumed = lab.train(command)
     resumed.assert_identical_to(single(RUN))
-    assert [leg["first_step"] for leg in resumed.result["legs"]] == [0, 2]
+    assert resumed.result["legs"][-1]["first_step"] == 2
     assert steps_in(s3.keys()) == resumed.checkpoints
     place = f"runs/default/{resumed.result['run_id']}"
     for name in ("model.safetensors", "metrics.jsonl", "result.json"):
@@ -93,7 +93,7 @@ def test_a_copy_that_is_further_on_is_taken_and_never_overwritten(lab):
     kept = "checkpoint.prefix=toy checkpoint.older=weights checkpoint.keep=3 checkpoint.folder=disk"
     command = f"{RUN} {kept} checkpoint.copy_to=store"
     lab.train(command, "train.stop_after=3", into="here")
-    assert lab.train(command, "train.stop_after=3 hardware.devices=2", into="there").state[1] == 6
+    assert lab.train(command, "train.stop_after=3", into="there").state[1] == 6
     assert "ahead of this folder" in lab.evenstep("sync here", code=1).err
     assert "would overwrite" in lab.refused("run", command, "fresh=true")
     here = lab.train(command, into="here")

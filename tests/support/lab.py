@@ -160,7 +160,7 @@ class Lab:
             "XDG_CACHE_HOME": str(folder / "home/.cache"),
             "EVENSTEP_CACHE": str(folder / "cache"),
             "NETRC": str(folder / "home/.netrc"),
-            "PYTHONPATH": str(REPOSITORY),
+            "PYTHONPATH": f"{REPOSITORY}{os.pathsep}{REPOSITORY / 'src'}",
             "WANDB_MODE": "disabled",
         }
         self._commands = []
