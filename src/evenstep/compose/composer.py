@@ -6,7 +6,7 @@ dicts, which takes a hundredth of OmegaConf's time and lets a sweep validate all
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from hydra._internal.config_repository import CachingConfigRepository, ConfigRepository
@@ -14,6 +14,7 @@ from hydra._internal.defaults_list import create_defaults_list
 from hydra.core.config_search_path import ConfigSearchPath
 from hydra.core.default_element import ResultDefault
 from hydra.errors import HydraException, MissingConfigException
+from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -35,9 +36,27 @@ class Composition:
     configures_hydra: bool
 
 
+class _WithoutHydra(CachingConfigRepository):
+    """Leaves out the choices among Hydra's own files, which would take most of the time."""
+
+    def __init__(self, search_path: ConfigSearchPath) -> None:
+        super().__init__(ConfigRepository(search_path))
+        self.choosers: set[str] = set()
+        """The files that make such a choice."""
+
+    def load_config(self, config_path: str) -> ConfigResult | None:
+        loaded = super().load_config(config_path)
+        if not loaded or not loaded.defaults_list:
+            return loaded
+        own = [d for d in loaded.defaults_list if not _is_hydras(getattr(d, "group", None) or "")]
+        if len(own) < len(loaded.defaults_list):
+            self.choosers.add(config_path)
+        return replace(loaded, defaults_list=own)
+
+
 class Composer:
     def __init__(self, search_path: ConfigSearchPath) -> None:
-        self._repository = CachingConfigRepository(ConfigRepository(search_path))
+        self._repository = _WithoutHydra(search_path)
         self._files: dict[str, Tree] = {}
         self._by_choices: dict[tuple[str, ...], Composition] = {}
         self._is_group: dict[str, bool] = {}
@@ -99,7 +118,11 @@ class Composer:
             asked = next((f for f in experiments if f.parent == PRIMARY), experiments[-1])
             tree["name"] = str(asked.config_path).removeprefix("experiment/")
         own_files = [file for file in files if file.config_path != PRIMARY]
-        configures_hydra = "hydra" in self._merge(own_files) or any("hydra/" in c for c in chosen)
+        configures_hydra = (
+            "hydra" in self._merge(own_files)
+            or any(map(_is_hydras, chosen))
+            or any(file.config_path in self._repository.choosers for file in own_files)
+        )
         tree.pop("hydra", None)
         return Composition(tree, notes, configures_hydra)
 
@@ -108,8 +131,9 @@ class Composer:
         for override in overrides:
             if override.is_sweep_override():
                 apply({}, override)  # Raises, with the explanation.
-        found = create_defaults_list(self._repository, PRIMARY, overrides, True, skip_missing)
-        return [file for file in found.defaults if _group_of(file) != "hydra"]
+        overrides = [o for o in overrides if not _is_hydras(o.key_or_group)]
+        found = create_defaults_list(self._repository, PRIMARY, overrides, False, skip_missing)
+        return found.defaults
 
     def _merge(self, files: list[ResultDefault]) -> Tree:
         tree: Tree = {}
@@ -167,6 +191,10 @@ def _first_lines(error: BaseException) -> str:
     context = str(error).partition("\n")[0] if cause is not error else ""
     problem = str(cause).partition("\n")[0]
     return ": ".join(filter(None, [context.rstrip(":."), cause.full_key, problem]))
+
+
+def _is_hydras(choice: str) -> bool:
+    return choice.lstrip("+~/").startswith("hydra/")
 
 
 def _group_of(file: ResultDefault) -> str:

@@ -73,6 +73,10 @@ class GPT(BuiltIn):
     """An expert takes at most this many times its even share of a sequence; `null` takes all."""
     aux_loss: Annotated[NonNegative, AddedLater(0.01)] = 0.01
     """The weight of each block's load-balancing loss."""
+    embedding_std: Annotated[Positive, AddedLater(0.02)] = 0.02
+    """The spread that the embeddings start with."""
+    zero_init: Annotated[bool, AddedLater(False)] = False
+    """Start each block's output projections at zero, and the head too unless it is tied."""
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:

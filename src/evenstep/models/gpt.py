@@ -75,6 +75,8 @@ class GPT(nn.Module):
         top_k: int = 2,
         capacity_factor: float | None = 1.25,
         aux_loss: float = 0.01,
+        embedding_std: float = _INIT_STD,
+        zero_init: bool = False,
     ) -> None:
         super().__init__()
         rotary, gated = positions == "rotary", feed_forward == "swiglu"
@@ -91,6 +93,8 @@ class GPT(nn.Module):
             mixture = Mixture(Experts(experts, width, inner, gated), router)
             return Block(make_norm, attention, mixture, dropout)
 
+        self._embedding_std, self._zero_init = embedding_std, zero_init
+        self._is_tied = tie_embeddings
         self.tokens = Tokens(vocabulary, width)
         self.positions = nn.Identity() if rotary else AddPositions(context, width)
         self.dropout = nn.Dropout(dropout)
@@ -105,13 +109,16 @@ class GPT(nn.Module):
                 self.init_parameter(name, parameter)
 
     def init_parameter(self, name: str, values: Tensor) -> None:
-        if name.endswith(".bias"):
+        is_residual = name.removesuffix(".weight").endswith(".out")
+        is_head = name == "head.weight" and not self._is_tied
+        if name.endswith(".bias") or (self._zero_init and (is_residual or is_head)):
             nn.init.zeros_(values)
         elif values.ndim == 1:
             nn.init.ones_(values)
+        elif name.startswith(("tokens.", "positions.")):
+            nn.init.normal_(values, std=self._embedding_std)
         else:
             # Each block adds to the residual stream twice; this keeps the sum's variance level.
-            is_residual = name.removesuffix(".weight").endswith(".out")
             scale = 1 / math.sqrt(2 * len(self.blocks)) if is_residual else 1
             nn.init.normal_(values, std=_INIT_STD * scale)
 
