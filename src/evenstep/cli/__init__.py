@@ -17,6 +17,7 @@ COMMANDS = {
     "predict": "give a run's predictions for new inputs, or let it generate text",
     "export": "write a run's model as plain weights, or as a Hugging Face folder",
     "init": "write a small working project into a folder",
+    "import": "turn another trainer's config file into an experiment",
     "status": "show where runs stand",
     "cancel": "take runs out of their queue, and pause those that are running",
     "sync": "upload what runs have not yet sent to W&B, their store or the Hub",

@@ -16,8 +16,14 @@ MAX_BYTES = 1_000_000
 MAX_VALUES = 50_000
 MAX_DEPTH = 30
 
+_LETTERS_A_VALUE = 100
+"""Long text counts as several values, since an alias can repeat it too."""
+
 _SMALL = 8000
 """libyaml recurses on the C stack, which no text this short can exhaust."""
+
+_MISFITS = (ValueError, LookupError, AttributeError, TypeError, OverflowError)
+"""What PyYAML lets through for a value such as `!!bool maybe`."""
 
 _INT, _FLOAT, _DATE, _MERGE = (
     f"tag:yaml.org,2002:{name}" for name in ("int", "float", "timestamp", "merge")
@@ -29,18 +35,48 @@ _NUMBERS = {
 }
 
 
+class _TooLargeError(Exception):
+    pass
+
+
 class _Loader(yaml.SafeLoader):
     """YAML 1.1 reads 12:00:00 as 43200, 010 as 8 and 1e-3 as text. This loader does not."""
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        keys = [key for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+    def __init__(self, text: str, repeated: list[str] | None = None) -> None:
+        super().__init__(text)
+        self._repeated = repeated
+        self._values = self._depth = 0
+        self._sizes: dict[yaml.Node | None, int] = {}
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node | None:
+        """Counts what each alias stands for, before `<<` can copy it a billion times."""
+        is_alias, before = self.check_event(yaml.AliasEvent), self._values
+        self._depth += 1
+        if before > MAX_VALUES or self._depth > MAX_DEPTH + 1:
+            raise _TooLargeError
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        if is_alias:  # One that is inside its own anchor has no size yet, and no end.
+            self._values += self._sizes.get(node, MAX_VALUES + 1)
+        else:
+            letters = len(node.value) if isinstance(node, yaml.ScalarNode) else 0
+            self._values += 1 + letters // _LETTERS_A_VALUE
+            self._sizes[node] = self._values - before
+        if self._values > MAX_VALUES:
+            raise _TooLargeError
+        return node
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
         seen = set()
-        for key in keys:
+        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
             if key.value in seen and key.tag != _MERGE:
-                problem = f"{key.value} appears twice; merge the two"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                if self._repeated is None:
+                    problem = f"{key.value} appears twice; merge the two"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
+                self._repeated.append(key.value)
             seen.add(key.value)
-        return super().construct_mapping(node, deep)
+        return node
 
 
 class _Dumper(yaml.SafeDumper):
@@ -73,18 +109,23 @@ def read_text(path: Path) -> str:
         return raw.decode("cp1252", errors="replace")
 
 
-def parse_mapping(text: str, path: Path) -> dict[str, Any]:
+def parse_mapping(text: str, path: Path, repeated: list[str] | None = None) -> dict[str, Any]:
+    """A key that appears twice is refused, unless there is a list of `repeated` to add it to."""
     try:
-        tree = yaml.load(text, _Loader)
+        tree = _Loader(text, repeated).get_single_data()
+    except _TooLargeError:
+        raise _too_large(path) from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         fix = " Indent with spaces." if "'\\t'" in str(error.problem) else ""
         raise UsageError(f"{path}{line}: this is not valid YAML: {error.problem}.{fix}") from None
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+    except yaml.YAMLError as error:
         raise UsageError(f"{path} is not valid YAML: {str(error).splitlines()[0]}.") from None
+    except _MISFITS:
+        raise UsageError(f"{path} is not valid YAML: a value does not fit its type.") from None
     if not isinstance(tree, dict | None):
         raise UsageError(f"{path} must hold settings, as lines of the form `key: value`.")
-    _check_size(tree, path)
+    check_size(tree, path)
     return tree or {}
 
 
@@ -95,10 +136,10 @@ def read_mapping(path: Path) -> dict[str, Any]:
 def read_dumped(path: Path) -> dict[str, Any]:
     """For what `dump` has written, ten times as fast. Anything odd goes the usual way."""
     text = read_text(path)
-    is_plain = len(text) < _SMALL and hasattr(yaml, "CSafeLoader")
-    with suppress(yaml.YAMLError, ValueError):
+    is_plain = len(text) < _SMALL and "<<" not in text and hasattr(yaml, "CSafeLoader")
+    with suppress(yaml.YAMLError, *_MISFITS):
         if is_plain and isinstance(tree := yaml.load(text, _fast_loader()), dict):
-            _check_size(tree, path)
+            check_size(tree, path)
             return tree
     return parse_mapping(text, path)
 
@@ -113,16 +154,18 @@ def dump(tree: dict[str, Any]) -> str:
     return yaml.dump(tree, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
-def _check_size(tree: object, path: Path) -> None:
+def check_size(tree: object, path: Path) -> None:
     """Aliases let a small file stand for an endless one."""
     pending, count = [(tree, 0)], 0
     while pending:
         value, depth = pending.pop()
         count += 1
         if count > MAX_VALUES or depth > MAX_DEPTH:
-            raise UsageError(
-                f"{path} expands to more than {MAX_VALUES:,} values or {MAX_DEPTH} levels."
-            )
+            raise _too_large(path)
         if isinstance(value, dict | list):
             children = value.values() if isinstance(value, dict) else value
             pending += [(child, depth + 1) for child in children]
+
+
+def _too_large(path: Path) -> UsageError:
+    return UsageError(f"{path} expands to more than {MAX_VALUES:,} values or {MAX_DEPTH} levels.")
