@@ -39,6 +39,7 @@ def schedule(name, **options):
     return {"lr_scheduler_type": name, "lr_scheduler_kwargs": options}
 
 
+@pytest.mark.filterwarnings("ignore:Both num_training_steps")
 @pytest.mark.parametrize(
     "arguments",
     [

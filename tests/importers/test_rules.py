@@ -64,6 +64,7 @@ def test_the_global_batch(tmp_path, tree, devices, batch):
         ("eval_strategy: steps\nlogging_steps: 7", {"eval.every": 7}),
         ("max_grad_norm: null", {"train.clip_norm": None}),
         ("push_to_hub: true\nhub_model_id: <you>/net", {"hub.repo": "???"}),
+        ("run_name: café 👩\u200d🔬", {"wandb.name": "café 👩\u200d🔬"}),
         ("do_eval: true\neval_steps: 7", {"eval.every": None}),
         ("training_args: {optim: paged_adamw_8bit}", {"optimizer.weight_decay": 0.0}),
         ("sink_size: 2\nwarmup_steps: 5\nwarmup_ratio: 0", {"scheduler.warmup": 0}),

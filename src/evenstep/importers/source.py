@@ -15,6 +15,7 @@ from evenstep.errors import UsageError, choices
 D = TypeVar("D")
 
 _ABSENT = (None, "", "None", "???")
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
 _LARGEST = 1e30
 _TRUTHS = {
     **dict.fromkeys(("true", "yes", "on", "1"), True),
@@ -36,6 +37,10 @@ def leaves(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield from leaves(value, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
+
+
+def _is_one_line(value: object) -> bool:
+    return isinstance(value, str | int | float) and not _CONTROL.search(str(value))
 
 
 class Source:
@@ -94,7 +99,7 @@ class Source:
     def text(self, name: str, default: D) -> str | D:
         if (value := self.raw(name)) is None:
             return default
-        if not isinstance(value, str | int | float) or not str(value).isprintable():
+        if not _is_one_line(value):
             self.refuse(name, "write one line of text")
         return "no" if value is False else str(value)  # YAML reads a bare `no` as false.
 
@@ -110,7 +115,7 @@ class Source:
         value = self.raw(name)
         if not isinstance(value, list):
             return re.findall(r"[^\s,()]+", self.text(name, ""))
-        if not all(isinstance(v, str | int | float) and str(v).isprintable() for v in value):
+        if not all(map(_is_one_line, value)):
             self.refuse(name, "write a list of plain values")
         return [str(item) for item in value]
 

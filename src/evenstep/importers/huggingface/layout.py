@@ -55,7 +55,7 @@ def _batch(source: Source, draft: Draft) -> None:
         draft["parallel"] = "hsdp" if copies > 1 else "fsdp"
         draft.offer("parallel.shard_size", shards * context if copies > 1 else None)
     stated = tensor * context * copies * shards
-    devices = device_count(draft, "The global batch grows with their number.", stated)
+    devices = device_count(draft, "The global batch may grow with them.", stated)
     replicas = max(1, devices // (tensor * context))
     micro = source.count(source.first("per_gpu_train_batch_size", "per_device_train_batch_size"), 8)
     accumulation = source.count("gradient_accumulation_steps", 1)
