@@ -207,3 +207,9 @@ def test_hydras_callbacks_and_environment_work_and_its_run_dir_is_pointed_out(la
     lab.train("+experiment=digits train.duration=1", hydra)
     assert "hello" in lab.last.out
     assert "Use run_dir" in lab.last.err
+
+
+def test_an_experiment_can_choose_among_hydras_own_files(lab):
+    lab.write("conf/experiment/mine.yaml", "defaults: [digits, {override /hydra/launcher: basic}]")
+    message = lab.refused("run +experiment=mine hardware=slurm_cpu")
+    assert "Leave hydra/launcher out" in message

@@ -56,9 +56,7 @@ def test_it_imports_to_the_expected_values(file, expected):
     assert devices == expected["data_parallel"] * parallel["tensor"] * parallel["pipeline"]
     assert any("--devices" in text for text in result.assumptions) == expected["devices_assumed"]
     assert str(config["train"]["epoch_length"]) == str(expected.get("steps_per_epoch"))
-    if plateau := expected.get("plateau_steps"):  # Written as a warm-up that starts at the peak.
-        assert config["scheduler"]["start_lr"] == expected["peak_lr"]
-        expected["warmup"] = {"value": plateau, "unit": "steps"}
+    assert str(config["scheduler"].get("hold")) == str(expected.get("plateau_steps"))
     for name, key in LENGTHS.items():
         if expected[name]:
             assert Duration.parse(setting(config, key)) == as_duration(expected[name]), name

@@ -117,3 +117,14 @@ def test_residual_projections_start_smaller():
     assert block.feed_forward.up.weight.std().item() == pytest.approx(0.02, rel=0.03)
     for projection in (block.attention.out, block.feed_forward.out):
         assert projection.weight.std().item() == pytest.approx(0.02 / 8**0.5, rel=0.03)
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_gpt_can_start_with_wide_embeddings_and_silent_blocks(tied):
+    model = GPT(50, 8, layers=2, tie_embeddings=tied, embedding_std=0.5, zero_init=True)
+    zeros = {name for name, p in model.named_parameters() if not p.any()}
+    outputs = {
+        f"blocks.{n}.{part}.out.weight" for n in (0, 1) for part in ("attention", "feed_forward")
+    }
+    assert zeros == outputs | (set() if tied else {"head.weight"})
+    assert model.tokens.weight.std().item() == pytest.approx(0.5, rel=0.05)

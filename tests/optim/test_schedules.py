@@ -143,3 +143,8 @@ def test_a_horizon_stretches_the_schedule_or_ends_it_early(name):
         whole = Schedule(schedule(**options).settings, PEAK, plan_for(**changes))
         expected = [whole.rate(step) if step < horizon else 1e-4 for step in range(STEPS)]
         assert rates(**options, horizon=horizon) == pytest.approx(expected, rel=1e-12)
+
+
+def test_an_inverse_square_root_can_start_flat_as_t5s_does():
+    expected = [PEAK * math.sqrt(9 / max(step, 9)) for step in range(STEPS)]
+    assert rates(name="inverse_sqrt", timescale=9, hold=9) == pytest.approx(expected, rel=1e-12)

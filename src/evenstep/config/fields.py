@@ -119,7 +119,7 @@ class RelativeRate:
         return cls(amount, text.endswith("%"))
 
     def given(self, peak: float) -> float:
-        return peak * self.amount / 100 if self.is_percent else self.amount
+        return peak * (self.amount / 100) if self.is_percent else self.amount
 
     def stored(self) -> str | float:
         return f"{self.amount!r}".removesuffix(".0") + "%" if self.is_percent else self.amount

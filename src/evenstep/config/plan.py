@@ -256,7 +256,8 @@ def _schedule_steps(
 
     match scheduler:
         case InverseSqrt(timescale=timescale):
-            return (count("timescale", timescale) if timescale else warmup or 10_000,)
+            hold = count("hold", scheduler.hold) if scheduler.hold else 0
+            return count("timescale", timescale) if timescale else warmup or 10_000, hold
         case WarmupStableDecay():
             decay = count("decay", scheduler.decay)
             if horizon and warmup + decay > horizon:

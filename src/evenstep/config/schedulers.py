@@ -72,6 +72,8 @@ class Polynomial(Finite):
 class InverseSqrt(Decaying):
     timescale: Length | None = None
     """The rate halves after three times this. By default the warm-up, or else 10,000 steps."""
+    hold: Annotated[Length | None, AddedLater(None)] = None
+    """How long the peak lasts before the rate falls."""
 
 
 class WarmupStableDecay(Finite):

@@ -38,8 +38,9 @@ class Schedule:
             case schedulers.Plateau():
                 return max(end, peak * settings.factor**plateau_drops)
             case schedulers.InverseSqrt():
-                (timescale,) = self.plan.schedule_steps
-                return max(end, peak * math.sqrt(timescale / (step - warmup + timescale)))
+                timescale, hold = self.plan.schedule_steps
+                falling = max(0, step - warmup - hold)
+                return max(end, peak * math.sqrt(timescale / (falling + timescale)))
         return end + (peak - end) * self._remaining(settings, step)
 
     def _remaining(self, settings: schedulers.Decaying, step: int) -> float:

@@ -124,10 +124,7 @@ def _single(phase: _Phase, warmup: int, draft: Draft) -> bool:
     elif phase.kind == _INVERSE_ROOT:
         plateau = options.positive("warmup_steps") or 1
         draft["scheduler"], draft["scheduler.timescale"] = "inverse_sqrt", plateau
-        if warmup:
-            draft.differ(f"The rate falls right after the warm-up, without {plateau:,} flat steps.")
-        else:  # A warm-up from the peak to the peak is the plateau.
-            draft["scheduler.warmup"], draft["scheduler.start_lr"] = plateau, phase.start
+        draft["scheduler.hold"] = plateau
     elif phase.kind == "multistep":
         draft["scheduler"], draft["scheduler.gamma"] = "step", options.number("gamma", 0.1)
         draft["scheduler.milestones"] = [warmup + int(n) for n in options.numbers("milestones")]
