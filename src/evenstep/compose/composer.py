@@ -12,7 +12,7 @@ from typing import Any
 from hydra._internal.config_repository import CachingConfigRepository, ConfigRepository
 from hydra._internal.defaults_list import create_defaults_list
 from hydra.core.config_search_path import ConfigSearchPath
-from hydra.core.default_element import ResultDefault
+from hydra.core.default_element import GroupDefault, ResultDefault
 from hydra.errors import HydraException, MissingConfigException
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
@@ -34,6 +34,8 @@ class Composition:
     notes: dict[str, str]
     """By the key that each is about."""
     configures_hydra: bool
+    hydra_choices: tuple[str, ...]
+    """Those in the user's files. Left to Hydra, they would lose to the ones in config.yaml."""
 
 
 class _WithoutHydra(CachingConfigRepository):
@@ -41,16 +43,19 @@ class _WithoutHydra(CachingConfigRepository):
 
     def __init__(self, search_path: ConfigSearchPath) -> None:
         super().__init__(ConfigRepository(search_path))
-        self.choosers: set[str] = set()
-        """The files that make such a choice."""
+        self.left_out: dict[str, list[str]] = {}
+        """For each file, as overrides."""
 
     def load_config(self, config_path: str) -> ConfigResult | None:
         loaded = super().load_config(config_path)
         if not loaded or not loaded.defaults_list:
             return loaded
-        own = [d for d in loaded.defaults_list if not _is_hydras(getattr(d, "group", None) or "")]
-        if len(own) < len(loaded.defaults_list):
-            self.choosers.add(config_path)
+        hydras = [d for d in loaded.defaults_list if isinstance(d, GroupDefault)]
+        hydras = [d for d in hydras if _is_hydras(d.group or "")]
+        self.left_out[config_path] = [
+            f"{d.group}={d.value}".lstrip("/") for d in hydras if d.override
+        ]
+        own = [default for default in loaded.defaults_list if default not in hydras]
         return replace(loaded, defaults_list=own)
 
 
@@ -76,7 +81,9 @@ class Composer:
                 tree.setdefault(name, default)
             elif isinstance(given := tree.get(name) or {}, dict):
                 tree[name] = given | {k: v for k, v in default.items() if k not in given}
-        return Composition(tree, notes, base.configures_hydra or bool(for_hydra))
+        return Composition(
+            tree, notes, base.configures_hydra or bool(for_hydra), base.hydra_choices
+        )
 
     def sort(self, overrides: Sequence[str]) -> tuple[list[str], list[str], list[str]]:
         """Into choices of files, values of settings, and values of Hydra's own."""
@@ -118,13 +125,11 @@ class Composer:
             asked = next((f for f in experiments if f.parent == PRIMARY), experiments[-1])
             tree["name"] = str(asked.config_path).removeprefix("experiment/")
         own_files = [file for file in files if file.config_path != PRIMARY]
-        configures_hydra = (
-            "hydra" in self._merge(own_files)
-            or any(map(_is_hydras, chosen))
-            or any(file.config_path in self._repository.choosers for file in own_files)
-        )
+        left_out = self._repository.left_out
+        for_hydra = [text for file in own_files for text in left_out.get(str(file.config_path), ())]
+        configures_hydra = "hydra" in self._merge(own_files) or any(map(_is_hydras, chosen))
         tree.pop("hydra", None)
-        return Composition(tree, notes, configures_hydra)
+        return Composition(tree, notes, configures_hydra or bool(for_hydra), tuple(for_hydra))
 
     def _list_files(self, chosen: list[str], skip_missing: bool = False) -> list[ResultDefault]:
         overrides = [parse(text) for text in chosen]

@@ -25,14 +25,15 @@ class Loader(ConfigLoaderImpl):
         validate_sweep_overrides: bool = True,
     ) -> DictConfig:
         chosen, _, for_hydra = self.composer.sort(overrides)
-        config = super().load_configuration(
-            config_name, [*chosen, *for_hydra], run_mode, from_shell, validate_sweep_overrides
-        )
         fixed = [text for text in overrides if not parse(text).is_sweep_override()]
-        tree = self.composer.compose(overrides if run_mode is RunMode.RUN else fixed).tree
+        composition = self.composer.compose(overrides if run_mode is RunMode.RUN else fixed)
+        given = [*composition.hydra_choices, *chosen, *for_hydra]
+        config = super().load_configuration(
+            config_name, given, run_mode, from_shell, validate_sweep_overrides
+        )
         with open_dict(config):
             for key in [key for key in config if key != "hydra"]:
                 del config[key]
-            config.merge_with(tree)
+            config.merge_with(composition.tree)
         config.hydra.overrides.task = [o for o in overrides if not parse(o).is_hydra_override()]
         return config
