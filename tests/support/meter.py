@@ -48,14 +48,14 @@ def install(peak=False):
     step, optimizers = Engine.train_step, set()
     register_optimizer_step_post_hook(lambda optimizer, *_: optimizers.add(optimizer))
 
-    def measured(engine, batches, number, lr):
+    def measured(engine, batches, number, *rest):
         found = {}
         if peak and number:
             with Peak() as meter:
-                result = step(engine, batches, number, lr)
+                result = step(engine, batches, number, *rest)
             found["peak"] = meter.bytes
         else:
-            result = step(engine, batches, number, lr)
+            result = step(engine, batches, number, *rest)
         found["parameters"] = _local_bytes(list(engine._model.module.parameters()))
         found["optimizer"] = _local_bytes([list(o.state.values()) for o in optimizers])
         Path(f"meter.{toys.rank()}").write_text(json.dumps(found))

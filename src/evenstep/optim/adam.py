@@ -32,11 +32,11 @@ class _Adam(PlainOptimizer):
 class FusedAdam(_Adam):
     """Calls torch's kernel directly. For a small model, torch's way there costs as much again."""
 
-    def update(self, divisor: Tensor | None, skip: Tensor | None) -> None:
-        with torch.no_grad():
-            for group in self.param_groups:
-                for parameters in _alike(group["params"]):
-                    self._update(parameters, group, divisor, skip)
+    @torch.no_grad()
+    def step(self, divisor: Tensor | None = None, skip: Tensor | None = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            for parameters in _alike(group["params"]):
+                self._update(parameters, group, divisor, skip)
 
     def _update(
         self,

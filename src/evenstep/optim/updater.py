@@ -51,7 +51,7 @@ class TorchUpdater:
             for group in optimizer.param_groups:
                 group["lr"] = lr * self._factors[group["evenstep_name"]]
             if isinstance(optimizer, FusedAdam):
-                optimizer.update(divisor, skip)
+                optimizer.step(divisor, skip)
             else:
                 optimizer.step()
 
