@@ -15,6 +15,7 @@ GOALS = {
     "fashion_cnn": ("val/accuracy", 0.90),
     "shakespeare": ("val/loss", 1.95),
     "shakespeare_moe": ("val/loss", 1.95),
+    "shakespeare_speedrun": ("val/loss", 1.88),
 }
 
 

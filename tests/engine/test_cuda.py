@@ -95,3 +95,20 @@ def test_resume_is_exact_on_a_gpu(lab, precision):
     command = f"{toys.NOISY} precision={precision} hardware.workers=2"
     on_gpu(lab, command, "train.stop_after=7")
     on_gpu(lab, command).assert_identical_to(on_gpu(lab, command, into="unbroken"))
+
+
+@pytest.mark.parametrize("workers", [0, 2], ids=["data on the GPU", "pinned copies"])
+def test_a_gpu_that_runs_ahead_follows_the_cpu(lab, workers):
+    command = f"{toys.SEQUENCES} train.clip_norm=0.5 hardware.workers={workers}"
+    gpu, cpu = on_gpu(lab, command), lab.train(command)
+    for key in ("train/loss", "train/grad_norm", "val/loss"):
+        assert gpu.series(key) == pytest.approx(cpu.series(key), rel=1e-4)
+    assert 0 < gpu.result["legs"][0]["peak_memory"] < 2**30
+
+
+@pytest.mark.parametrize("scope", ["blocks", "model"])
+def test_cuda_graphs_take_the_same_steps(lab, scope):
+    command = f"{WIDE} model.layers=2 train.duration=6 log.every=1"
+    graphed = on_gpu(lab, command, f"compile.scope={scope} compile.mode=reduce-overhead")
+    plain = on_gpu(lab, command, into="plain")
+    assert graphed.series("train/loss") == pytest.approx(plain.series("train/loss"), rel=1e-3)

@@ -38,10 +38,9 @@ def test_a_job_is_the_run_that_its_own_command_gives(lab):
 @pytest.mark.parametrize("name", sorted(file.stem for file in BUILT_IN_SWEEPS.iterdir()))
 def test_each_shipped_sweep(lab, name):
     small = ""
-    if name == "schedules":
-        small = (
-            f"data.path={lab.write('text', TEXT)} model.layers=1 model.width=8 scheduler.warmup=0"
-        )
+    if name in ("schedules", "speedrun"):
+        small = f"data.path={lab.write('text', TEXT)} model.layers=1 scheduler.warmup=0"
+        small += " model.width=24 train.batch_size=2"
     out = lab.evenstep(f"run -m +sweep={name} train.duration=5 seed=0", small).out
     assert "Best: val/" in out
     assert len(lab.runs()) >= 12

@@ -45,6 +45,11 @@ class Compiler:
             wrap_forward(module, partial(_in_training, compiled))
         return modules
 
+    def begin_step(self) -> None:
+        """Or else a block's CUDA graph may take the next block for the next step, and overwrite."""
+        if self.settings.mode != "default":
+            torch.compiler.cudagraph_mark_step_begin()
+
     def _backend(self, grid: Grid) -> Callable[..., Any]:
         from torch import _dynamo, _inductor
 

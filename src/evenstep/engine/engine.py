@@ -54,7 +54,7 @@ class Engine:
         self.trained_names = {bare_name(name) for name, p in parameters if p.requires_grad}
 
         self._numerics = Numerics(precision, self.world.device)
-        self._compiled = compiler.apply(model, parts, grid)
+        self._compiler, self._compiled = compiler, compiler.apply(model, parts, grid)
         self._model = arrange(model, parts, grid, self._numerics, settings.seed)
         has_masters = isinstance(precision, HalfWeights) and precision.master_weights
         self._trained = TrainedTensors(
@@ -77,6 +77,7 @@ class Engine:
     ) -> PendingResult:
         """One update from the mean loss over all targets of the global batch."""
         self._seed("step", step)
+        self._compiler.begin_step()
         # The step's true weight is known only after the last forward pass on every rank. Until
         # then a guess keeps the gradients at their final size, which matters in 16 bits.
         scale = (self._loss_scale.value if self._loss_scale else 1.0) / self._usual_weight
