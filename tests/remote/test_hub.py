@@ -50,3 +50,10 @@ def test_all_checkpoints_arrive_although_they_were_pruned_while_the_hub_refused(
     assert all(f"checkpoints/step-{step}/manifest.json" in pushed for step in (4, 8, 12))
     assert load(pushed["model.safetensors"]).keys() == run.weights.keys()
     assert not list(run.path.glob("checkpoints/.*"))
+
+
+def test_without_a_token_a_run_warns_once_and_asks_nothing_of_the_hub(lab, hub):
+    run = lab.train(RUN, "hub.push=every_save", env={"HF_TOKEN": ""})
+    assert (run.state, hub.requests) == (("finished", 12), 0)
+    (warning,) = (line for line in lab.last.err.splitlines() if "hub.repo" in line)
+    assert "there is no token" in warning

@@ -15,6 +15,7 @@ class HubServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.created, self.branches, self.commits = {}, {"main": {}}, []
+        self.requests = 0
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def __exit__(self, *_):
@@ -50,6 +51,7 @@ class HubServer(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
+        self.server.requests += 1
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         code, answer = 401, {"error": f"Invalid credentials: {self.headers['Authorization']}"}
         if self.headers["Authorization"] == f"Bearer {TOKEN}":

@@ -23,6 +23,10 @@ class RemoteError(Exception):
     """The message is the cause."""
 
 
+class NoLoginError(RemoteError):
+    """Nothing was tried. The message says how to log in."""
+
+
 class Courier:
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
@@ -46,7 +50,7 @@ class Courier:
             self.close()
             raise RemoteError(str(error)) from None
         if "error" in reply:
-            raise RemoteError(reply["error"])
+            raise (NoLoginError if reply["lacks_login"] else RemoteError)(reply["error"])
         return reply["value"]
 
     def close(self) -> None:

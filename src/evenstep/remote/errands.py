@@ -17,6 +17,7 @@ from typing import TextIO
 
 from evenstep.errors import UsageError, without_credentials
 from evenstep.processes import PAUSE_SIGNALS
+from evenstep.remote.courier import NoLoginError
 
 Alive = Callable[[float], None]
 """Reports progress, with the seconds beyond the usual that may pass until the next report."""
@@ -36,11 +37,12 @@ def serve(orders: TextIO, replies: TextIO) -> None:
             function = getattr(import_module(f"evenstep.remote.{module}"), name)
             reply(value=function(lambda seconds: reply(allow=seconds), **arguments))
         except Exception as error:
-            reply(error=_cause(error))
+            reply(error=_cause(error), lacks_login=isinstance(error, NoLoginError))
 
 
 def _cause(error: Exception) -> str:
-    text = str(error) if isinstance(error, UsageError) else f"{type(error).__name__}: {error}"
+    is_own = isinstance(error, UsageError | NoLoginError)
+    text = str(error) if is_own else f"{type(error).__name__}: {error}"
     # A client may quote its request.
     for name, value in os.environ.items():
         if _SECRET_NAME.search(name) and len(value.strip()) >= _SHORTEST_SECRET:

@@ -10,6 +10,7 @@ from typing import Any
 
 from evenstep.errors import UsageError, needs
 from evenstep.remote.contents import MANIFEST, files_in, local_checkpoints
+from evenstep.remote.courier import NoLoginError
 from evenstep.remote.errands import Alive
 from evenstep.remote.holding import held, hold, release
 from evenstep.runs.folder import RunFolder
@@ -51,6 +52,8 @@ class _Repository:
         self._client = needs("huggingface_hub", "huggingface", "hub.repo")
         self._api, self._branch, self._alive = self._client.HfApi(), hub["revision"], alive
         alive(0)
+        if not self._client.get_token():
+            raise NoLoginError("there is no token. Set HF_TOKEN or run `hf auth login`")
         self._id = self._api.create_repo(hub["repo"], private=hub["private"], exist_ok=True).repo_id
         if self._branch not in (None, "main"):
             self._api.create_branch(self._id, branch=self._branch, exist_ok=True)

@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 
-from evenstep.remote.courier import Courier, RemoteError
+from evenstep.remote.courier import Courier, NoLoginError, RemoteError
 
 log = logging.getLogger(__name__)
 
@@ -15,7 +15,7 @@ class Sender:
         """`what` begins a sentence, as in "The copy to s3://bucket"."""
         self._what, self._courier, self._send = what, courier, send
         self._changed = threading.Condition()
-        self._is_wanted = self._is_busy = self._is_closed = False
+        self._is_wanted = self._is_busy = self._is_closed = self._has_asked_for_login = False
         self._failure: str | None = None
 
     def request(self) -> None:
@@ -35,6 +35,9 @@ class Sender:
             self._changed.wait_for(lambda: not self._is_busy)
         try:
             self._send()
+        except NoLoginError as error:
+            self._ask_for_login(error)
+            return False
         except RemoteError as error:
             log.warning(
                 "%s is incomplete: %s. The run's folder is whole, and the same command or "
@@ -55,6 +58,8 @@ class Sender:
         while self._take_request():
             try:
                 self._send()
+            except NoLoginError as error:
+                self._ask_for_login(error)
             except Exception as error:
                 if not self._failure and not self._is_closed:
                     log.warning("%s failed: %s. The next save tries again.", self._what, error)
@@ -63,6 +68,16 @@ class Sender:
                 if self._failure:
                     log.info("%s works again.", self._what)
                 self._failure = None
+
+    def _ask_for_login(self, error: NoLoginError) -> None:
+        """Once, although each save looks again: a login may come while the run trains."""
+        if not self._has_asked_for_login:
+            self._has_asked_for_login = True
+            log.warning(
+                "%s is left out: %s, and `evenstep sync` sends it. Training is not affected.",
+                self._what,
+                error,
+            )
 
     def _take_request(self) -> bool:
         with self._changed:
