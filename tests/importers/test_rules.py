@@ -5,6 +5,7 @@ import math
 import pytest
 
 from evenstep.errors import UsageError
+from evenstep.importers.report import in_words
 from tests.support.importing import SMALL, imported, setting
 
 
@@ -184,3 +185,17 @@ def test_what_cannot_be_carried_over_is_reported(tmp_path, tree, key, words):
     assert field.outcome == "not_applicable"
     assert words in field.note
     assert field.note in result.differences
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("push_to_hub: true\nhub_model_id: me/net", "upload its model at each save to me/net"),
+        ("push_to_hub: true\nsink_size: 2", "A new repository is PUBLIC"),
+        ("remote_save_url: obs://bucket/runs", "upload its folder to s3://bucket/runs"),
+        ("push_to_hub: false\nhub_model_id: me/net", ""),
+    ],
+)
+def test_the_report_says_what_the_run_will_upload(tmp_path, text, words):
+    uploads = in_words(imported(tmp_path, text)).partition("\nUploads\n")[2]
+    assert words in " ".join(uploads.split()) if words else not uploads

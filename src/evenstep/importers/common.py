@@ -16,7 +16,12 @@ LOG_LEVELS = {
 }
 
 _FOREIGN_CHECKPOINTS = (".ckpt", ".mdl")
-_HUB_STRATEGIES = ("end", "every_save", "checkpoint", "all_checkpoints")
+_HUB_STRATEGIES = {
+    "end": "its model at the end",
+    "every_save": "its model at each save",
+    "checkpoint": "its model and its newest checkpoint at each save",
+    "all_checkpoints": "its model and every checkpoint",
+}
 
 
 def device_count(draft: Draft, consequence: str, default: int = 1) -> int:
@@ -81,9 +86,11 @@ def set_hub(source: Source, draft: Draft, repo: str | None, private: bool) -> No
         draft.require("hub.repo", f"{repo} is not the name of a repository.")
     draft["hub.push"] = source.choice("hub_strategy", _HUB_STRATEGIES, "every_save")
     draft["hub.private"] = source.flag("hub_private_repo", private)
-    draft.assume(
-        f"The run pushes to {draft['hub.repo']} on the Hugging Face Hub, with the token in "
-        "HF_TOKEN. Remove the hub section if it should not."
+    draft.uploads["hub.repo"] = (
+        f"The run will upload {_HUB_STRATEGIES[draft['hub.push']]} to {draft['hub.repo']} on the "
+        f"Hugging Face Hub, if HF_TOKEN or a login gives it a token. A new repository is "
+        f"{'private' if draft['hub.private'] else 'PUBLIC'}. To upload nothing, remove the hub "
+        "section from the experiment."
     )
 
 

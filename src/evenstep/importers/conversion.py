@@ -31,6 +31,7 @@ class Imported:
     required: dict[str, str]
     assumptions: list[str]
     differences: list[str]
+    uploads: dict[str, str]
 
 
 def import_file(path: Path, trainer: str | None = None, devices: int | None = None) -> Imported:
@@ -66,5 +67,5 @@ def _import(path: Path, trainer: str | None, devices: int | None) -> Imported:
     if unknown := [field.name for field in fields if field.outcome is Outcome.UNKNOWN]:
         draft.differ(f"Whatever these unknown keys do is not done: {listing(unknown)}.")
     draft.differ(_RANDOMNESS)
-    notes = (draft.required, draft.assumptions, draft.differences)
+    notes = (draft.required, draft.assumptions, draft.differences, draft.uploads)
     return Imported(path, trainer, settings, config, fields, *notes)

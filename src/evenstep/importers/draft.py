@@ -16,6 +16,8 @@ class Draft:
     required: dict[str, str] = field(default_factory=dict)
     assumptions: list[str] = field(default_factory=list)
     differences: list[str] = field(default_factory=list)
+    uploads: dict[str, str] = field(default_factory=dict)
+    """What leaves the machine, by the setting that causes it."""
     remarks: dict[str, str] = field(default_factory=dict)
     lost: set[str] = field(default_factory=set)
 

@@ -25,6 +25,7 @@ def as_json(imported: Imported) -> dict[str, Any]:
         "required": imported.required,
         "assumptions": imported.assumptions,
         "differences": imported.differences,
+        "uploads": imported.uploads,
     }
 
 
@@ -38,6 +39,7 @@ def in_words(imported: Imported) -> str:
         lines += _part(heading, (f"{', '.join(keys)}: {note}" for note, keys in by_note.items()))
     lines += _part("Assumed", imported.assumptions)
     lines += _part("Where results will differ", imported.differences)
+    lines += _part("Uploads", imported.uploads.values())
     lines += _part("Still required", (f"{key}: {why}" for key, why in imported.required.items()))
     return "\n".join(lines)
 

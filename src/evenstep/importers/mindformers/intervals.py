@@ -69,6 +69,10 @@ def _saving(source: Source, draft: Draft, defaults: Defaults) -> None:
     draft["checkpoint.background"] = source.flag("async_save")
     if "://" in (url := source.text("remote_save_url", "")):
         draft["checkpoint.copy_to"] = url.replace("obs://", "s3://")
+        draft.uploads["checkpoint.copy_to"] = (
+            f"The run will upload its folder to {draft['checkpoint.copy_to']} at each save. To "
+            "upload nothing, set checkpoint.copy_to=null."
+        )
         draft.assume("The store speaks S3. Its endpoint and keys come from the environment.")
     set_hub(source, draft, source.text("hub_model_id", None), private=False)
 
