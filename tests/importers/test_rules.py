@@ -199,3 +199,22 @@ def test_what_cannot_be_carried_over_is_reported(tmp_path, tree, key, words):
 def test_the_report_says_what_the_run_will_upload(tmp_path, text, words):
     uploads = in_words(imported(tmp_path, text)).partition("\nUploads\n")[2]
     assert words in " ".join(uploads.split()) if words else not uploads
+
+
+def trainer_tree(*schedulers, **init):
+    init |= {"optimizer": {"AdamW": {}}, "schedulers": schedulers, "loop": {"max_steps": 20}}
+    return {"trainer": {"init": init, "fit": {"train_dataloader": {"batch_size": 4}}}}
+
+
+def test_a_wrapped_cerebras_schedule_keeps_its_rates(tmp_path):
+    phases = [{"LinearLR": ramp("Linear", 0, 0.2, 4)}, {"LinearLR": ramp("Linear", 0.2, 0, 9)}]
+    wrapped = {"ScalePerParamLR": {"scheduler": {"SequentialLR": {"schedulers": phases}}}}
+    decay = {"LinearWD": {"initial_val": 0.1, "end_val": 0.2, "total_iters": 20}}
+    result = imported(tmp_path, trainer_tree(decay, wrapped, model={"mup_base_hidden_size": 8}))
+    assert_gives(result, {"optimizer.lr": 0.2, "scheduler.warmup": 4, "scheduler.horizon": 13})
+    assert all(words in " ".join(result.differences) for words in ("LinearWD", "muP"))
+
+
+def test_cerebras_phases_without_a_rate_do_not_train_at_zero(tmp_path):
+    result = imported(tmp_path, trainer_tree({"ConstantLR": {"value": 0.1}}))
+    assert "optimizer.lr" in result.required

@@ -27,6 +27,11 @@ def convert(source: Source, draft: Draft) -> None:
         draft.lose("optimizer.max_gradient_value", "Gradients are not clipped by value.")
     if source.raw("optimizer.adjust_learning_rate") or source.below("optimizer.adjust_learning"):
         draft.differ("All layers have the same rate. optimizer.groups can give them others.")
+    if source.below("model.mup_base_"):
+        draft.differ(
+            "The model is not in muP, whose hidden layers take a fraction of the rate. Here all "
+            "take the whole, so tune optimizer.lr again or lower theirs in optimizer.groups."
+        )
     if source.below("sparsity") or source.below("init.sparsity"):
         draft.differ("The model is trained dense, without the file's sparsity.")
     if not source.flag("check_loss_values", True):

@@ -41,13 +41,14 @@ def convert(source: Source, draft: Draft) -> None:
         else:
             draft.require("optimizer.lr", "The file gives no rate.")
         return
-    phases = [_phase(source.part(_RATE, options)) for options in _unnested(listed)]
+    phases = [_phase(source.part(_RATE, options)) for options in _unnested(listed, draft)]
     if not phases:
         source.refuse(name, "list at least one phase")
     phases = list(_reached(phases, draft["train.duration"]))
     draft["optimizer.lr"] = max(max(phase.start, phase.end) for phase in phases)
     is_chained = any(p.options.text("main_scheduler", "").lower()[:5] == "chain" for p in phases)
-    if is_chained or not _follow(phases, draft):
+    # Without a peak, the rates are under keys that no rule knows.
+    if is_chained or not draft["optimizer.lr"] or not _follow(phases, draft):
         kinds = ", ".join(phase.kind for phase in phases)
         draft.require("scheduler", f"No built-in schedule follows the file's phases: {kinds}.")
         draft.lose(_RATE, "The schedule is not carried over, but for its peak and any warm-up.")
@@ -55,16 +56,20 @@ def convert(source: Source, draft: Draft) -> None:
             draft.require("optimizer.lr", "The phases do not state their peak.")
 
 
-def _unnested(listed: list[Any]) -> Iterator[Any]:
+def _unnested(listed: list[Any], draft: Draft) -> Iterator[Any]:
     """The later layout has `{LinearLR: {...}}`, and wraps several in a SequentialLR."""
     for item in listed:
         match list(item.items()) if isinstance(item, dict) else None:
+            case [(str(name), dict())] if name.endswith("WD"):
+                draft.differ(f"The weight decay is constant, and does not follow {name}.")
+            case [("ScalePerParamLR", {"scheduler": dict(inner)})]:
+                yield from _unnested([inner], draft)
             case [(str(name), {"schedulers": list(inner)})] if name.lower().startswith(
                 "sequential"
             ):
-                yield from _unnested(inner)
+                yield from _unnested(inner, draft)
             case [(str(name), dict(options))]:
-                yield {"scheduler": name, **options}
+                yield options | {"scheduler": name}
             case _:
                 yield item
 
