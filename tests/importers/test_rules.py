@@ -63,6 +63,8 @@ def test_the_global_batch(tmp_path, tree, devices, batch):
         ("warmup_ratio: 0.07\nmax_steps: 100", {"scheduler.warmup": 8}),
         ("eval_strategy: no\nlearning_rate: 2e-4", {"eval.every": None, "optimizer.lr": 0.0002}),
         ("eval_strategy: steps\nlogging_steps: 7", {"eval.every": 7}),
+        ("stage: sft\ntemplate: qwen", {"model.lora_rank": 8}),
+        ("sink_size: 2", {"checkpoint.background": "auto"}),
         ("max_grad_norm: null", {"train.clip_norm": None}),
         ("push_to_hub: true\nhub_model_id: <you>/net", {"hub.repo": "???"}),
         ("run_name: café 👩\u200d🔬", {"wandb.name": "café 👩\u200d🔬"}),
@@ -218,3 +220,15 @@ def test_a_wrapped_cerebras_schedule_keeps_its_rates(tmp_path):
 def test_cerebras_phases_without_a_rate_do_not_train_at_zero(tmp_path):
     result = imported(tmp_path, trainer_tree({"ConstantLR": {"value": 0.1}}))
     assert "optimizer.lr" in result.required
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("finetuning_type: freeze", "All weights are trained"),
+        ("do_predict: true\nlogging_steps: 1", "The experiment trains"),
+        ("runner_config: {}\nmodel: {model_config: {params_dtype: bfloat16}}\nseed: 0", "in fp32"),
+    ],
+)
+def test_a_file_that_trains_other_weights_or_none_is_reported(tmp_path, text, words):
+    assert words in " ".join(imported(tmp_path, text).differences)

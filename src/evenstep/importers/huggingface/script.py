@@ -22,6 +22,11 @@ def convert(source: Source, draft: Draft) -> None:
     _model(source, draft)
     _data(source, draft)
     _task(source, draft)
+    if not source.flag("do_train", not source.flag("do_predict")):
+        draft.differ(
+            "The experiment trains, although do_train is not on. evenstep eval and predict use "
+            "its run."
+        )
     for name in ("load_in_4bit", "load_in_8bit", "quantization_bit"):
         if source.raw(name):
             draft.lose(name, "The pretrained weights are not quantised, and take more memory.")
@@ -33,8 +38,15 @@ def _model(source: Source, draft: Draft) -> None:
     name = source.text(source.first(*_MODEL), None)
     noise = source.number("neftune_noise_alpha", None)
     rank = source.first("lora_r", "lora_rank")
-    is_lora = source.text("finetuning_type", "lora" if source.positive(rank) else "full") == "lora"
-    is_lora = source.flag(source.first("use_peft", "use_lora"), is_lora)
+    # LLaMA-Factory, whose files have a stage and a template, trains adapters by default.
+    adapts = source.positive(rank) or ("stage" in source and "template" in source)
+    method = source.text("finetuning_type", "lora" if adapts else "full")
+    if method not in ("lora", "full"):
+        draft.lose(
+            "finetuning_type",
+            f"All weights are trained: {method} is not carried over. See optimizer.freeze.",
+        )
+    is_lora = source.flag(source.first("use_peft", "use_lora"), method == "lora")
     if not (name or noise or is_lora):
         draft.require("model", "The file names none: the calling script builds it.")
         return

@@ -66,7 +66,8 @@ def _saving(source: Source, draft: Draft, defaults: Defaults) -> None:
         draft["checkpoint.older"] = "trainable"
     draft["checkpoint.prefix"] = file_name(source.text("save_prefix", "")) or None
     draft["checkpoint.folder"] = source.text("save_directory", None)
-    draft["checkpoint.background"] = source.flag("async_save")
+    if "async_save" in source:
+        draft["checkpoint.background"] = source.flag("async_save")
     if "://" in (url := source.text("remote_save_url", "")):
         draft["checkpoint.copy_to"] = url.replace("obs://", "s3://")
         draft.uploads["checkpoint.copy_to"] = (

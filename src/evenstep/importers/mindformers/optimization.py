@@ -148,8 +148,9 @@ def _precision(source: Source, draft: Draft) -> None:
         compute = "float16" if is_dynamic and "scale_sense" in source else "float32"
         draft.assume(f"precision={_TYPES[compute]}: the file leaves the type to the model's code.")
     draft["precision"] = _TYPES[compute]
-    if source.text("model.model_config.param_init_type", "float32") != "float32":
-        draft.differ("The weights are held in fp32, and not in the 16 bits of param_init_type.")
+    for key in ("param_init_type", "params_dtype"):  # Later releases have the second.
+        if source.text(f"model.model_config.{key}", "float32") != "float32":
+            draft.differ(f"The weights are held in fp32, and not in the 16 bits of {key}.")
     if compute != "float16":
         if is_dynamic and "scale_sense" in source:
             draft.differ(f"{compute} has no loss scale here, so no update is skipped on overflow.")
