@@ -65,6 +65,8 @@ def test_the_global_batch(tmp_path, tree, devices, batch):
         ("eval_strategy: steps\nlogging_steps: 7", {"eval.every": 7}),
         ("stage: sft\ntemplate: qwen", {"model.lora_rank": 8}),
         ("sink_size: 2", {"checkpoint.background": "auto"}),
+        ("metric_for_best_model: eval_f1", {"eval.metric": "val/f1", "eval.mode": "max"}),
+        ("metric_for_best_model: f1\nmodel_name_or_path: gpt2", {"eval.metric": "val/loss"}),
         ("max_grad_norm: null", {"train.clip_norm": None}),
         ("push_to_hub: true\nhub_model_id: <you>/net", {"hub.repo": "???"}),
         ("run_name: café 👩\u200d🔬", {"wandb.name": "café 👩\u200d🔬"}),

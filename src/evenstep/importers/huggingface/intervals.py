@@ -7,7 +7,8 @@ from evenstep.importers.huggingface.schedule import share_of_run
 from evenstep.importers.source import Source
 
 _STRATEGIES = ("no", "steps", "epoch")
-_METRICS = ("loss", "accuracy", "perplexity")
+_METRICS = ("loss", "accuracy", "perplexity", "f1")
+_LACKS = {"causal_lm": "f1", "classification": "perplexity"}
 
 
 def convert(source: Source, draft: Draft) -> None:
@@ -34,7 +35,7 @@ def _evaluation(source: Source, draft: Draft) -> None:
     draft["eval.at_start"] = source.flag("eval_on_start")
     metric = source.text("metric_for_best_model", "loss").removeprefix("eval_")
     is_higher = source.flag("greater_is_better", not metric.endswith("loss"))
-    if metric not in _METRICS:
+    if metric not in _METRICS or metric == _LACKS.get(draft["task"]):
         draft.lose(
             "metric_for_best_model",
             f"The best checkpoint is chosen by the loss: {metric} is the script's own metric. Add "
@@ -42,6 +43,8 @@ def _evaluation(source: Source, draft: Draft) -> None:
         )
     elif metric != "loss" or is_higher:
         draft["eval.metric"], draft["eval.mode"] = f"val/{metric}", "max" if is_higher else "min"
+        if metric == "f1":
+            draft.differ("F1 is the macro average, also for two classes. The script's may not be.")
     if source.flag("load_best_model_at_end"):
         draft.differ(
             "model.safetensors holds the last weights. The best checkpoint is kept too, and "
