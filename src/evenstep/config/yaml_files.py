@@ -48,7 +48,7 @@ class _Loader(yaml.SafeLoader):
         self._values = self._depth = 0
         self._sizes: dict[yaml.Node | None, int] = {}
 
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node | None:
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> Any:
         """Counts what each alias stands for, before `<<` can copy it a billion times."""
         is_alias, before = self.check_event(yaml.AliasEvent), self._values
         self._depth += 1

@@ -38,7 +38,7 @@ def sync(folders: Sequence[RunFolder]) -> bool:
             counted(left, "run"),
         )
     if len(pending) > left or not pending:
-        log.info("Uploaded %s.", counted(len(pending) - left, "run"))
+        log.info("Uploaded %s to W&B.", counted(len(pending) - left, "run"))
     return not left
 
 
