@@ -1,16 +1,21 @@
 """ticket.json: says that a run has been queued, and who knows whether it still is."""
 
+import json
 from typing import Self
 
 from pydantic import BaseModel, ConfigDict
 
 from evenstep.runs.files import write_text
 from evenstep.runs.folder import RunFolder
+from evenstep.runs.result import check_format
+
+FORMAT = 1
 
 
 class Ticket(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
+    format: int = FORMAT
     launch: str
     """The launch's folder, relative to the run's. Its lock is held while the command lives."""
     arguments: tuple[str, ...]
@@ -22,8 +27,10 @@ class Ticket(BaseModel):
     @classmethod
     def read(cls, folder: RunFolder) -> Self | None:
         try:
-            return cls.model_validate_json(folder.ticket.read_bytes())
-        except (OSError, ValueError):
+            tree = dict(json.loads(folder.ticket.read_bytes()))
+            check_format(folder.ticket, tree.get("format", FORMAT), FORMAT)
+            return cls.model_validate(tree)
+        except (OSError, ValueError, TypeError):
             return None
 
     def write(self, folder: RunFolder) -> None:

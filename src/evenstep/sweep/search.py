@@ -18,6 +18,7 @@ from evenstep.compose.overrides import spell
 from evenstep.errors import UsageError
 from evenstep.runs.folder import shown
 from evenstep.runs.lock import Lock
+from evenstep.runs.result import check_format
 from evenstep.sweep.definition import Space
 from evenstep.sweep.files import Search
 from evenstep.sweep.grid import Choice
@@ -28,6 +29,7 @@ log = logging.getLogger(__name__)
 
 Race = Callable[[Sequence[Choice]], dict[Choice, tuple[Fraction, Scores]]]
 
+FORMAT = 1
 _TPE_ROUND = 4
 
 
@@ -95,6 +97,9 @@ class Study:
                     f"{shown(journal)} is damaged. Remove it: the search then draws its trials "
                     "again, and finds their runs done."
                 ) from None
+            if "format" not in study.user_attrs:
+                study.set_user_attr("format", FORMAT)
+            check_format(journal, study.user_attrs["format"], FORMAT)
             yield study
         finally:
             lock.release()

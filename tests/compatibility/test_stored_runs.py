@@ -1,0 +1,66 @@
+"""Runs that earlier versions wrote, with scripts/store_runs.py. Never write them anew."""
+
+import csv
+import json
+import shutil
+
+import pytest
+
+import evenstep
+from scripts.store_runs import STORED
+from tests.support.layouts import assert_same_run
+
+VERSIONS = sorted(folder.name for folder in STORED.iterdir())
+
+
+@pytest.fixture(params=VERSIONS)
+def finished(request, lab):
+    shutil.copytree(STORED / request.param, lab.path, dirs_exist_ok=True)
+    return lab.run("finished")
+
+
+def test_this_version_has_its_runs():
+    assert evenstep.__version__ in VERSIONS, "Run: python scripts/store_runs.py"
+
+
+def test_a_paused_run_goes_on_to_the_same_end(lab, finished):
+    run = lab.train(finished.result["arguments"], into="paused")
+    assert [leg["first_step"] for leg in run.result["legs"]] == [0, 3]
+    assert_same_run(run, finished)
+
+
+def test_a_finished_run_keeps_its_id_and_is_not_trained_again(lab, finished):
+    before = finished.result
+    assert lab.train(before["arguments"], into="finished").result == before
+    assert "already finished" in lab.last.text
+
+
+def test_a_run_is_evaluated_and_predicts(lab, finished):
+    recorded = {k: v for k, v in finished.result["metrics"].items() if k.startswith("val/")}
+    assert lab.evenstep("eval finished --json").json == pytest.approx(recorded, rel=1e-10)
+    then = json.loads((lab.path / "predictions.json").read_text())
+    now = lab.evenstep("predict finished points.csv --json").json
+    assert now == [pytest.approx(row) for row in then]
+
+
+def test_runs_are_listed_and_reported(lab, finished):
+    assert [(r["status"], r["step"]) for r in lab.status(".")] == [("finished", 8), ("paused", 3)]
+    lab.evenstep("report finished --no-figures")
+    (row,) = csv.DictReader((lab.path / "report/summary.csv").read_text().splitlines())
+    assert float(row["mean"]) == pytest.approx(finished.result["metrics"]["val/loss"])
+
+
+@pytest.mark.parametrize(
+    ("file", "command"),
+    [
+        ("paused/result.json", "eval paused"),
+        ("paused/checkpoints/step-3/manifest.json", "eval paused"),
+        ("paused/ticket.json", "cancel paused"),
+        ("finished/preprocessing/samples.json", "predict finished points.csv"),
+    ],
+)
+def test_a_later_format_is_refused(lab, file, command):
+    shutil.copytree(STORED / VERSIONS[-1], lab.path, dirs_exist_ok=True)
+    content = json.loads((lab.path / file).read_text()) if (lab.path / file).exists() else {}
+    lab.write(file, json.dumps(content | {"format": 99}))
+    assert "has format 99" in lab.refused(command)
