@@ -61,6 +61,11 @@ def test_a_profile_covers_its_steps_with_communication(lab, first, memory):
     assert "aten::" in (run.path / f"inspect/profile-{first}-3-rank-0.txt").read_text()
 
 
+def test_the_set_up_of_a_sharded_model_can_be_profiled(lab):
+    run = lab.train(GPT, on(2, "fsdp"), "train.duration=1 inspect.profile=[0,1]")
+    assert inspected(run, "profile-0-1-rank-0.json")["traceEvents"]
+
+
 def test_a_dry_run_writes_the_sharding_and_keeps_no_step(lab):
     command = f"{GPT} {on(2, 'tensor=2')}"
     run = lab.train(command, "inspect.dry_run=true inspect.sharding=true inspect.summaries=inputs")

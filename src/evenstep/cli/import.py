@@ -5,7 +5,9 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from evenstep.cli.common import add_json, make_parser, print_text
+from evenstep.compose.overrides import spell
 from evenstep.config import yaml_files
+from evenstep.config.quoting import as_argument
 from evenstep.errors import UsageError
 from evenstep.importers import report
 from evenstep.importers.conversion import import_file
@@ -56,5 +58,5 @@ def _use(out: Path) -> str:
     if out.parent.name != "experiment" or out.suffix not in yaml_files.SUFFIXES:
         return "Save it as conf/experiment/NAME.yaml, and then: evenstep plan +experiment=NAME"
     folder = out.parent.parent
-    flags = [] if folder == Path("conf") else ["--config-dir", str(folder)]
-    return f"Next: {shlex.join(['evenstep', 'plan', *flags, f'+experiment={out.stem}'])}"
+    flags = [] if folder == Path("conf") else ["--config-dir", as_argument(str(folder))]
+    return f"Next: {shlex.join(['evenstep', 'plan', *flags, f'+experiment={spell(out.stem)}'])}"

@@ -3,6 +3,7 @@ import shlex
 from pathlib import Path
 
 from evenstep.cli.common import make_parser
+from evenstep.config.quoting import as_argument
 from evenstep.errors import UsageError, listing
 
 _TEMPLATE = Path(__file__).with_name("template")
@@ -38,7 +39,7 @@ def main(argv: list[str]) -> int:
         print(f"  {name:<30}{purpose}")
     print("\nNext:")
     if not folder.samefile("."):
-        print(f"  cd {shlex.quote(str(folder))}")
+        print(f"  cd {shlex.quote(as_argument(str(folder)))}")
     for command in _NEXT_COMMANDS:
         print(f"  {command}")
     return 0

@@ -16,6 +16,7 @@ from evenstep.compose.composer import explaining_errors, resolve
 from evenstep.compose.loader import Loader
 from evenstep.compose.overrides import parse
 from evenstep.compose.sources import PRIMARY, search_path
+from evenstep.config.credentials import refuse_credentials
 from evenstep.config.job import Job
 from evenstep.config.validation import validate
 from evenstep.errors import UsageError
@@ -39,7 +40,9 @@ class App:
         composition = self.loader.composer.compose(overrides)
         if "${hydra:" in repr(composition.tree):
             HydraConfig.instance().set_config(self.hydra_config(overrides))
-        settings = validate(resolve(composition.tree))
+        tree = resolve(composition.tree)
+        refuse_credentials(tree)
+        settings = validate(tree)
         return Job(settings, (*self._flags, *overrides), tuple(composition.notes.values()))
 
     def asks_for_sweep(self) -> bool:

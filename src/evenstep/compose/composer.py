@@ -136,6 +136,12 @@ class Composer:
         for override in overrides:
             if override.is_sweep_override():
                 apply({}, override)  # Raises, with the explanation.
+            names = value if isinstance(value := override.value(), list) else [value]
+            if not override.is_delete() and not all(isinstance(name, str) for name in names):
+                options = self._repository.get_group_options(override.key_or_group)
+                raise UsageError(
+                    f"{override.input_line}: choose one by its name. {choices('', options)}"
+                )
         overrides = [o for o in overrides if not _is_hydras(o.key_or_group)]
         found = create_defaults_list(self._repository, PRIMARY, overrides, False, skip_missing)
         return found.defaults

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -10,21 +11,40 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
+from evenstep.config.yaml_files import MAX_DEPTH
 from evenstep.errors import UsageError
 
 REQUIRED = "???"
+MAX_LENGTH = 20_000
 
 
 @functools.lru_cache(maxsize=4096)
 def parse(text: str) -> Override:
+    _check_size(text)
     try:
         return _parser().parse_overrides([text])[0]
-    except HydraException as error:
+    except (HydraException, ValueError) as error:
         reason = str(error).partition("\n")[0] if "while evaluating" in str(error) else None
         raise UsageError(
             f"{text}: {reason or 'this is not of the form key=value'}. Write lists as [1,2], and "
             "quote text with special characters twice, as in \"key='a (b)'\"."
         ) from None
+
+
+def _check_size(text: str) -> None:
+    """Hydra's parser is slow, and recurses."""
+    if len(text) > MAX_LENGTH:
+        raise UsageError(
+            f"{text[:40]}...: an override has at most {MAX_LENGTH:,} characters. "
+            "Put the value in an experiment file."
+        )
+    key, _, value = text.partition("=")
+    brackets = re.findall(r"[][{}()]", re.sub(r"'[^']*'|\"[^\"]*\"", "", value))
+    depths = itertools.accumulate(
+        (1 if b in "[{(" else -1 for b in brackets), initial=key.count(".")
+    )
+    if max(depths) > MAX_DEPTH:
+        raise UsageError(f"{text[:40]}...: settings nest at most {MAX_DEPTH} levels deep.")
 
 
 @functools.cache

@@ -23,6 +23,11 @@ from evenstep.config.size import Size
 
 T = TypeVar("T")
 
+_YEAR = 365 * 86400
+_LONGEST_NAME = 255
+_LONGEST_PATH = 3000
+"""Linux takes 4,096 bytes, of which a run's own files need some."""
+
 
 class Section(BaseModel):
     model_config = ConfigDict(
@@ -162,9 +167,11 @@ def _read_wall_time(value: object) -> Duration:
     with suppress(ValueError):
         duration = Duration.parse(clock if has_days else value)
         seconds = duration.amount + (86400 * int(days) if has_days else 0)
-        if duration.is_wall_time and seconds:
+        if duration.is_wall_time and 0 < seconds <= _YEAR:
             return Duration(seconds, Unit.SECONDS)
-    raise ValueError("write a time with a unit, such as 30min, 12h, 12:00:00 or 1-00:00:00")
+    raise ValueError(
+        "write a time of up to a year with a unit, such as 30min, 12h, 12:00:00 or 1-00:00:00"
+    )
 
 
 def _refuse_line_breaks(text: str) -> str:
@@ -181,6 +188,11 @@ def _store_duration(duration: Duration) -> int | str:
 def absolute(path: str) -> str:
     if not path.strip() or "\0" in path:
         raise ValueError("this must be a path")
+    encoded = path.encode(errors="replace")
+    if len(encoded) > _LONGEST_PATH or max(map(len, encoded.split(b"/"))) > _LONGEST_NAME:
+        raise ValueError(
+            f"a path has at most {_LONGEST_PATH:,} bytes, and each name in it {_LONGEST_NAME} bytes"
+        )
     try:
         return str(Path(path).expanduser().absolute())
     except RuntimeError:

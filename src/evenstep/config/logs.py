@@ -1,8 +1,8 @@
 """The sections about what a run shows: log, inspect and wandb."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from evenstep.config.fields import (
     AbsolutePath,
@@ -60,15 +60,28 @@ class Inspect(Section):
         return self
 
 
+# W&B's client refuses these even offline, which would leave the whole run without a mirror.
+def _check_project(project: str) -> str:
+    if len(project) > 128 or set(project) & set("/\\#?%:"):
+        raise ValueError("W&B takes up to 128 characters, and none of / \\ # ? % and :")
+    return project
+
+
+def _check_tag(tag: str) -> str:
+    if not 1 <= len(tag) <= 64:
+        raise ValueError("a W&B tag has 1 to 64 characters")
+    return tag
+
+
 class Wandb(Section):
     mode: Literal["auto", "online", "offline", "disabled"] = "auto"
     """Set by the group. `auto` is online when logged in and otherwise offline."""
-    project: str | None = None
+    project: Annotated[str, AfterValidator(_check_project)] | None = None
     """By default `WANDB_PROJECT`, or else `evenstep`."""
     entity: str | None = None
     group: str | None = None
     name: str | None = None
     """The name that W&B shows. By default the experiment's name and the run id."""
-    tags: Several[str] = ()
-    timeout: Positive = 30.0
+    tags: Several[Annotated[str, AfterValidator(_check_tag)]] = ()
+    timeout: Annotated[Positive, Field(le=86400)] = 30.0
     """The most seconds that a run waits for W&B at its end."""

@@ -22,6 +22,7 @@ from evenstep.config.fields import (
 from evenstep.errors import choices
 
 Betas = tuple[BelowOne, BelowOne]
+Power = Annotated[NonNegative, Field(le=10)]
 
 
 class ParameterGroup(Section):
@@ -173,8 +174,8 @@ class ScheduleFreeAdamW(BuiltInOptimizer):
     lr: NonNegative = 2.5e-3
     betas: Betas = (0.9, 0.999)
     eps: NonNegative = 1e-8
-    r: NonNegative = 0.0
-    weight_lr_power: NonNegative = 2.0
+    r: Power = 0.0
+    weight_lr_power: Power = 2.0
 
     @model_validator(mode="after")
     def _check_betas(self) -> Self:

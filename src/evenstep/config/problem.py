@@ -27,6 +27,7 @@ from evenstep.config.files import Holdout
 from evenstep.config.images import Images
 from evenstep.config.tables import Table
 from evenstep.config.text import Text
+from evenstep.config.urls import PublicText
 
 
 class LinearModel(BuiltIn):
@@ -146,7 +147,7 @@ class Digits(BuiltInData):
 
 
 class DownloadedData(BuiltInData):
-    url: Annotated[str | None, Unhashed, Field(pattern="^https?://")] = None
+    url: Annotated[Annotated[PublicText, Field(pattern="^https?://")] | None, Unhashed] = None
     """A mirror of the folder that the files are downloaded from."""
 
 

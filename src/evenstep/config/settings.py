@@ -13,6 +13,7 @@ from evenstep.config.fields import (
     Section,
     Seed,
     Unhashed,
+    absolute,
 )
 from evenstep.config.logs import Inspect, Log, Wandb
 from evenstep.config.machine import (
@@ -144,7 +145,15 @@ class Settings(Section):
     def _check_name(cls, name: str) -> str:
         if any(part in ("", ".", "..") or "\0" in part for part in name.split("/")):
             raise ValueError("this must be a folder name. To choose another place, set root")
+        absolute(f"./{name}")  # Refuses one that is too long.
         return name
+
+    @field_validator("name", "root", "run_dir", mode="before")
+    @classmethod
+    def _check_folder_names(cls, path: object) -> object:
+        if "\n" in str(path) or "\r" in str(path):
+            raise ValueError("this must be one line, or no printed command could name the folder")
+        return path
 
     @model_validator(mode="after")
     def _check_rates(self) -> Self:

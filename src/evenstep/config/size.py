@@ -15,7 +15,7 @@ class Size:
 
     @classmethod
     def parse(cls, value: object) -> Self:
-        found = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]{1,9})?) ?([KMGT])(?:I?B)?", str(value).upper())
+        found = re.fullmatch(r"([0-9]{1,6}(?:\.[0-9]{1,9})?) ?([KMGT])(?:I?B)?", str(value).upper())
         if not found or not (size := cls(*found.groups())).bytes:
             raise ValueError("write an amount above 0 with a unit, such as 80G or 25M")
         return size

@@ -13,12 +13,16 @@ def is_url(place: str) -> bool:
     return bool(re.match(r"(\w+::)*[A-Za-z][\w+.-]*://", place))
 
 
-def _check_place(place: str) -> str:
+def _refuse_credentials(place: str) -> str:
     if without_credentials(place) != place:
         raise ValueError(
             "a URL is recorded with the run, so it must hold no credentials and no query. Put "
             "them in the environment, as in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
         )
+    return place
+
+
+def _check_place(place: str) -> str:
     if not is_url(place):
         return absolute(place)
     if not place.rpartition("://")[2].strip("/"):
@@ -26,4 +30,5 @@ def _check_place(place: str) -> str:
     return place.rstrip("/")
 
 
-PathOrUrl = Annotated[OneLine, AfterValidator(_check_place)]
+PublicText = Annotated[OneLine, AfterValidator(_refuse_credentials)]
+PathOrUrl = Annotated[PublicText, AfterValidator(_check_place)]

@@ -75,7 +75,8 @@ def _as_they_look(value: Any) -> Any:
 
 
 def _number(text: str) -> int | float | None:
-    return None if text == "None" else int(text) if text.lstrip("+-").isdigit() else float(text)
+    is_whole = re.fullmatch(r"[+-]?[0-9]{1,100}", text)
+    return None if text == "None" else int(text) if is_whole else float(text)
 
 
 def _explain(details: ErrorDetails, tree: Mapping[str, Any]) -> Iterator[str]:

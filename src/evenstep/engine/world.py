@@ -86,12 +86,13 @@ def join(seat: Seat, settings: Settings) -> World:
     if seat.size > 1 or getattr(parallel, "offload_parameters", False):
         # Flags and objects travel by gloo on GPUs too, so that they do not wait for kernels.
         uses_nccl = device.type == "cuda" and parallel.backend != "gloo"
+        timeout = timedelta(seconds=float(parallel.timeout.amount))
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if uses_nccl else "gloo",
             world_size=seat.size,
             rank=seat.rank,
-            timeout=timedelta(seconds=float(parallel.timeout.amount)),
-            **_meeting(seat),
+            timeout=timeout,
+            **_meeting(seat, timeout),
         )
     world = World(seat.rank, seat.size, device)
     if hardware.pin != "none":
@@ -110,7 +111,7 @@ def is_peer_failure(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and bool(_PEER_IS_GONE.search(str(error)))
 
 
-def _meeting(seat: Seat) -> dict[str, Any]:
+def _meeting(seat: Seat, timeout: timedelta) -> dict[str, Any]:
     if seat.size == 1:
         talk_over_loopback()
         return {"store": dist.HashStore()}  # type: ignore[attr-defined]
@@ -122,7 +123,9 @@ def _meeting(seat: Seat) -> dict[str, Any]:
     listener = socket.create_server((LOOPBACK, address.port)).detach() if is_host else None
     make_store = dist.TCPStore  # type: ignore[attr-defined]
     return {
-        "store": make_store(LOOPBACK, address.port, seat.size, is_host, master_listen_fd=listener)
+        "store": make_store(
+            LOOPBACK, address.port, seat.size, is_host, timeout, master_listen_fd=listener
+        )
     }
 
 

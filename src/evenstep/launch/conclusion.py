@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+from evenstep.config.quoting import as_argument
 from evenstep.errors import UsageError
 from evenstep.launch.points import Placement, Point, label_of
 from evenstep.report.comparison import Question
@@ -47,7 +48,7 @@ def conclude(placement: Placement, states: Sequence[RunState], is_complete: bool
 
     if states:
         common = Path(os.path.commonpath([state.folder.path for state in states]))
-        where = shlex.quote(shown(common))
+        where = shlex.quote(as_argument(shown(common)))
         if is_reported:
             # Named after its runs, so that another sweep's report stays.
             names = repr(sorted(state.folder.path.name for state in states))

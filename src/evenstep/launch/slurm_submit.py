@@ -30,6 +30,19 @@ _OF_THE_ENCLOSING_JOB = re.compile(
     r"(SLURMD?|SRUN|SUBMITIT)_(?!CONF|JWT|CLUSTERS).*|MASTER_(ADDR|PORT)|(LOCAL_)?(RANK|WORLD_SIZE)"
 )
 
+# sbatch puts these variables above the script's own lines.
+_ALWAYS_SET = (
+    "JOB_NAME",
+    "OUTPUT",
+    "ERROR",
+    "OPEN_MODE",
+    "SIGNAL",
+    "ARRAY_INX",
+    "WAIT",
+    "NO_REQUEUE",
+)
+_VARIABLE_OF = {"time": "TIMELIMIT", "mem": "MEM_PER_NODE"}
+
 
 def check_slurm(hardware: Slurm) -> None:
     if not (shutil.which("sbatch") and shutil.which("srun")):
@@ -41,11 +54,17 @@ def check_slurm(hardware: Slurm) -> None:
 
 def submit(points: Sequence[Point], launch: Path) -> None:
     """Each point's folder must hold the ticket of this launch."""
+    # Slurm and submitit both fill in % patterns, and no one escape satisfies the two.
+    if found := re.search(r"[%\\\n\r]", str(launch)):
+        raise UsageError(
+            f"Slurm cannot write its logs below {launch.parents[1]}, because of the {found[0]!r} "
+            "in that path. Choose another root, name or run_dir."
+        )
     arrays: dict[str, list[Point]] = {}
     for point in points:
         arrays.setdefault(repr(_parameters(point)), []).append(point)
     limit = _max_array_size() if len(points) > 1 else 1
-    with _outside_any_job():
+    with _without_variables(_of_the_enclosing_job()):
         for members in arrays.values():
             for start in range(0, len(members), limit):
                 _submit_array(members[start : start + limit], launch)
@@ -62,9 +81,10 @@ def _submit_array(points: Sequence[Point], launch: Path) -> None:
     parameters = _parameters(points[0])
     parameters["array_parallelism"] = parameters["array_parallelism"] or len(points)
     executor = submitit.SlurmExecutor(launch, python=_PYTHON)
-    executor.update_parameters(job_name=name, **parameters)
+    executor.update_parameters(job_name=name, **_escaped(parameters))
     try:
-        jobs = executor.submit_array([_task_for(point) for point in points])
+        with _without_variables(_overruling(parameters)):
+            jobs = executor.submit_array([_task_for(point) for point in points])
     except submitit.core.utils.FailedJobError as error:
         reasons = (
             "\n".join(dict.fromkeys(re.findall(r"sbatch: .*", str(error)))) or str(error).strip()
@@ -114,6 +134,19 @@ def _parameters(point: Point) -> dict[str, Any]:
     }
 
 
+def _escaped(options: dict[str, Any]) -> dict[str, Any]:
+    """submitit quotes for a shell, but sbatch takes a backslash for an escape even in quotes."""
+    texts = {k: v.replace("\\", "\\\\") for k, v in options.items() if isinstance(v, str)}
+    return options | texts | {k: _escaped(v) for k, v in options.items() if isinstance(v, dict)}
+
+
+def _overruling(parameters: dict[str, Any]) -> list[str]:
+    """The user's other variables stay, as defaults."""
+    options = parameters | parameters["additional_parameters"]
+    given = [_VARIABLE_OF.get(k, k.upper().replace("-", "_")) for k, v in options.items() if v]
+    return [f"SBATCH_{name}" for name in (*_ALWAYS_SET, *given)]
+
+
 def _task_for(point: Point) -> SlurmTask:
     # Or else torch would take its thread count from the node, which may differ after a requeue.
     return SlurmTask(point.with_hardware(threads=point.job.settings.hardware.threads or 1).job)
@@ -134,14 +167,18 @@ def _max_array_size() -> int:
     return _DEFAULT_MAX_ARRAY_SIZE
 
 
-@contextmanager
-def _outside_any_job() -> Iterator[None]:
+def _of_the_enclosing_job() -> list[str]:
     """A job submitted from inside another would inherit its sizes.
 
     submitit's `clean_env` also removes SLURM_CONF, and so could submit to another cluster.
     """
     names = [name for name in os.environ if _OF_THE_ENCLOSING_JOB.fullmatch(name)]
-    hidden = {name: os.environ.pop(name) for name in names if "SLURM_JOB_ID" in names}
+    return names if "SLURM_JOB_ID" in names else []
+
+
+@contextmanager
+def _without_variables(names: Sequence[str]) -> Iterator[None]:
+    hidden = {name: os.environ.pop(name) for name in names if name in os.environ}
     try:
         yield
     finally:

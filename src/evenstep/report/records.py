@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from pydantic_core import from_json
 
 from evenstep.config.identity import hashed_values
+from evenstep.config.quoting import as_override
 from evenstep.config.settings import GROUPS, Settings
 from evenstep.errors import UsageError
 from evenstep.report.workers import map_on_cores
@@ -64,9 +65,9 @@ class Record:
         path, name = self.folder.path, Path(self.settings.name)
         if path.parent.parts[-len(name.parts) :] == name.parts:
             root = shown(path.parents[len(name.parts)])
-            place = [f"root={_quoted(root)}"] * (root != "runs")
+            place = [as_override("root", root)] * (root != "runs")
         else:
-            place = [f"run_dir={_quoted(shown(path))}"] * (not sweep)
+            place = [as_override("run_dir", shown(path))] * (not sweep)
         return shlex.join(["evenstep", "run", *["-m"] * sweep, *own, *overrides, *place])
 
 
@@ -141,9 +142,3 @@ def _flat(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def _key(override: str) -> str:
     return override.partition("=")[0].lstrip("+")
-
-
-def _quoted(path: str) -> str:
-    """For Hydra, which the shell's own quotes do not reach."""
-    is_plain = path.isascii() and all(c.isalnum() or c in "/._-" for c in path)
-    return path if is_plain else "'" + path.replace("'", "\\'") + "'"

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from evenstep.config.identity import Fingerprints, deciding_settings, differences, run_id
+from evenstep.config.quoting import as_override
 from evenstep.config.settings import Settings
 from evenstep.errors import UsageError, listing
 from evenstep.runs.checkpoints import remove_link
@@ -105,8 +106,9 @@ def _explain_occupied(folder: RunFolder, settings: Settings, now: Fingerprints) 
             "the pretrained model is another": result.model_fingerprint != now.model,
         }
         changes += [phrase for phrase, changed in others.items() if changed]
+    origin = shlex.quote(as_override("init.path", folder.shown()))
     return (
         f"{folder.shown()} holds another run: {'; '.join(changes) or 'its id differs'}.\n"
         "To start anew, choose another run_dir or add fresh=true. To go on from that run with "
-        f"these settings, also add init.path={shlex.quote(folder.shown())} init.load=all."
+        f"these settings, also add {origin} init.load=all."
     )

@@ -1,5 +1,6 @@
 """Questions to Slurm."""
 
+import os
 import re
 import subprocess
 from collections.abc import Iterable
@@ -31,8 +32,12 @@ class SlurmJob(NamedTuple):
 
 
 def call(*command: str) -> str:
+    # A default such as SQUEUE_PARTITION would hide jobs, which would then be submitted again.
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
     try:
-        answer = subprocess.run(command, capture_output=True, text=True, timeout=_TIMEOUT_SECONDS)
+        answer = subprocess.run(
+            command, capture_output=True, errors="replace", timeout=_TIMEOUT_SECONDS, env=env
+        )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise SlurmError(f"{command[0]} cannot be run here: {error}.") from None
     if answer.returncode:

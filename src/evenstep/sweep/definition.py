@@ -1,5 +1,6 @@
 """One sweep, from its file and the command line together."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -25,6 +26,8 @@ from evenstep.sweep.grid import Axis, Choice
 from evenstep.sweep.ranges import Range, is_range, read_range
 
 Space = dict[str, Range | list[str]]
+
+_MOST_LISTED = 10_000
 
 
 @dataclass(frozen=True)
@@ -102,7 +105,8 @@ def _check(sweep: Sweep) -> None:
     if "seed" in sweep.space:
         raise UsageError("Trials are scored on the mean over seeds. Move seed into the grid.")
     limits = [parse(text).value() for text in sweep.fixed if _name(text) == "max_jobs"]
-    limit = limits[-1] if limits and isinstance(limits[-1], int | float) else MAX_JOBS
+    is_given = limits and isinstance(limits[-1], int | float) and limits[-1] < math.inf
+    limit: Any = limits[-1] if is_given else MAX_JOBS
     if (size := sweep.size()) > limit:
         raise UsageError(
             f"This sweep has {size:,} jobs, and max_jobs is {limit:,}. "
@@ -128,6 +132,11 @@ def _read_space(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
         key = f"{prefix}{name}"
         if is_range(node):
             span = read_range(key, node)
+            if (span.count or 0) > _MOST_LISTED:
+                raise UsageError(
+                    f"search.space lists at most {_MOST_LISTED:,} values of {key}. "
+                    "Leave the count out to draw from the whole range."
+                )
             yield key, [spell(value) for value in span.values()] if span.count else span
         elif isinstance(node, Mapping):
             if nested := next((choice for choice in node if choice in GROUPS.get(key, ())), None):

@@ -78,7 +78,10 @@ def axis_from_override(override: Override, parser: OverridesParser) -> Axis:
     sweep = override.value()
     if isinstance(sweep, RangeSweep):
         length = (sweep.stop or 0) - (sweep.start or 0)
-        count = math.ceil(length / sweep.step) if sweep.step else 0
+        try:
+            count = math.ceil(length / sweep.step) if sweep.step else 0
+        except (OverflowError, ValueError):
+            raise UsageError(f"{text} has no end. Give finite numbers.") from None
         if count > 0:
             return Axis(key, count, override.sweep_string_iterator)
         raise UsageError(f"{text} has no values.")

@@ -89,8 +89,9 @@ class Inspector:
             return
         self._profiled.append(step)
         if not self._profiler:
+            # For shapes it keeps weak references, and the set-up could not swap sharded weights.
             self._profiler = torch.profiler.profile(
-                record_shapes=True, profile_memory=self._settings.profile_memory
+                record_shapes=step > 0, profile_memory=self._settings.profile_memory
             )
             self._profiler.start()
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from evenstep.config.identity import differences, run_id
 from evenstep.config.job import Job
 from evenstep.config.machine import HalfPrecision
+from evenstep.config.quoting import as_override
 from evenstep.config.settings import Settings
 from evenstep.config.wording import clock, counted, describe
 from evenstep.engine.engine import Engine
@@ -96,7 +97,8 @@ def conclude(settings: Settings, folder: RunFolder, result: Result) -> None:
     elif result.reason == DRY_RUN:
         lines["next"] = f"A step works. Without {DRY_RUN}, the same command trains."
     elif result.status is not Status.FINISHED:
-        place = f" with fresh=false run_dir={shlex.quote(folder.shown())}" * settings.fresh
+        run_dir = shlex.quote(as_override("run_dir", folder.shown()))
+        place = f" with fresh=false {run_dir}" * settings.fresh
         has_saved = bool(saved_in(folder.checkpoints))
         then = "goes on from the last checkpoint" if has_saved else "starts it again"
         lines["next"] = f"The same command{place} {then}."

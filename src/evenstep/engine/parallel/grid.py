@@ -15,6 +15,9 @@ from evenstep.engine.world import World
 Group = ProcessGroup | None
 """None is this rank alone."""
 
+# torch 2.14 made it public, and warns of the private name.
+_set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
+
 
 class Grid:
     """Making a group takes every rank, so all of them are made here, in one order."""
@@ -70,5 +73,5 @@ class Grid:
         names = ("pipeline", "replicate", *sizes)
         mesh = DeviceMesh(self.world.device.type, shaped, mesh_dim_names=names)
         for group in mesh.get_all_groups():  # A mesh does not inherit the time-out.
-            dist.distributed_c10d._set_pg_timeout(self._timeout, group)
+            _set_timeout(self._timeout, group)
         return mesh

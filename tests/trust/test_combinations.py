@@ -1,0 +1,29 @@
+"""EVENSTEP_TEST_DRAWS=0:500 tries those seeds instead of the few here."""
+
+import os
+import shlex
+
+import pytest
+
+from tests.support.draws import draw
+from tests.support.lab import wait_until
+
+SEEDS = range(*map(int, os.environ.get("EVENSTEP_TEST_DRAWS", "6").split(":")))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_any_settings_train_or_are_refused(lab, seed):
+    arguments = [*draw(seed), "run_dir=run"]
+    # A second start resumes a run that has paused.
+    for _ in range(2):
+        command = lab.start("run", arguments)
+        wait_until(command.has_ended)
+        report = f"evenstep run {shlex.join(arguments)}\n{command.text}"
+        assert "Traceback" not in command.text, report
+        if command.code == 2:
+            assert "Error: " in command.err, report
+            return
+        status, _ = lab.run().state
+        assert (command.code, status) in [(0, "finished"), (0, "paused"), (1, "diverged")], report
+        if status != "paused":
+            return
