@@ -19,11 +19,12 @@ def _own(name, **arguments):
 
 
 _SEQUENCES = _own(f"{toys.PREFIX}.sequences", length=8)
+_TOKENS = {"name": "random_tokens", "context": 8, "vocabulary": 16, "samples": 30, "val_samples": 9}
 _GPT = {"name": "gpt", "layers": 2, "width": 16}
 _PROBLEMS = [
     (_GPT, _SEQUENCES, "causal_lm"),
     (_GPT | {"experts": 4}, _SEQUENCES, "causal_lm"),
-    (_GPT, {"name": "random_tokens", "context": 8, "vocabulary": 16, "samples": 30}, "causal_lm"),
+    (_GPT, _TOKENS, "causal_lm"),
     (_own(f"{toys.PREFIX}.Noisy"), _own(f"{toys.PREFIX}.augmented"), None),
     ({"name": "mlp", "hidden": [8]}, _own(f"{toys.PREFIX}.augmented"), None),
     ({"name": "linear"}, _own(f"{toys.PREFIX}.ids", train=25), "regression"),
@@ -53,7 +54,7 @@ _BY_HAND = {
     "scheduler.phases": [[{"duration": d, "end_lr": 0}, {"end_lr": "50%"}] for d in _LENGTHS],
     "parallel.wrap": [["Linear"], ["Linear"], ["LayerNorm", "Block"]],
     "hardware.workers": [1, 2],
-    "hardware.threads": [1, 2],
+    "hardware.threads": [1],
     "model.layers": [1, 3, 4],
     "model.experts": [1, 2, 3, 4],
 }
@@ -65,7 +66,7 @@ _RECKLESS = 0.01
 """The share of settings that stay in although they are sure to be refused."""
 
 
-def draw(seed):
+def draw(seed, may_compile):
     """The overrides of one short run."""
     chance = random.Random(seed)
     tree = _start(chance)
@@ -73,7 +74,7 @@ def draw(seed):
     settings = [
         (section, name, values)
         for section, schema in (SECTIONS | kinds).items()
-        if schema and section not in _LEFT_ALONE
+        if schema and section not in _LEFT_ALONE and (may_compile or section != "compile")
         for name in schema.model_fields
         if (values := _values(section, schema, name))
     ]

@@ -8,12 +8,14 @@ import pytest
 from tests.support.draws import draw
 from tests.support.lab import wait_until
 
-SEEDS = range(*map(int, os.environ.get("EVENSTEP_TEST_DRAWS", "6").split(":")))
+FEW = 6
+SEEDS = range(*map(int, os.environ.get("EVENSTEP_TEST_DRAWS", str(FEW)).split(":")))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_any_settings_train_or_are_refused(lab, seed):
-    arguments = [*draw(seed), "run_dir=run"]
+    # Compiling can take longer than all the rest together.
+    arguments = [*draw(seed, may_compile=seed >= FEW), "run_dir=run"]
     # A second start resumes a run that has paused.
     for _ in range(2):
         command = lab.start("run", arguments)

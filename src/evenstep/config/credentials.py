@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 
+from evenstep.config.validation import show
 from evenstep.errors import UsageError
 
 _VARIABLES = (
@@ -15,17 +16,18 @@ _VARIABLES = (
 )
 _SHORTEST = 16
 """A test server's password, such as `minioadmin`, may well be a folder's name too."""
-_WRITTEN_OUT = re.compile(
-    rf"""\b(?:{"|".join(_VARIABLES)})=["']?\w|://[^\s/:@]*+:[^\s/@$][^\s/@]*+@"""
-)
+_ASSIGNMENT = re.compile(rf"""\b(?:{"|".join(_VARIABLES)})=["']?\w""")
+_PASSWORD_IN_URL = re.compile(r"://[^\s/:@]*+:[^\s/@$][^\s/@]*+@")
 
 
 def refuse_credentials(tree: object) -> None:
     secrets = [text for name in _VARIABLES if len(text := os.environ.get(name, "")) >= _SHORTEST]
     for key, text in _texts(tree, ""):
-        if _WRITTEN_OUT.search(text) or any(secret in text for secret in secrets):
+        has_token = _ASSIGNMENT.search(text) or any(secret in text for secret in secrets)
+        if has_token or _PASSWORD_IN_URL.search(text):
+            setting = key if has_token else f"{key}={show(text)}"
             raise UsageError(
-                f"{key}: settings are recorded with the run, so they must hold no credentials. "
+                f"{setting}: settings are recorded with the run, so they must hold no credentials. "
                 "Put them in the environment, which jobs inherit."
             )
 
