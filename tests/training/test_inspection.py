@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import torch
@@ -64,6 +65,14 @@ def test_a_profile_covers_its_steps_with_communication(lab, first, memory):
 def test_the_set_up_of_a_sharded_model_can_be_profiled(lab):
     run = lab.train(GPT, on(2, "fsdp"), "train.duration=1 inspect.profile=[0,1]")
     assert inspected(run, "profile-0-1-rank-0.json")["traceEvents"]
+
+
+def test_a_run_that_is_refused_during_its_set_up_leaves_no_profile(lab):
+    mistake = "optimizer=adafactor optimizer.d=0.5"
+    run = lab.train(toys.IDS, on(2), mistake, "inspect.profile=[0,1]", code=2)
+    assert "threshold d" in lab.last.err
+    assert not re.search("Traceback|The profile is in", lab.last.text)
+    assert not run.path.exists()
 
 
 def test_a_dry_run_writes_the_sharding_and_keeps_no_step(lab):

@@ -1,6 +1,7 @@
 """The files in a run's `inspect/`: profiles, summaries, the sharding and calibration's ranges."""
 
 import logging
+import sys
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
@@ -11,6 +12,7 @@ import torch
 from evenstep.engine.engine import Engine
 from evenstep.engine.statistics import Statistics
 from evenstep.engine.world import World
+from evenstep.errors import UsageError
 from evenstep.runs.files import strict_json, write_text
 from evenstep.runs.folder import shown
 from evenstep.runs.metrics import MetricsFile
@@ -100,6 +102,8 @@ class Inspector:
         if not profiler:
             return
         profiler.stop()
+        if isinstance(sys.exception(), UsageError):
+            return  # The main rank may be removing the refused run's folder.
         first, last = self._profiled[0], self._profiled[-1]
         trace = self._file(f"profile-{first}-{last}-rank-{self._world.rank}.json")
         profiler.export_chrome_trace(str(trace))
