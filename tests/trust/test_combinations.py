@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.draws import draw
 from tests.support.lab import wait_until
+from tests.support.layouts import GPT, on
 
 FEW = 6
 SEEDS = range(*map(int, os.environ.get("EVENSTEP_TEST_DRAWS", str(FEW)).split(":")))
@@ -29,3 +30,8 @@ def test_any_settings_train_or_are_refused(lab, seed):
         assert (command.code, status) in [(0, "finished"), (0, "paused"), (1, "diverged")], report
         if status != "paused":
             return
+
+
+def test_a_model_that_is_split_by_tensor_is_not_compiled_whole(lab):
+    arguments = on(2, "tensor=2"), "compile.scope=model compile.backend=eager"
+    assert "Use compile.scope=blocks" in lab.refused("run", GPT, *arguments)

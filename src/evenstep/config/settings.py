@@ -187,6 +187,9 @@ class Settings(Section):
         if self.compile.scope == "model" and self.parallel.pipeline > 1:
             reason = "a pipeline runs the model in parts. Use compile.scope=blocks"
             raise BadSettingError("compile.scope", "model", reason)
+        if self.compile.scope == "model" and self.parallel.tensor > 1:
+            reason = "torch cannot trace a split embedding. Use compile.scope=blocks"
+            raise BadSettingError("compile.scope", "model", reason)
         return self
 
     @model_validator(mode="after")
