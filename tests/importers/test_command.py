@@ -120,7 +120,7 @@ def test_no_secret_is_written(lab, text):
 
 
 def test_an_interpolation_in_the_file_stays_text(lab):
-    names = {"run_name": "${oc.env:HOME}", "project": r"a\${oc.env:HOME}: #"}
+    names = {"run_name": r"${oc.env:HOME} a\${oc.env:HOME}: #", "project": "${seed}"}
     lab.write("a.json", json.dumps(names | {"max_steps": 1}, indent="\t"))
     lab.evenstep("import a.json", OUT)
     wandb = lab.train("+experiment=theirs", SMALL).config["wandb"]
