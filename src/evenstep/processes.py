@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Final
 
 PAUSE_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
@@ -26,6 +27,12 @@ class Seat:
     local_rank: int = 0
     local_size: int = 1
     rendezvous: str = "env://"
+
+    @property
+    def shared_folder(self) -> Path | None:
+        """Where the ranks meet, if that is in a file."""
+        scheme, _, path = self.rendezvous.partition("://")
+        return Path(path).parent if scheme == "file" else None
 
 
 def usable_cores() -> list[int]:

@@ -5,7 +5,7 @@ import logging
 import os
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
@@ -62,12 +62,13 @@ def run_on_ranks(
 
     Unless the task is `pausable`, signals end it as they would any program.
     """
-    seat, ranks = given_seat(), LocalRanks(settings.hardware.devices or 1)
+    seat = given_seat()
+    ranks = LocalRanks(1 if seat else settings.hardware.devices or 1, seat)
     if seat or ranks.count > 1:
         _set_up_torch()
     signals = PauseSignals(ranks.forward)
     with signals if pausable else nullcontext():
-        if seat or (ranks.count == 1 and not isolate):
+        if ranks.count == 1 and not isolate:
             _work(task, settings, signals, seat or Seat(), ranks.reports.append)
         else:
             warm_up(settings)
@@ -117,7 +118,7 @@ def _work(
     task: Task, settings: Settings, signals: PauseSignals, seat: Seat, report: Report
 ) -> bool:
     from evenstep.engine.world import join, leave
-    from evenstep.training.run import report_failure
+    from evenstep.training.failures import report_failure
 
     log_to_console(settings.log.rank_level if seat.rank else settings.log.level, seat.rank)
     try:
@@ -126,7 +127,7 @@ def _work(
         report(error)
         return False
     except Exception as error:
-        ending = report_failure(error, seat.rank, seat.size)
+        ending = report_failure(error, seat.rank, seat.size, seat.shared_folder)
     report(ending)
     if ending.status is Status.FAILED:
         return False
@@ -151,7 +152,10 @@ def _conclude(ranks: LocalRanks, signals: list[int]) -> Outcome:
     if cause and cause != PEER_FAILED and folder:
         folder.record_failure(cause)
     if ranks.death:
-        with log_to_file(folder.log, 0) if folder and folder.log.exists() else nullcontext():
+        with ExitStack() as logging_to:
+            if folder and folder.log.exists():
+                with suppress(OSError):
+                    logging_to.enter_context(log_to_file(folder.log, 0))
             log.error("The run failed: %s.", ranks.death)
     if refusals:
         raise refusals[0]

@@ -4,6 +4,7 @@ import logging
 import multiprocessing
 import os
 import sys
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -32,6 +33,28 @@ class _Running:
     process: BaseProcess
 
 
+class _Waiting:
+    """A line for each kind of hardware, so that a turn looks at the first of each alone."""
+
+    def __init__(self, points: Sequence[Point]) -> None:
+        lines: dict[str, deque[tuple[int, Point]]] = {}
+        for place, point in enumerate(points):
+            lines.setdefault(repr(point.job.settings.hardware), deque()).append((place, point))
+        self._lines = list(lines.values())
+
+    def __bool__(self) -> bool:
+        return bool(self._lines)
+
+    def take(self, slots: Slots) -> tuple[Point, Slot] | None:
+        """The earliest that fits."""
+        for line in sorted(self._lines, key=lambda line: line[0][0]):
+            if slot := slots.take(line[0][1].job.settings.hardware):
+                point = line.popleft()[1]
+                self._lines = [line for line in self._lines if line]
+                return point, slot
+        return None
+
+
 class LocalQueue:
     def __init__(self, slots: Slots, on_change: Callable[[list[Point], list[Point]], None]) -> None:
         """`on_change` is called often, with the points that are running and those just ended."""
@@ -40,7 +63,7 @@ class LocalQueue:
 
     def run(self, points: Sequence[Point]) -> bool:
         """Whether it got through them. A signal pauses those that run and starts no more."""
-        waiting, is_pausing = list(points), False
+        waiting, is_pausing = _Waiting(points), False
         share_data([point.job for point in points])
         with PauseSignals(self._forward) as signals:
             try:
@@ -51,8 +74,7 @@ class LocalQueue:
                     ended = self._reap()
                     with signals_held():
                         if not signals.received:
-                            waiting, cancelled = self._start_what_fits(waiting)
-                            ended += cancelled
+                            ended += self._start_what_fits(waiting)
                     self._on_change([running.point for running in self._running], ended)
                     if self._running:
                         wait([job.process.sentinel for job in self._running], _REFRESH_SECONDS)
@@ -61,16 +83,12 @@ class LocalQueue:
                     running.process.kill()
         return not signals.received
 
-    def _start_what_fits(self, waiting: list[Point]) -> tuple[list[Point], list[Point]]:
-        """Returns those that wait on, and those that were cancelled while they waited."""
-        left, cancelled, too_large = [], [], []
-        for point in waiting:
-            hardware = point.job.settings.hardware
-            slot = None if hardware in too_large else self._slots.take(hardware)
-            if slot is None:
-                left.append(point)
-                too_large += [hardware] * (hardware not in too_large)
-            elif point.folder.ticket.exists():
+    def _start_what_fits(self, waiting: _Waiting) -> list[Point]:
+        """Returns those that were cancelled while they waited."""
+        cancelled = []
+        while taken := waiting.take(self._slots):
+            point, slot = taken
+            if point.folder.ticket.exists():
                 context: Any = multiprocessing.get_context(START_METHOD)
                 process = context.Process(target=_be_job, args=(point, slot))
                 process.start()
@@ -78,7 +96,7 @@ class LocalQueue:
             else:
                 self._slots.give_back(slot)
                 cancelled.append(point)
-        return left, cancelled
+        return cancelled
 
     def _reap(self) -> list[Point]:
         ended = [running for running in self._running if running.process.exitcode is not None]

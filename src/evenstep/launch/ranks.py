@@ -1,5 +1,6 @@
 """Starts a job's ranks on this machine, and watches over them."""
 
+import logging
 import multiprocessing
 import os
 import signal
@@ -16,12 +17,15 @@ from typing import Any
 from evenstep.launch.signals import signals_held
 from evenstep.processes import START_METHOD, Seat, exit_with_parent, talk_over_loopback
 
+log = logging.getLogger(__name__)
+
 Report = Callable[[Any], None]
 Work = Callable[[Seat, Report], bool]
 """Runs on each rank, reports to the parent as it goes, and returns whether it succeeded."""
 
 _GRACE_SECONDS = 10.0
 """How long the others may take to notice a rank's failure and record it."""
+_STOPPED = "Rank %d is stopped, and the others wait until parallel.timeout. To go on: kill -CONT %d"
 
 
 @dataclass
@@ -29,6 +33,8 @@ class LocalRanks:
     """The parent of a job's ranks. It never computes, so that forking from it is safe."""
 
     count: int
+    given: Seat | None = None
+    """For a single child, which is one of the ranks that srun has started."""
     reports: list[Any] = field(default_factory=list)
     death: str | None = None
     """How the first rank died that did not end by itself."""
@@ -42,6 +48,7 @@ class LocalRanks:
                 with signals_held():
                     for rank in range(self.count):
                         seat = Seat(rank, self.count, rank, self.count, f"file://{folder}/store")
+                        seat = self.given or seat
                         receiver, sender = context.Pipe(duplex=False)
                         process = context.Process(target=_be_rank, args=(work, seat, sender))
                         process.start()
@@ -64,7 +71,8 @@ class LocalRanks:
 
     def _supervise(self, pipes: list[Connection]) -> None:
         deadline = float("inf")
-        running = dict(enumerate(self._processes))
+        running = dict(enumerate(self._processes, start=self.given.rank if self.given else 0))
+        stopped: set[int] = set()
         while running and time.monotonic() < deadline:
             # With a time limit, since a dead rank's data workers can hold its pipes open.
             wait([*pipes, *(process.sentinel for process in running.values())], timeout=0.5)
@@ -76,6 +84,11 @@ class LocalRanks:
                     deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
                 if code not in (0, _FAILED) and not self.death:
                     self.death = describe_death(f"rank {rank}", code)
+            before, stopped = stopped, {rank for rank, p in running.items() if _is_stopped(p)}
+            if deadline < float("inf") and stopped == running.keys():
+                return
+            for rank in stopped - before:
+                log.warning(_STOPPED, rank, running[rank].pid)
 
     def _receive(self, pipes: list[Connection]) -> None:
         for pipe in list(pipes):
@@ -92,8 +105,16 @@ _FAILED = 86
 
 def _be_rank(work: Work, seat: Seat, pipe: Connection) -> None:
     exit_with_parent()
-    talk_over_loopback()
+    if seat.shared_folder:
+        talk_over_loopback()
     sys.exit(0 if work(seat, pipe.send) else _FAILED)
+
+
+def _is_stopped(process: BaseProcess) -> bool:
+    if process.pid and hasattr(os, "waitid"):
+        with suppress(ChildProcessError):
+            return bool(os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT))
+    return False
 
 
 def describe_death(who: str, code: int) -> str:

@@ -30,13 +30,17 @@ class SlurmTask:
         signal.signal(signal.SIGCONT, signal.SIG_DFL)
         folder = RunFolder(Path(str(self.job.settings.run_dir)))
         capture_output(folder.log)
-        status, reason = run_submitted(self.job).ending
+        # In a child, so that this process is left to tell if that one is killed.
+        outcome = run_submitted(self.job, isolate=True)
+        status, reason = outcome.ending
         ignore_signals()
         is_first_task = os.environ["SLURM_PROCID"] == "0"
         if status is Status.PAUSED and reason in signal.Signals.__members__:
             # The ticket stays, since only Slurm knows whether the job will come back.
             if is_first_task and (reason in _REQUEUE_SIGNALS or _is_being_evicted()):
                 self._requeue()
+        elif status is Status.FAILED and outcome.signals:
+            pass  # Slurm may have killed it for saving too slowly, and be about to requeue it.
         elif status is Status.FAILED or is_first_task:
             folder.ticket.unlink(missing_ok=True)
         # Slurm goes by the exit code. On a return, submitit would also record the job as done.

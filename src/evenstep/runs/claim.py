@@ -74,7 +74,7 @@ def explaining_unwritable(settings: Settings) -> Iterator[None]:
     except OSError as error:
         key = "run_dir" if settings.run_dir else "root"
         raise UsageError(
-            f"{key}={getattr(settings, key)}: {error.filename} cannot be written "
+            f"{key}={getattr(settings, key)}: {error.filename or 'it'} cannot be written "
             f"({error.strerror}). Choose another place."
         ) from None
 

@@ -5,10 +5,34 @@ import json
 import math
 import os
 import secrets
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+_CHUNK = 2**20
+
+
+@dataclass(frozen=True)
+class Digest:
+    """Of a file that grows. Unlike SHA-256, a CRC can go on from its value alone."""
+
+    size: int = 0
+    crc32: int = 0
+
+    @staticmethod
+    def of(path: Path, most: float = math.inf) -> "Digest":
+        """Of the first `most` bytes. A missing file counts as empty."""
+        digest = Digest()
+        with suppress(FileNotFoundError), path.open("rb") as file:
+            while chunk := file.read(int(min(_CHUNK, most - digest.size))):
+                digest = digest.plus(chunk)
+        return digest
+
+    def plus(self, data: bytes) -> "Digest":
+        return Digest(self.size + len(data), zlib.crc32(data, self.crc32))
 
 
 @contextmanager

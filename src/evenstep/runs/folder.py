@@ -1,6 +1,7 @@
 """The names inside a run folder."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -86,8 +87,19 @@ class RunFolder:
         return result if result and self.is_complete(result) else None
 
     def is_complete(self, result: Result) -> bool:
-        is_finished = result.status is Status.FINISHED and self.weights.exists()
-        return is_finished or result.status is Status.DIVERGED
+        return result.status.is_final and not self.visible_damage(result)
+
+    def visible_damage(self, result: Result) -> str | None:
+        """Of a run that has ended. By the sizes alone, since a sweep asks this of every run."""
+        sizes = {self.metrics: result.record.size} if result.record else {}
+        if result.status is Status.FINISHED:
+            if not self.weights.exists():
+                return f"{self.weights.name} is missing"
+            sizes |= {self.weights: result.weights_size} if result.weights_size else {}
+        for path, size in sizes.items():
+            if (path.stat().st_size if path.exists() else 0) != size:
+                return f"{path.name} is damaged"
+        return None
 
     def read_result(self) -> Result | None:
         return Result.read(self.result)
@@ -113,7 +125,8 @@ class RunFolder:
         if result and not result.status.is_final and (submission or result.status != Status.PAUSED):
             result.status, result.reason = Status.FAILED, reason
             result.step = max(result.step, step)
-            result.write(self.result)
+            with suppress(OSError):  # The failure may be that nothing can be written.
+                result.write(self.result)
 
     def shown(self) -> str:
         return shown(self.path)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from evenstep.runs.files import replacing, strict_json
+from evenstep.runs.files import Digest, replacing, strict_json
 
 log = logging.getLogger(__name__)
 
@@ -19,16 +19,20 @@ class MetricsFile:
         with replacing(path) as draft, draft.open("w", encoding="utf-8") as kept:
             kept.writelines(strict_json(row) + "\n" for row in read_rows(path) if keep(row))
         self._file = path.open("a", encoding="utf-8", buffering=1)
+        self.digest = Digest.of(path)
 
     def append(self, row: Row) -> None:
-        self._file.write(strict_json(row) + "\n")
+        self._file.write(line := strict_json(row) + "\n")
+        self.digest = self.digest.plus(line.encode())
 
     def sync(self) -> None:
         """A checkpoint must not reach the disk before the rows that lead up to it."""
         os.fsync(self._file.fileno())
 
     def close(self) -> None:
-        self._file.close()
+        """A final result must not reach the disk before its rows either."""
+        with self._file:
+            self.sync()
 
 
 def read_rows(path: Path) -> Iterator[Row]:

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 from pydantic import BaseModel, ConfigDict
 
 from evenstep.errors import UsageError
-from evenstep.runs.files import strict_json, write_text
+from evenstep.runs.files import Digest, strict_json, write_text
 
 FORMAT = 1
 
@@ -91,6 +91,9 @@ class Result(_Record):
     metrics: dict[str, float | None] = {}
     best: Best | None = None
     weights_sha256: str | None = None
+    weights_size: int | None = None
+    record: Digest | None = None
+    """Of metrics.jsonl, as the last start left it."""
     data_fingerprint: str
     code_fingerprint: str | None = None
     init_fingerprint: str | None = None

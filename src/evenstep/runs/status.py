@@ -98,6 +98,8 @@ def _judge(
         return Status.RUNNING, f"process {holder.pid} on {holder.host}"
     if ticket and not in_slurm and holder_of(folder.path / ticket.launch / ".lock"):
         return Status.QUEUED, None
+    if result and result.status.is_final:
+        return Status.FAILED, folder.visible_damage(result)
     if result and result.status is Status.FAILED:
         return Status.FAILED, result.reason
     if job and ticket and job.has_failed:

@@ -31,12 +31,15 @@ class Board:
         """Each job with its label and its number of steps."""
         self._jobs = jobs
         self._states: dict[RunFolder, RunState] = {}
+        self._counts: Counter[Status] = Counter()
         self._live: Live | None = None
 
     def update(self, states: Sequence[RunState], quietly: bool = False) -> None:
         for state in states:
             before = self._states.get(state.folder)
             self._states[state.folder] = state
+            self._counts[state.status] += 1
+            self._counts.subtract([before.status] if before else [])
             if not quietly and before and before.status.is_active and not state.status.is_active:
                 self._report_end(state)
         if not quietly and is_terminal():
@@ -50,7 +53,7 @@ class Board:
 
     def _report_end(self, state: RunState) -> None:
         total = f"{len(self._jobs):,}"
-        ended = sum(not state.status.is_active for state in self._states.values())
+        ended = sum(count for status, count in self._counts.items() if not status.is_active)
         numbers = format_metrics(state.result.metrics, "val/") if state.result else ""
         if state.status is not Status.FINISHED:
             numbers = f"at step {state.step:,}" + f"  {numbers}" * (state.detail == AT_RUNG)
@@ -75,8 +78,8 @@ class Board:
         from rich.table import Table
         from rich.text import Text
 
-        counts = Counter(state.status for state in self._states.values())
-        table = Table(box=None, caption=tally(counts), caption_justify="left", caption_style="bold")
+        caption = tally(self._counts)
+        table = Table(box=None, caption=caption, caption_justify="left", caption_style="bold")
         table.add_column("running", overflow="fold")
         table.add_column("", width=12)
         for title in ("step", "loss"):

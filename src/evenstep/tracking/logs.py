@@ -39,6 +39,13 @@ class _ConsoleHandler(logging.Handler):
                 os.dup2(nowhere.fileno(), stream.fileno())
 
 
+class _FileHandler(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        # On a full disk, logging's own tracebacks would bury the run's message.
+        if not isinstance(sys.exception(), OSError):
+            super().handleError(record)
+
+
 class _FileFormatter(logging.Formatter):
     def __init__(self, folder: Path, rank: int) -> None:
         label = f" rank {rank}:" if rank else ""
@@ -59,7 +66,7 @@ def log_to_console(level: str = "info", rank: int = 0) -> None:
 
 @contextmanager
 def log_to_file(path: Path, rank: int) -> Iterator[None]:
-    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    handler = _FileHandler(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(_FileFormatter(path.parent, rank))
     before = LOGGER.handlers[:]
     handler.setLevel(min([logging.ERROR if rank else logging.INFO, *(h.level for h in before)]))

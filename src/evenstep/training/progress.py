@@ -8,6 +8,7 @@ from evenstep.config.schedulers import Plateau
 from evenstep.config.settings import Settings
 from evenstep.data.order import Cursor
 from evenstep.optim.schedules import PlateauState
+from evenstep.runs.files import Digest
 from evenstep.runs.metrics import Row
 
 
@@ -31,12 +32,15 @@ class Progress:
     """Those whose checkpoints outlive `checkpoint.keep`."""
     metrics: Row = field(default_factory=dict)
     """The last value of each."""
+    record: Digest | None = None
+    """Of metrics.jsonl so far. Only the main rank keeps it up."""
 
     @classmethod
     def from_saved(cls, saved: dict[str, Any]) -> Self:
         progress = cls(**saved)
         progress.cursor = Cursor(**saved["cursor"])
         progress.plateau = PlateauState(**saved["plateau"])
+        progress.record = Digest(**saved["record"]) if saved.get("record") else None
         return progress
 
     @property

@@ -60,6 +60,7 @@ class MainRecorder(Recorder):
         self._meters = _meters(experiment, result.legs[-1])
         self._write_result(progress)
         self._metrics = MetricsFile(folder.metrics, keep=progress.includes)
+        progress.record = self._metrics.digest
         self._display = Display(experiment.plan, self._settings.log, self._meters)
         self._wandb = WandbMirror(self._settings, folder, result)
         self._tensorboard = TensorBoardMirror(self._settings, folder, result.run_id)
@@ -72,13 +73,13 @@ class MainRecorder(Recorder):
             scale = row["train/loss_scale"]
             log.info("Step %d is skipped: it overflowed at loss scale %g.", progress.step, scale)
         if must_keep:
-            self._append(row)
+            self._append(progress, row)
         self._display.step(row, must_keep)
 
     def evaluation(self, progress: Progress, split: str, metrics: Row) -> None:
         super().evaluation(progress, split, metrics)
         row = {"step": progress.step, **metrics}
-        self._append(row)
+        self._append(progress, row)
         is_best = split == "val" and progress.best_step == progress.step
         self._display.evaluation(row, split, is_best)
 
@@ -95,6 +96,7 @@ class MainRecorder(Recorder):
         with replacing(self._folder.weights) as draft:
             CheckpointStore(self._folder.checkpoints).at(step).export_weights(draft)
         self._result.weights_sha256 = sha256(self._folder.weights)
+        self._result.weights_size = self._folder.weights.stat().st_size
 
     def end(self, progress: Progress, ending: Ending) -> None:
         self._display.close()
@@ -102,6 +104,7 @@ class MainRecorder(Recorder):
         self._result.status, self._result.reason = ending
         if ending.reason == PEER_FAILED and (recorded := self._folder.read_result()):
             self._result.reason = recorded.reason or ending.reason
+        self._result.record = self._metrics.digest
         try:
             self._metrics.close()
             self._write_result(progress)
@@ -114,8 +117,9 @@ class MainRecorder(Recorder):
         self._tensorboard.abandon()
         self._metrics.close()
 
-    def _append(self, row: Row) -> None:
+    def _append(self, progress: Progress, row: Row) -> None:
         self._metrics.append(row)
+        progress.record = self._metrics.digest
         self._tensorboard.append(row)
 
     def _write_result(self, progress: Progress) -> None:

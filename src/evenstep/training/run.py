@@ -2,28 +2,31 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 
 from evenstep.checkpoint.store import CheckpointStore
+from evenstep.config.identity import run_id
 from evenstep.config.job import Job
-from evenstep.engine.world import World, is_peer_failure
+from evenstep.engine.world import World
 from evenstep.errors import UsageError
 from evenstep.remote.remotes import Remotes
 from evenstep.runs.checkpoints import place_checkpoints
-from evenstep.runs.claim import Claim
+from evenstep.runs.claim import Claim, explaining_unwritable
+from evenstep.runs.damage import check_ended_run, check_record
 from evenstep.runs.folder import RunFolder
 from evenstep.runs.result import PEER_FAILED, Ending, Status
 from evenstep.tracking.logs import FILE_ONLY, log_to_file, timed
 from evenstep.tracking.tensorboard_mirror import TensorBoardMirror
 from evenstep.training import summary
 from evenstep.training.evaluation import rehearse_custom_task
+from evenstep.training.failures import report_failure
 from evenstep.training.forecast import fitted
 from evenstep.training.inspection import Inspector
 from evenstep.training.legs import begin_leg
 from evenstep.training.loop import Loop
 from evenstep.training.preparing import Preparer
-from evenstep.training.preprocessing import write_preprocessing
+from evenstep.training.preprocessing import Preprocessing, write_preprocessing
 from evenstep.training.progress import Progress
 from evenstep.training.recorder import MainRecorder, Recorder
 from evenstep.training.saving import Saver
@@ -79,7 +82,7 @@ class Run:
                 self._refuse(error)
                 raise
             except (Exception, SystemExit) as error:
-                ending = report_failure(error, self._world.rank, self._world.size)
+                ending = report_failure(error, self._world.rank, self._world.size, folder.path)
                 if not self._world.is_main and ending.reason != PEER_FAILED:
                     # The main rank may be killed before it hears of this.
                     folder.record_failure(str(ending.reason), step=self._progress.step)
@@ -95,32 +98,50 @@ class Run:
         self._remotes = Remotes(self._job.settings, claim.folder, self._experiment.run_id)
         cleanup.callback(self._remotes.close)
         try:
+            check_ended_run(claim.folder, self._job.settings.log.accept_gaps)
             self._remotes.prepare()
         except UsageError:
             if claim.is_new:
                 claim.discard()
             raise
-        result = claim.folder.final_result()
-        if not result or not claim.folder.config.exists():
-            claim.folder.write_settings(self._job.settings, self._experiment.run_id)
-        if result:
-            if not claim.folder.preprocessing.exists():
-                write_preprocessing(
-                    claim.folder.preprocessing, self._experiment.data, self._experiment.model
-                )
+        if result := claim.folder.final_result():
+            self._mend_descriptions(claim.folder)
             TensorBoardMirror(self._job.settings, claim.folder, result.run_id).close()
             summary.report_skip(self._job.settings, claim.folder, result)
             return claim.folder, Ending(result.status, result.reason)
+        try:
+            with explaining_unwritable(self._job.settings):
+                claim.folder.write_settings(self._job.settings, self._experiment.run_id)
+        except UsageError:
+            if claim.is_new:
+                claim.discard()
+            raise
         place_checkpoints(claim.folder.checkpoints, self._job.settings.checkpoint.folder)
         return claim.folder, None
+
+    def _mend_descriptions(self, folder: RunFolder) -> None:
+        """Those of an ended run, which are left as they are unless they are damaged."""
+        experiment, described = self._experiment, None
+        with suppress(UsageError):
+            described = run_id(folder.read_settings(), experiment.fingerprints)
+        if described != experiment.run_id:
+            folder.write_settings(self._job.settings, experiment.run_id)
+        try:
+            Preprocessing.read(folder.preprocessing)
+        except UsageError:
+            write_preprocessing(folder.preprocessing, experiment.data, experiment.model)
 
     def _train(self, folder: RunFolder) -> Ending:
         experiment, world, settings = self._experiment, self._world, self._job.settings
         store = CheckpointStore(folder.checkpoints, settings.checkpoint.prefix)
         checkpoint = world.ask_main(store.recover)
         progress = self._progress = starting_progress(experiment, checkpoint)
+        if written := progress.record:
+            accept_gaps = settings.log.accept_gaps
+            world.ask_main(lambda: check_record(folder, written, progress.step, accept_gaps))
         loader = tuned_loader(experiment, world, progress)
         if world.is_main:
+            summary.report_lost_leg(folder)
             result = begin_leg(self._job, experiment, world, folder, progress.step, loader.workers)
             self._recorder = MainRecorder(experiment, folder, result, progress, self._remotes.saved)
             write_preprocessing(folder.preprocessing, experiment.data, experiment.model)
@@ -158,17 +179,3 @@ class Run:
             claim.discard()
         else:
             self._recorder.end(progress, Ending(Status.FAILED, str(error)))
-
-
-def report_failure(error: BaseException, rank: int, ranks: int) -> Ending:
-    if ranks > 1 and is_peer_failure(error):
-        return Ending(Status.FAILED, PEER_FAILED)
-    where = f" on rank {rank}" * (ranks > 1)
-    log.error("The run failed%s:", where, exc_info=error)
-    message = str(error).strip().partition("\n")[0]
-    if ranks > 1 and "Timed out" in message:
-        message = (
-            "the other ranks did not answer within parallel.timeout. Under FSDP, this happens if "
-            "ranks skip different blocks; name the model's class in parallel.wrap then"
-        )
-    return Ending(Status.FAILED, f"{type(error).__name__}{where}: {message}")

@@ -40,6 +40,8 @@ class Saver:
 
     def save(self, progress: Progress) -> None:
         if progress.step == self._saved_step:
+            if self._world.is_main and not self._pending:
+                self._thin_out(progress)  # The start that saved it may have been killed first.
             return
         self.wait()
         before, self._stretch = self._stretch, self._stretch_at(progress)

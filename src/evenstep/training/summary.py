@@ -71,6 +71,15 @@ def _on_other_data(job: Job, experiment: Experiment, folder: RunFolder) -> Resul
     return None
 
 
+def report_lost_leg(folder: RunFolder) -> None:
+    """A start whose processes were all killed at once could not say so itself."""
+    result = folder.read_result()
+    if result and result.status is Status.RUNNING and result.legs:
+        leg = result.legs[-1]
+        where = f"on {leg.host}" + f" as Slurm job {leg.slurm_job}" * bool(leg.slurm_job)
+        log.info("The last start, %s, was killed or lost its machine or disk.", where)
+
+
 def report_start(engine: Engine, step: int, is_resumed: bool) -> None:
     total, trained = engine.parameter_count, engine.trained_count
     size = f"{total:,}" if trained == total else f"{trained:,} of {total:,}"
