@@ -3,13 +3,18 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint results layouts finetuning bench
+.PHONY: demo test soak lint results layouts finetuning bench
 
 demo: $(VENV)/.core
 	$(BIN)/python run.py +experiment=digits
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal
+
+# The faults of docs/faults.md at their full counts. SEED chooses other moments.
+SEED ?= 0
+soak: $(VENV)/.dev
+	EVENSTEP_SOAK=$(SEED) $(BIN)/python -m pytest tests/soak --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
