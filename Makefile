@@ -3,12 +3,12 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test soak lint results layouts finetuning bench
+.PHONY: bytecode demo test soak lint results layouts finetuning bench
 
 demo: $(VENV)/.core
 	$(BIN)/python run.py +experiment=digits
 
-test: $(VENV)/.dev
+test: $(VENV)/.dev bytecode
 	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal
 
 # The faults of docs/faults.md at their full counts. SEED chooses other moments.
@@ -32,8 +32,12 @@ finetuning: $(VENV)/.dev
 	$(BIN)/python scripts/finetuning.py
 
 # For example: make bench ARGS='--quick --rows step-gpt'
-bench: $(VENV)/.bench
+bench: $(VENV)/.bench bytecode
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+# As pip would, or under PYTHONDONTWRITEBYTECODE every process compiles the source again.
+bytecode: | $(BIN)/python
+	$(BIN)/python -m compileall -q src benchmarks
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

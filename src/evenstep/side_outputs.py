@@ -5,10 +5,9 @@ has targets, so that the step's mean is the same on any layout. Outside of train
 block is recomputed, the calls do nothing.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import Self
 
 from torch import Tensor
 
@@ -19,6 +18,14 @@ class SideOutputs:
     """The leading samples that count. The rest is padding."""
     losses: list[Tensor] = field(default_factory=list)
     metrics: list[tuple[str, Tensor]] = field(default_factory=list)
+
+    def __enter__(self) -> Self:
+        """Collects what the model gives from now on."""
+        self._token = _CURRENT.set(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _CURRENT.reset(self._token)
 
 
 _CURRENT: ContextVar[SideOutputs | None] = ContextVar("side_outputs", default=None)
@@ -38,13 +45,3 @@ def add_metric(name: str, per_sample: Tensor) -> None:
 
 def counted_samples() -> int | None:
     return outputs.counted if (outputs := _CURRENT.get()) else None
-
-
-@contextmanager
-def collecting(counted: int | None) -> Iterator[SideOutputs]:
-    outputs = SideOutputs(counted)
-    token = _CURRENT.set(outputs)
-    try:
-        yield outputs
-    finally:
-        _CURRENT.reset(token)

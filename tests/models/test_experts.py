@@ -6,7 +6,7 @@ from torch.nn.functional import gelu, silu
 
 from evenstep.models.experts import Experts, Mixture, Router
 from evenstep.models.gpt import GPT
-from evenstep.side_outputs import collecting
+from evenstep.side_outputs import SideOutputs
 from tests.support.layouts import MOE
 
 
@@ -46,7 +46,7 @@ def test_each_sequence_is_routed_as_by_hand(top_k, factor, gated):
     for parameter in mixture.parameters():
         parameter.normal_()
     batch = torch.randn(3, 9, 6, dtype=torch.float64)
-    with collecting(3) as side:
+    with SideOutputs(3) as side:
         output = mixture(batch)
     outputs, losses, loads, drops = zip(
         *(by_hand(mixture, s, top_k, factor) for s in batch), strict=True

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import torch
 from torch.distributed.tensor import DTensor
-from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -45,8 +44,7 @@ def _local_bytes(values):
 
 def install(peak=False):
     """For `before=`. Each rank writes what its last step took."""
-    step, optimizers = Engine.train_step, set()
-    register_optimizer_step_post_hook(lambda optimizer, *_: optimizers.add(optimizer))
+    step = Engine.train_step
 
     def measured(engine, batches, number, *rest):
         found = {}
@@ -57,7 +55,9 @@ def install(peak=False):
         else:
             result = step(engine, batches, number, *rest)
         found["parameters"] = _local_bytes(list(engine._model.module.parameters()))
-        found["optimizer"] = _local_bytes([list(o.state.values()) for o in optimizers])
+        found["optimizer"] = _local_bytes(
+            [list(o.state.values()) for o in engine._updater._optimizers]
+        )
         Path(f"meter.{toys.rank()}").write_text(json.dumps(found))
         return result
 

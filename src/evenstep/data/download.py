@@ -26,13 +26,13 @@ class PublicFiles:
     """SHA-256 of each file's unpacked content, since mirrors compress differently."""
     system_folder: Path | None = None
 
-    def read(self, settings: DownloadedData) -> dict[str, bytes]:
+    def read(self, settings: DownloadedData) -> dict[str, bytearray]:
         """The unpacked content of each file."""
         if settings.path:
             return self._read_own(Path(settings.path))
         return {name: self._read_public(name, settings) for name in self.checksums}
 
-    def _read_own(self, path: Path) -> dict[str, bytes]:
+    def _read_own(self, path: Path) -> dict[str, bytearray]:
         """The user's files may differ from the public ones. The run id follows their content."""
         contents = {}
         for name in self.checksums:
@@ -50,7 +50,7 @@ class PublicFiles:
             contents[name] = content
         return contents
 
-    def _read_public(self, name: str, settings: DownloadedData) -> bytes:
+    def _read_public(self, name: str, settings: DownloadedData) -> bytearray:
         cache = cache_folder() / settings.name
         for folder in filter(None, (cache, self.system_folder)):
             if (folder / name).is_file():
@@ -77,16 +77,20 @@ class PublicFiles:
                 draft.unlink()
         return content
 
-    def _verified(self, file: Path, name: str) -> bytes | None:
+    def _verified(self, file: Path, name: str) -> bytearray | None:
         content = _unpack(file)
         intact = content and hashlib.sha256(content).hexdigest() == self.checksums[name]
         return content if intact else None
 
 
-def _unpack(file: Path) -> bytes | None:
+def _unpack(file: Path) -> bytearray | None:
     try:
-        content = file.read_bytes()
-        return gzip.decompress(content) if content.startswith(b"\x1f\x8b") else content
+        with file.open("rb") as stored:
+            source = gzip.open(stored) if stored.peek(2).startswith(b"\x1f\x8b") else stored  # noqa: SIM115
+            content = bytearray()  # It grows in place, and a tensor can then use it as it is.
+            while chunk := source.read(2**20):
+                content += chunk
+        return content
     except (OSError, EOFError, zlib.error):
         return None
 

@@ -51,11 +51,11 @@ def load(settings: FashionMNIST) -> dict[str, Arrays]:
     return {split: Arrays(*part, num_classes=10, divisor=255) for split, part in parts.items()}
 
 
-def _read_idx(name: str, content: bytes, dimensions: int) -> torch.Tensor:
+def _read_idx(name: str, content: bytearray, dimensions: int) -> torch.Tensor:
     header = 4 + 4 * dimensions
     if content[:4] == bytes([0, 0, 8, dimensions]) and len(content) >= header:
         shape = struct.unpack(f">{dimensions}I", content[4:header])
         if len(content) == header + math.prod(shape):
             values = np.frombuffer(content, np.uint8, offset=header)
-            return torch.from_numpy(values.reshape(shape).copy())
+            return torch.from_numpy(values.reshape(shape))
     raise UsageError(f"data.path: {name} is not a whole IDX file. Replace it.")

@@ -44,7 +44,7 @@ def load(settings: Shakespeare) -> Loaded:
     return Loaded(splits, TextCodec(recipe, trims=False))
 
 
-def _decode(content: bytes, settings: Shakespeare) -> str:
+def _decode(content: bytearray, settings: Shakespeare) -> str:
     is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         return content.decode("utf-16" if is_utf16 else "utf-8-sig").replace("\r\n", "\n")

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from evenstep import side_outputs
 from evenstep.engine.parallel.activations import offloading
 from evenstep.engine.parallel.collectives import own_part
 from evenstep.engine.parallel.dtensors import is_dtensor
@@ -50,9 +49,9 @@ class Pass:
         """Returns what to go backward from: the loss, or a stage's output unless it `is_last`."""
         offloads = self.training and self.grid.parallel.offload_activations
         with (
-            self.numerics.autocast(cache=not self._saves_memory),
+            self.numerics.autocast(cache=not self.grid.saves_memory),
             offloading() if offloads else nullcontext(),
-            side_outputs.collecting(batch.size) as side,
+            SideOutputs(batch.size) as side,
         ):
             output = forward()
         if not self.training:
@@ -81,12 +80,6 @@ class Pass:
             for name, total in self.task.measure(output, self._target_of(batch)).items():
                 self.tally.add(name, total)
         return torch.zeros((), device=self.grid.world.device)
-
-    @property
-    def _saves_memory(self) -> bool:
-        parallel = self.grid.parallel
-        is_sharded = self.grid.layout.uses_fsdp
-        return is_sharded or parallel.offload_activations or parallel.recompute != "none"
 
     @property
     def _speaks(self) -> bool:

@@ -35,7 +35,9 @@ class Numerics:
         model._apply(lambda t: t.to(self.weight_type) if t.is_floating_point() else t)
 
     def place_input(self, value: Any) -> Any:
-        if not isinstance(value, Tensor | Mapping | tuple) and hasattr(value, "to"):
+        if isinstance(value, Tensor):
+            return self._place(value, self.weight_type)
+        if not isinstance(value, Mapping | tuple) and hasattr(value, "to"):
             value = value.to(self._device)  # A batch class of its own, such as a graph library's.
         return map_tensors(value, lambda tensor: self._place(tensor, self.weight_type))
 

@@ -17,8 +17,7 @@ class Tally:
     count: int = 0
 
     def add(self, name: str, total: Total) -> None:
-        own, weight = total.sum.detach(), total.weight
-        weight = weight.detach() if isinstance(weight, Tensor) and weight.requires_grad else weight
+        own, weight = _detached(total.sum), _detached(total.weight)
         if before := self.totals.get(name):
             own, weight = _exact(before.sum) + _exact(own), _exact(before.weight) + _exact(weight)
         self.totals[name] = Total(own, weight)
@@ -37,6 +36,10 @@ def merged(shares: Iterable[dict[str, list[float]]]) -> dict[str, list[float]]:
         before = totals.get(name, [0.0] * len(numbers))
         totals[name] = [a + b for a, b in zip(before, numbers, strict=True)]
     return totals
+
+
+def _detached(value: Any) -> Any:
+    return value.detach() if getattr(value, "requires_grad", False) else value
 
 
 def _exact(value: Tensor | float) -> Any:

@@ -31,6 +31,8 @@ log = logging.getLogger(__name__)
 
 Task = Callable[["World", PauseSignals, Report], Ending]
 
+_ALL_OF_TORCH = ("evenstep.engine.parallel.fsdp", "torch._dynamo")
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -69,6 +71,7 @@ def run_on_ranks(
     signals = PauseSignals(ranks.forward)
     with signals if pausable else nullcontext():
         if ranks.count == 1 and not isolate:
+            _import_for_good("evenstep.training.run")
             _work(task, settings, signals, seat or Seat(), ranks.reports.append)
         else:
             warm_up(settings)
@@ -79,12 +82,20 @@ def run_on_ranks(
 def warm_up(*settings: Settings, for_any_job: bool = False) -> None:
     """Import once what every process forked from this one would import."""
     _set_up_torch()
-    import_module("evenstep.training.run")
-    if for_any_job or any(map(_needs_all_of_torch, settings)):
-        import_module("evenstep.engine.parallel.fsdp")
-        import_module("torch._dynamo")
-    # Or else each child's garbage collector would touch, and so copy, all of these pages.
-    gc.freeze()
+    needs_all = for_any_job or any(map(_needs_all_of_torch, settings))
+    _import_for_good("evenstep.training.run", *_ALL_OF_TORCH * needs_all)
+
+
+def _import_for_good(*modules: str) -> None:
+    """Out of the garbage collector's sight. It would walk all of torch's objects time and again,
+    and in a forked child copy their pages by touching them."""
+    gc.disable()
+    try:
+        for module in modules:
+            import_module(module)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _needs_all_of_torch(settings: Settings) -> bool:

@@ -2,6 +2,7 @@ import math
 from collections.abc import Sequence
 from itertools import pairwise
 
+import torch
 from torch import Tensor, nn
 
 _ACTIVATIONS = {"relu": nn.ReLU, "gelu": nn.GELU, "silu": nn.SiLU, "tanh": nn.Tanh}
@@ -15,8 +16,8 @@ class Linear(nn.Linear):
         self.outputs = tuple(outputs)
 
     def forward(self, input: Tensor) -> Tensor:
-        flat = input.reshape(len(input), -1).to(self.weight.dtype)
-        return super().forward(flat).view(-1, *self.outputs)
+        output = super().forward(_flat(input, self.weight.dtype))
+        return output if len(self.outputs) == 1 else output.view(-1, *self.outputs)
 
 
 class MLP(nn.Module):
@@ -36,8 +37,15 @@ class MLP(nn.Module):
         self.head = Linear(widths[-1], outputs)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.reshape(len(x), -1).to(self.head.weight.dtype)
+        x = _flat(x, self.head.weight.dtype)
         for layer in self.hidden:
-            x = self.dropout(self.activation(layer(x)))
+            x = self.activation(layer(x))
+            x = self.dropout(x) if self.dropout.p else x
         output: Tensor = self.head(x)
         return output
+
+
+def _flat(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Even a view that changes nothing would add a node to the backward pass."""
+    x = x if x.ndim == 2 else x.reshape(len(x), -1)
+    return x if x.dtype is dtype else x.to(dtype)

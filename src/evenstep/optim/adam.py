@@ -11,6 +11,7 @@ from evenstep.errors import UsageError
 from evenstep.optim.plain import PlainOptimizer
 
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
 class _Adam(PlainOptimizer):
@@ -38,6 +39,9 @@ class FusedAdam(_Adam):
             for parameters in _alike(group["params"]):
                 self._update(parameters, group, divisor, skip)
 
+    step.hooked = True  # type: ignore[attr-defined]
+    """Keeps torch from wrapping it in hooks and a label for the profiler."""
+
     def _update(
         self,
         parameters: list[Any],
@@ -47,10 +51,12 @@ class FusedAdam(_Adam):
     ) -> None:
         states = [self._state_of(parameter, group) for parameter in parameters]
         steps = [state["step"] for state in states]
-        if skip is None:
-            torch._foreach_add_(steps, 1)
-        else:
+        if skip is not None:
             torch._foreach_add_(steps, [1 - skip] * len(steps))
+        elif steps[0].is_cpu:  # There, a Python number is made into a tensor for each of them.
+            torch._foreach_add_(steps, _ONE, alpha=1)
+        else:
+            torch._foreach_add_(steps, 1)
         kernel = torch._fused_adamw_ if self._is_decoupled else torch._fused_adam_
         kernel(
             parameters,

@@ -65,7 +65,9 @@ def _flatten(output: Any, target: Tensor) -> tuple[Tensor, Tensor]:
             f"The model's output has shape {list(logits.shape)}, and the targets need logits of "
             f"shape [{needed}]. Change the model's last layer, or the task."
         )
-    return logits.reshape(-1, logits.shape[-1]), target.reshape(-1).long()
+    if target.ndim != 1:
+        logits, target = logits.reshape(-1, logits.shape[-1]), target.reshape(-1)
+    return logits, target if target.dtype is torch.long else target.long()
 
 
 def _cross_entropy(logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Total:
@@ -78,4 +80,4 @@ def _cross_entropy(logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> T
             f"{error} The model has {logits.shape[-1]} outputs, so targets must lie between 0 and "
             f"{logits.shape[-1] - 1}, or be {IGNORED_TARGET} to be ignored."
         ) from None
-    return Total(loss, (targets != IGNORED_TARGET).sum())
+    return Total(loss, targets.ne(IGNORED_TARGET).count_nonzero())

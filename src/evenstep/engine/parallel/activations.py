@@ -70,7 +70,7 @@ class _AsAtFirst:
         for table, earlier in self._tables:
             table.update(earlier)
         try:
-            with self._inner, side_outputs.collecting(self._counted):
+            with self._inner, side_outputs.SideOutputs(self._counted):
                 yield
         finally:
             for table, buffers in current:

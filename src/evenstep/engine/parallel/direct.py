@@ -43,6 +43,7 @@ class Direct:
                 find_unused_parameters=parallel.unused_parameters,
                 gradient_as_bucket_view=True,
             )
+        self._is_bare = not self._ddp and not grid.layout.uses_fsdp
         # Unless it looks for unused parameters, DDP regroups its buckets after the first step.
         # A resumed run would then add gradients in another order than an unbroken one.
         self._regroups = self._ddp is not None and not parallel.unused_parameters
@@ -56,7 +57,7 @@ class Direct:
     def run(self, batches: Sequence[MicroBatch], work: Pass) -> None:
         module = self._ddp if self._ddp and work.training else self._root
         for number, batch in enumerate(batches, start=1):
-            forward = partial(_forward, module, work.input_of(batch))
+            forward = partial(self._forward, module, work.input_of(batch))
             if not work.training:
                 work.run(batch, forward)
                 continue
@@ -68,6 +69,5 @@ class Direct:
             self._root.set_requires_gradient_sync(is_last)
         return self._ddp.no_sync() if self._ddp and not is_last else nullcontext()
 
-
-def _forward(module: nn.Module, inputs: Any) -> Any:
-    return module(inputs)[0]
+    def _forward(self, module: nn.Module, inputs: Any) -> Any:
+        return call(self._root.model, inputs) if self._is_bare else module(inputs)[0]

@@ -27,6 +27,8 @@ class Grid:
         """Whether each context-parallel rank takes the loss of its own positions only."""
         self.layout, self.world, self.place = layout, world, layout.place(world.rank)
         self.parallel = parallel = layout.parallel
+        keeps_less = parallel.offload_activations or parallel.recompute != "none"
+        self.saves_memory = layout.uses_fsdp or keeps_less
         self._timeout = timedelta(seconds=float(parallel.timeout.amount))
         self._groups: dict[str, Group] = {}
         stages, tensor = parallel.pipeline, parallel.tensor
