@@ -8,14 +8,14 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.speed.options import Options
-from benchmarks.speed.processes import REPOSITORY, Side
+from benchmarks.speed.processes import Side
 from benchmarks.speed.recipes import FASHION_MLP, SHAKESPEARE, Recipe
 from benchmarks.speed.sides import Sweep, Training, evenstep, evenstep_run, path_override
 from benchmarks.speed.steps import CPU_TURN_SECONDS, GPU_TURN_SECONDS, steps_needed, time_steps
 from benchmarks.speed.table import show
 from benchmarks.speed.whole import Whole, run_rounds, run_whole
 
-GPT_VARIANTS = ["compile.scope=blocks", "compile.scope=blocks precision=bf16"]
+GPT_VARIANTS = ["compile.scope=blocks", "compile.scope=model precision=bf16"]
 SWEEP_RATES = (1e-4, 2e-4, 3e-4, 5e-4, 1e-3, 2e-3, 3e-3, 5e-3)
 SPEEDRUN = "shakespeare_speedrun"
 
@@ -62,7 +62,10 @@ def sweep(options: Options) -> None:
     sides = [grid.side(name) for name in options.sides if name != "huggingface"]
     if not sides:
         return
-    results = run_rounds(sides, options.rounds_of(2, quick=1))
+    if "evenstep" in options.sides:  # No other side evaluates its 15,000 held-out images.
+        unscored = grid.side("evenstep", "eval.max_samples=1")
+        sides.append(replace(unscored, name="evenstep, not evaluating"))
+    results = run_rounds(sides, options.rounds_of(3, quick=1))
     title = (
         f"A sweep of {len(grid.rates) * grid.seeds} jobs, {grid.steps} steps of fashion_mlp each"
     )
@@ -90,9 +93,6 @@ def commands(options: Options) -> None:
 
 
 def speedrun(options: Options) -> None:
-    if not (REPOSITORY / f"conf/experiment/{SPEEDRUN}.yaml").exists():
-        print(f"\nThere is no experiment {SPEEDRUN}, so its row is left out.")
-        return
     common = [path_override("data.path", options.data(SHAKESPEARE))]
     if options.smoke:
         common += ["train.duration=3", "scheduler.warmup=0", "eval.max_samples=12"]

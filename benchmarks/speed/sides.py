@@ -53,7 +53,7 @@ class Sweep:
     steps: int
     data: Path
 
-    def side(self, name: str) -> Side:
+    def side(self, name: str, *overrides: str) -> Side:
         rates, seeds = (",".join(map(str, axis)) for axis in (self.rates, range(self.seeds)))
         if name == "floor":
             work = [str(self.data), str(self.steps), rates, seeds]
@@ -64,7 +64,7 @@ class Sweep:
             return Side("hydra + lightning", ["-m", f"{_TRAINERS}.hydra_sweep", *grid, *work])
         work = _work(FASHION_MLP, self.steps, self.data)
         grid = [f"optimizer.lr={rates}", f"seed={seeds}"]
-        arguments = [*evenstep_run(*work, *grid, *_wandb_overrides(name)), "--multirun"]
+        arguments = [*evenstep_run(*work, *grid, *_wandb_overrides(name), *overrides), "--multirun"]
         # W&B's side is slow and has no goal, so one round will do.
         return Side(_label(name), arguments, most_rounds=1 if name == "wandb" else None)
 

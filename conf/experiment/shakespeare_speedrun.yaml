@@ -21,7 +21,7 @@ model:
   zero_init: true
 train:
   batch_size: 16
-  duration: 250
+  duration: 230
   remainder: drop
 optimizer:
   lr: 0.06

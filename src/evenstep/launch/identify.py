@@ -19,7 +19,7 @@ from evenstep.errors import UsageError
 from evenstep.launch import submitted_code
 from evenstep.launch.jobs import warm_up
 from evenstep.launch.ranks import describe_death
-from evenstep.launch.sharing import reading_of, watch_for_hazards
+from evenstep.launch.sharing import reading_of, share_data, watch_for_hazards
 from evenstep.processes import START_METHOD, exit_with_parent
 
 Identified = Job | UsageError | str
@@ -31,6 +31,7 @@ def identify(jobs: Sequence[Job], earlier: Sequence[Job]) -> list[Identified]:
     if not jobs:
         return []
     warm_up(*(job.settings for job in jobs))
+    share_data(jobs)
     context: Any = multiprocessing.get_context(START_METHOD)
     receiver, sender = context.Pipe(duplex=False)
     child = context.Process(target=_send_identified, args=(jobs, earlier, sender))

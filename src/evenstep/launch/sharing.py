@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from evenstep.config.job import Job
+from evenstep.config.problem import BuiltInData
 from evenstep.launch import submitted_code
 from evenstep.processes import START_METHOD
 
@@ -51,13 +52,20 @@ def share_data(jobs: Sequence[Job]) -> None:
 
     from evenstep.training.preparing import keep_for_forks
 
-    able = [job for job in jobs if job.submission and job.submission.data_survives_fork]
+    able = list(filter(_survives_fork, jobs)) if START_METHOD == "fork" else []
     for reading, count in Counter(map(reading_of, able)).most_common(1):
         job = next(job for job in able if reading_of(job) == reading)
-        if count >= _FEWEST_JOBS and job.submission:
+        if count >= _FEWEST_JOBS:
             torch.set_num_threads(1)  # A fork after OpenMP has started its threads hangs.
-            submitted_code.import_from(job.submission.code)
+            if job.submission:
+                submitted_code.import_from(job.submission.code)
             with suppress(Exception, SystemExit):  # Each job then finds the error, and records it.
                 keep_for_forks(job.settings)
             sys.stdout.flush()
             gc.freeze()
+
+
+def _survives_fork(job: Job) -> bool:
+    """Of other data, that is known only once it has been loaded for the run id."""
+    is_known = job.submission is not None and job.submission.data_survives_fork
+    return is_known or isinstance(job.settings.data, BuiltInData)

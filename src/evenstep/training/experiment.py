@@ -4,7 +4,7 @@ import math
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Self
 
@@ -51,7 +51,7 @@ class Experiment:
     code: Snapshot
     fingerprints: Fingerprints
 
-    @property
+    @cached_property
     def run_id(self) -> str:
         return run_id(self.settings, self.fingerprints)
 
