@@ -38,6 +38,13 @@ class Attend(nn.Module):
         if self.rotary:
             cos, sin = _rotations(query)
             query, key = (_rotate(x, cos, sin) for x in (query, key))
+        if query.is_cpu and query.dtype in (torch.bfloat16, torch.float16):
+            # The CPU's kernel for the backward pass takes five times as long in 16 bits.
+            with torch.autocast("cpu", enabled=False):
+                return self._attend(query.float(), key.float(), value.float()).to(query.dtype)
+        return self._attend(query, key, value)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         return scaled_dot_product_attention(
             query,
             key,

@@ -5,6 +5,7 @@ from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
@@ -58,7 +59,8 @@ class Tracer:
         recording = Recording(
             model, blocks_or_layers(model, parts), parts, batch.size, self.task.takes_parts
         )
-        with recording, _FlashAttention() if self.for_gpu else nullcontext():
+        dtype = self.numerics.autocast_type or self.numerics.weight_type
+        with recording, _FlashAttention(dtype) if self.for_gpu else nullcontext():
             with self.numerics.autocast():
                 output = call(model, self.numerics.place_input(batch.input))
             loss = self.task.loss(output, self.numerics.place_target(batch.target)).sum
@@ -103,10 +105,17 @@ class Tracer:
 
 
 class _FlashAttention(TorchFunctionMode):
-    """With dropout, the CPU's attention keeps a matrix of length × length. A GPU's does not."""
+    """With dropout, the CPU's attention keeps a matrix of length × length. A GPU's does not.
+
+    Nor does it widen 16 bits, as the built-in GPT does on the CPU.
+    """
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is scaled_dot_product_attention:
+            args = (*(x.to(self._dtype) for x in args[:3]), *args[3:])
             args = (*args[:4], *[0.0] * (len(args) > 4), *args[5:])
             kwargs = {key: value for key, value in (kwargs or {}).items() if key != "dropout_p"}
         return func(*args, **(kwargs or {}))
