@@ -1,5 +1,6 @@
 """An interruption changes nothing."""
 
+import shlex
 import shutil
 
 import pytest
@@ -102,6 +103,15 @@ def test_a_moved_folder_goes_on_and_holds_no_path_to_itself(lab):
     assert not any(str(old).encode() in f.read_bytes() for f in old.rglob("*") if f.is_file())
     shutil.move(old, lab.path / "new")
     lab.train(EVALUATED, into="new").assert_identical_to(lab.train(EVALUATED))
+
+
+@pytest.mark.parametrize("argument", ["new", "run_dir=new"])
+def test_a_folder_alone_is_answered_with_the_command_that_goes_on(lab, argument):
+    lab.train(toys.IDS, "train.stop_after=5", into="old")
+    shutil.move(lab.path / "old", lab.path / "new")
+    command = shlex.split(lab.refused("run", argument).splitlines()[-1])
+    assert "Resuming at step 5" in lab.evenstep(command[1:]).out
+    assert lab.run("new").state == ("finished", 20)
 
 
 def test_stop_after_counts_any_unit_from_each_start(lab):

@@ -1,7 +1,10 @@
+import shlex
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from evenstep.cli.common import add_overrides, make_parser
+from evenstep.errors import UsageError
 
 if TYPE_CHECKING:
     from evenstep.compose.app import App
@@ -12,6 +15,9 @@ def main(argv: list[str]) -> int:
     if {"-h", "--help"} & set(argv):
         parser.epilog = _list_groups()
     arguments = parser.parse_intermixed_args(argv)
+
+    if len(arguments.overrides) == 1:
+        _refuse_a_run_folder(arguments.overrides[0])
 
     from evenstep.compose.app import App
 
@@ -28,6 +34,25 @@ def main(argv: list[str]) -> int:
 
     ending = run_once(job, app.hydra_config_if_set(app.overrides)).ending
     return 0 if ending.status in ("finished", "paused") else 1
+
+
+def _refuse_a_run_folder(argument: str) -> None:
+    """Alone, it looks as if it would resume the run. Only the settings do, so name them."""
+    if "=" in argument and not argument.startswith("run_dir="):
+        return
+
+    from evenstep.config.quoting import as_override
+    from evenstep.runs.folder import RunFolder
+
+    path = Path(argument.removeprefix("run_dir="))
+    if not (result := RunFolder(path).read_result()) or not result.arguments:
+        return
+    own = [text for text in result.arguments if not text.startswith("train.stop_after=")]
+    command = shlex.join(["evenstep", "run", *own, as_override("run_dir", str(path.absolute()))])
+    raise UsageError(
+        f"{argument}: a run goes on from its command, and not from its folder alone. "
+        f"In {result.workdir}, or wherever its code and config files now are, run:\n  {command}"
+    )
 
 
 def _multirun(app: "App", is_single: bool) -> int:
