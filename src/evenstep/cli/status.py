@@ -43,10 +43,11 @@ def main(argv: list[str]) -> int:
 
 
 def _table(states: list["RunState"]) -> str:
+    states = sorted(states, key=lambda state: (state.folder.path.parent, tuple(state.arguments)))
     arguments = [state.arguments for state in states]
     known = [set(given) for given in arguments if given]
     common = set.intersection(*known) if len(known) > 1 else set()
-    rows = [("run", "status", "step", "settings", "")]
+    rows = [("run", "status", "step", "settings", "result")]
     for state, given in zip(states, arguments, strict=True):
         steps = f"/{state.result.steps:,}" if state.result and state.result.steps else ""
         own = " ".join(text.lstrip("+") for text in given if text not in common)

@@ -52,7 +52,7 @@ class SlurmTask:
         if int(os.environ.get("SLURM_RESTART_COUNT", 0)) >= hardware.max_requeues:
             log.warning("Not requeued: hardware.max_requeues=%d is used up.", hardware.max_requeues)
             return
-        log.info("Requeuing Slurm job %s.", slurm_job_id())
+        log.info("Requeuing Slurm job %s, which will go on by itself.", slurm_job_id())
         try:
             slurm.call("scontrol", "requeue", str(slurm_job_id()))
         except slurm.SlurmError as error:
