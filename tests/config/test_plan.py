@@ -6,7 +6,8 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from evenstep.config.wording import cautions, describe
+from evenstep.config.cautions import cautions
+from evenstep.config.description import describe
 from evenstep.errors import UsageError
 from tests.support.settings import make_settings, plan_for
 

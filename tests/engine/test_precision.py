@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from evenstep.config.machine import HalfPrecision, ScaledPrecision
+from evenstep.config.precision import HalfPrecision, ScaledPrecision
 from evenstep.engine.loss_scale import LossScale
 from evenstep.engine.precision import Numerics
 from tests.support import toys

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from evenstep.compose.app import App
 from evenstep.compose.composer import resolve
 from evenstep.compose.overrides import parse
-from evenstep.config.machine import Slurm
+from evenstep.config.hardware import Slurm
 from evenstep.config.quoting import as_override
 from evenstep.config.size import Size
 from evenstep.config.tables import Table

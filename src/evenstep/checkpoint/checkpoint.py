@@ -16,11 +16,11 @@ from safetensors import SafetensorError
 from evenstep.checkpoint.tensors import StoredTensor, open_tensors, write_tensors, write_whole
 from evenstep.checkpoint.trees import join_tensors, merge_trees, split_tensors
 from evenstep.protocols import Piece
+from evenstep.runs.checkpoints import MANIFEST
 from evenstep.runs.files import sha256, strict_json, sync
 from evenstep.runs.result import check_format
 
 FORMAT = 1
-MANIFEST = "manifest.json"
 _STATE = "state.json"
 _KINDS = ("model", "optimizer")
 _TENSOR_FILE = re.compile(r"(model|optimizer)(-[0-9]+)?\.safetensors")

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from evenstep.checkpoint.checkpoint import MANIFEST, Checkpoint
+from evenstep.checkpoint.checkpoint import Checkpoint
 from evenstep.checkpoint.store import CheckpointStore
 from evenstep.checkpoint.tensors import read_weights
 from evenstep.errors import UsageError
 from evenstep.protocols import Stored
+from evenstep.runs.checkpoints import MANIFEST
 from evenstep.runs.files import sha256
 from evenstep.runs.folder import RunFolder
 

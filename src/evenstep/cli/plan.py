@@ -35,8 +35,8 @@ def main(argv: list[str]) -> int:
 
 
 def _plan_run(app: "App", with_memory: bool) -> tuple[Any, str]:
+    from evenstep.config.description import describe
     from evenstep.config.layout import make_layout
-    from evenstep.config.wording import describe
     from evenstep.runs.claim import folder_of
     from evenstep.tracking.logs import labelled
 

@@ -18,9 +18,10 @@ from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from evenstep.compose.overrides import REQUIRED, apply, merged, parse
-from evenstep.compose.sources import CHOOSABLE, PRIMARY
+from evenstep.compose.overrides import apply, merged, parse
+from evenstep.compose.sources import PRIMARY
 from evenstep.compose.switching import switch_kind
+from evenstep.config.settings import CHOOSABLE, REQUIRED
 from evenstep.config.validation import default_values
 from evenstep.errors import UsageError, choices
 

@@ -11,10 +11,10 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
+from evenstep.config.settings import REQUIRED
 from evenstep.config.yaml_files import MAX_DEPTH
 from evenstep.errors import UsageError
 
-REQUIRED = "???"
 MAX_LENGTH = 20_000
 
 

@@ -14,11 +14,10 @@ from omegaconf.errors import OmegaConfBaseException
 
 from evenstep.compose import BUILT_IN_CONF
 from evenstep.config import yaml_files
-from evenstep.config.settings import GROUPS
+from evenstep.config.settings import CHOOSABLE
 from evenstep.errors import UsageError
 
 PRIMARY = "config"
-CHOOSABLE = (*GROUPS, "wandb")
 
 
 def search_path(user_folders: Sequence[Path]) -> ConfigSearchPathImpl:

@@ -34,4 +34,8 @@ class Job:
 
 def recorded_arguments(job: Job) -> tuple[str, ...]:
     """Without those that say where the run goes."""
-    return tuple(text for text in job.arguments if text.lstrip("+").split("=")[0] not in PLACEMENT)
+    return tuple(text for text in job.arguments if key_of(text) not in PLACEMENT)
+
+
+def key_of(override: str) -> str:
+    return override.partition("=")[0].lstrip("+")

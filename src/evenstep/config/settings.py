@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, SerializeAsAny, field_validator, model_validator
 
+from evenstep.config.compiling import Compile
 from evenstep.config.fields import (
     AbsolutePath,
     BadSettingError,
@@ -15,17 +16,11 @@ from evenstep.config.fields import (
     Unhashed,
     absolute,
 )
+from evenstep.config.hardware import HARDWARE, Hardware
 from evenstep.config.logs import Inspect, Log, Wandb
-from evenstep.config.machine import (
-    HARDWARE,
-    PRECISIONS,
-    Compile,
-    Hardware,
-    Precision,
-    ScaledHalfWeights,
-)
 from evenstep.config.optimizers import OPTIMIZERS, Muon, Optimizer
 from evenstep.config.parallel import PARALLEL, Parallel
+from evenstep.config.precision import PRECISIONS, Precision, ScaledHalfWeights
 from evenstep.config.problem import DATA, MODELS, TASKS
 from evenstep.config.procedure import Eval, Train
 from evenstep.config.saving import Checkpoint, Hub, Init
@@ -55,6 +50,12 @@ SECTIONS: dict[str, type[Section]] = {
     "inspect": Inspect,
     "wandb": Wandb,
 }
+
+CHOOSABLE = (*GROUPS, "wandb")
+"""What has a folder of choices in conf/."""
+
+REQUIRED = "???"
+"""Hydra's mark for a value that is still to be given."""
 
 PLACEMENT = ("root", "run_dir", "fresh", "max_jobs")
 """Settings about starting runs. A folder does not record them, so that it can be moved."""

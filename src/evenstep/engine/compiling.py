@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from evenstep.cache import cache_folder
-from evenstep.config.machine import Compile
+from evenstep.config.compiling import Compile
 from evenstep.engine.parallel.activations import blocks_or_layers
 from evenstep.engine.parallel.grid import Grid
 from evenstep.engine.parallel.parts import Parts

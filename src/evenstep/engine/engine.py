@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from evenstep.config.machine import HalfWeights
 from evenstep.config.settings import Settings
 from evenstep.engine import state
 from evenstep.engine.compiling import Compiler
@@ -56,7 +55,7 @@ class Engine:
         self._numerics = Numerics(precision, self.world.device)
         self._compiler, self._compiled = compiler, compiler.apply(model, parts, grid)
         self._model = arrange(model, parts, grid, self._numerics, settings.seed)
-        has_masters = isinstance(precision, HalfWeights) and precision.master_weights
+        has_masters = precision.has_masters
         self._trained = TrainedTensors(
             self._model.holdings, grid, updaters.needs_whole, has_masters
         )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from evenstep.config.machine import ScaledPrecision
+from evenstep.config.precision import ScaledPrecision
 
 HOPELESS_SKIPS = 10
 """A run has diverged after this many skips in a row that a lower scale cannot cure."""

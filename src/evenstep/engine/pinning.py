@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from evenstep.config.machine import Hardware
+from evenstep.config.hardware import Hardware
 from evenstep.errors import UsageError
 from evenstep.processes import usable_cores
 

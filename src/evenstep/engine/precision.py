@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from evenstep.config.machine import HalfPrecision, Precision
+from evenstep.config.precision import HalfPrecision, Precision
 from evenstep.engine.transfer import to_device
 
 _WEIGHTS = {"fp64": torch.float64, "bf16_weights": torch.bfloat16, "fp16_weights": torch.float16}

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import torch
 import torch.distributed as dist
 
-from evenstep.config.machine import ScaledPrecision
+from evenstep.config.precision import ScaledPrecision
 from evenstep.config.settings import Settings
 from evenstep.engine import ahead, gradients
 from evenstep.engine.loss_scale import HOPELESS_SKIPS, LossScale

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import torch
 import torch.distributed as dist
 
-from evenstep.config.machine import Hardware
+from evenstep.config.hardware import Hardware
 from evenstep.config.settings import Settings
 from evenstep.engine.pinning import pin
 from evenstep.errors import UsageError

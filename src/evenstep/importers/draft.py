@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any
 
-REQUIRED = "???"
+from evenstep.config.settings import REQUIRED
 
 
 @dataclass

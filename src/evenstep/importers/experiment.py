@@ -6,15 +6,13 @@ import textwrap
 from collections.abc import Iterator
 
 from evenstep.config import yaml_files
-from evenstep.config.settings import GROUPS, Settings
+from evenstep.config.settings import CHOOSABLE, REQUIRED, Settings
 from evenstep.importers.common import file_name
 from evenstep.importers.conversion import Imported
-from evenstep.importers.draft import REQUIRED
 from evenstep.importers.table import TITLES
 
 HEADER = "# @package _global_\n# Imported from "
 
-_CHOICES = (*GROUPS, "wandb")
 _WIDTH = 100
 
 
@@ -22,14 +20,14 @@ def experiment_text(imported: Imported) -> str:
     settings = imported.settings
     lines = [f"{HEADER}{file_name(imported.path.name)}, a file of {TITLES[imported.trainer]}."]
     lines.append("defaults:")
-    for group in (group for group in _CHOICES if group in settings):
+    for group in (group for group in CHOOSABLE if group in settings):
         lines += _setting(f"- override /{group}", group, imported, "  ")
     lines.append("")
     for section in Settings.setting_names():
         keys = [key for key in settings if key.startswith(f"{section}.")]
         if keys:
             lines.append(f"{section}:")
-        elif section in settings and section not in _CHOICES:
+        elif section in settings and section not in CHOOSABLE:
             lines += _setting(section, section, imported, "")
         for key in keys:
             lines += _setting(key.partition(".")[2], key, imported, "  ")

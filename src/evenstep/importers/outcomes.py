@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
+from evenstep.config.settings import REQUIRED
 from evenstep.config.validation import show
 from evenstep.errors import closest, listing
-from evenstep.importers.draft import REQUIRED, Draft
+from evenstep.importers.draft import Draft
 from evenstep.importers.source import Entry, Source
 from evenstep.importers.table import Outcome, fields_of, look_up
 

@@ -3,9 +3,9 @@
 from typing import Any
 
 from evenstep.config.layout import make_layout
-from evenstep.config.settings import GROUPS, SECTIONS, Settings
+from evenstep.config.settings import GROUPS, REQUIRED, SECTIONS, Settings
 from evenstep.config.validation import validate
-from evenstep.importers.draft import REQUIRED, Draft
+from evenstep.importers.draft import Draft
 from evenstep.importers.reading import Tree
 
 _USUAL_CHOICES = {

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import cached_property
 
-from evenstep.config.machine import Slurm
+from evenstep.config.hardware import Slurm
 from evenstep.config.wording import counted
 from evenstep.errors import UsageError
 from evenstep.launch import slurm_submit

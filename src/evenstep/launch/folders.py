@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from evenstep.config import yaml_files
-from evenstep.config.job import Job
+from evenstep.config.job import Job, key_of
 from evenstep.errors import UsageError
 from evenstep.runs.claim import check_vacant, folder_of, unused_sibling
 from evenstep.runs.folder import RunFolder
@@ -46,7 +46,7 @@ def _share_out(
     folders = {}
     for choice, job in jobs.items():
         own = [text for text in choice if text not in common]
-        keys = [_key(text) for text in own or job.arguments if own or "hardware" in _key(text)]
+        keys = [key_of(text) for text in own or job.arguments if own or "hardware" in key_of(text)]
         can_move = keys and not job.settings.run_dir and (own or not path.exists())
         found = next((f for f in existing if can_move and _agrees(f, job, keys)), None)
         folders[choice] = found or RunFolder(path.with_name(path.name + _suffix(own)))
@@ -91,7 +91,3 @@ def _suffix(overrides: list[str]) -> str:
         text = "layout=" + hashlib.sha256(text.encode()).hexdigest()[:8]
     # Not `=`, which would have to be quoted in run_dir=... and init.path=...
     return text and "-" + text.replace("=", "_").replace(",", "-")
-
-
-def _key(override: str) -> str:
-    return override.lstrip("+").partition("=")[0]

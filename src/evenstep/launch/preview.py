@@ -3,7 +3,7 @@
 from typing import Any
 
 from evenstep.compose.app import App
-from evenstep.config.machine import Slurm
+from evenstep.config.hardware import Slurm
 from evenstep.config.wording import counted
 from evenstep.errors import UsageError
 from evenstep.launch.dispatcher import overview

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from fractions import Fraction
 
-from evenstep.config.machine import Hardware
+from evenstep.config.hardware import Hardware
 from evenstep.errors import UsageError
 from evenstep.processes import usable_cores
 

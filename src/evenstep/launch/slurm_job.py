@@ -6,8 +6,8 @@ import signal
 from dataclasses import dataclass
 from pathlib import Path
 
+from evenstep.config.hardware import Slurm
 from evenstep.config.job import Job
-from evenstep.config.machine import Slurm
 from evenstep.launch.signals import defer_signals, ignore_signals
 from evenstep.launch.worker import run_submitted
 from evenstep.runs import slurm

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from evenstep.config.machine import Slurm, SlurmGPU
+from evenstep.config.hardware import Slurm, SlurmGPU
 from evenstep.config.wording import counted
 from evenstep.errors import UsageError
 from evenstep.launch.points import Point

@@ -4,11 +4,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from evenstep.runs.checkpoints import saved_in
+from evenstep.runs.checkpoints import MANIFEST, saved_in
 from evenstep.runs.folder import RunFolder
-
-MANIFEST = "manifest.json"
-"""The last file of a checkpoint to be sent, so that a folder with one is whole."""
 
 _IN_CHECKPOINT = re.compile(r"(checkpoints/(?!\.|damaged-[0-9]+-)[^/]*step-([0-9]+)[^/]*)(/.+)?")
 

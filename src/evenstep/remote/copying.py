@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from evenstep.errors import UsageError
-from evenstep.remote.contents import MANIFEST, checkpoint_files, checkpoint_of, files_in, resumable
+from evenstep.remote.contents import checkpoint_files, checkpoint_of, files_in, resumable
 from evenstep.remote.errands import Alive
 from evenstep.remote.index import Index
 from evenstep.remote.store import Store
+from evenstep.runs.checkpoints import MANIFEST
 from evenstep.runs.folder import RunFolder
 
 _SNAPSHOT_ATTEMPTS = 20

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from evenstep.cache import cached
 from evenstep.errors import UsageError
-from evenstep.remote.contents import MANIFEST, checkpoint_of, resumable
+from evenstep.remote.contents import checkpoint_of, resumable
 from evenstep.remote.errands import Alive
 from evenstep.remote.store import Store, inside
+from evenstep.runs.checkpoints import MANIFEST
 from evenstep.runs.folder import RunFolder
 
 _RUN = RunFolder(Path())

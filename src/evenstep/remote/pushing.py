@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from evenstep.errors import UsageError, needs
-from evenstep.remote.contents import MANIFEST, files_in, local_checkpoints
+from evenstep.remote.contents import files_in, local_checkpoints
 from evenstep.remote.courier import NoLoginError
 from evenstep.remote.errands import Alive
 from evenstep.remote.holding import held, hold, release
+from evenstep.runs.checkpoints import MANIFEST
 from evenstep.runs.folder import RunFolder
 
 _LAST = "last-checkpoint"

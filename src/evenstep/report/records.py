@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from pydantic_core import from_json
 
 from evenstep.config.identity import hashed_values
+from evenstep.config.job import key_of
 from evenstep.config.quoting import as_override
 from evenstep.config.settings import GROUPS, Settings
 from evenstep.errors import UsageError
@@ -60,8 +61,10 @@ class Record:
 
     def command(self, *overrides: str, sweep: bool = False) -> str:
         """What started it, with `overrides` in place of its own values for their keys."""
-        replaced = {_key(text) for text in overrides}
-        own = [t for t in (self.result.arguments if self.result else ()) if _key(t) not in replaced]
+        replaced = {key_of(text) for text in overrides}
+        own = [
+            t for t in (self.result.arguments if self.result else ()) if key_of(t) not in replaced
+        ]
         path, name = self.folder.path, Path(self.settings.name)
         if path.parent.parts[-len(name.parts) :] == name.parts:
             root = shown(path.parents[len(name.parts)])
@@ -138,7 +141,3 @@ def _flat(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
         else:
             flat[f"{prefix}{key}"] = value
     return flat
-
-
-def _key(override: str) -> str:
-    return override.partition("=")[0].lstrip("+")

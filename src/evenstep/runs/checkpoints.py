@@ -7,6 +7,9 @@ from pathlib import Path
 
 from evenstep.errors import UsageError
 
+MANIFEST = "manifest.json"
+"""A checkpoint's last file to be written or sent, so that a folder with one is whole."""
+
 
 def name_of(step: int, prefix: str | None = None) -> str:
     return f"{prefix}-step-{step}" if prefix else f"step-{step}"

@@ -11,6 +11,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from evenstep.compose.app import App
 from evenstep.compose.overrides import parse, spell
+from evenstep.config.job import key_of
 from evenstep.config.settings import GROUPS, MAX_JOBS
 from evenstep.errors import UsageError
 from evenstep.sweep import grid
@@ -47,17 +48,17 @@ class Sweep:
         return list(grid.expand(self.axes))
 
     def overrides(self, choice: Choice) -> list[str]:
-        chosen = {_name(text) for text in choice}
-        return [*(text for text in self.fixed if _name(text) not in chosen), *choice]
+        chosen = {key_of(text) for text in choice}
+        return [*(text for text in self.fixed if key_of(text) not in chosen), *choice]
 
 
 def names_a_sweep(overrides: Sequence[str]) -> bool:
-    return any(_name(text) == "sweep" for text in overrides)
+    return any(key_of(text) == "sweep" for text in overrides)
 
 
 def define_sweep(app: App, hydra_params: Sequence[str] = ()) -> Sweep:
     """`hydra_params` are those of `hydra.sweeper.params`, which the command line overrides too."""
-    given = {_name(text): text for text in (*hydra_params, *app.overrides)}
+    given = {key_of(text): text for text in (*hydra_params, *app.overrides)}
     name = str(parse(given.pop("sweep")).value()) if "sweep" in given else None
     path = find_sweep(name, sweep_folders(app.config_dirs)) if name else None
     file = read_sweep_file(path) if path else SweepFile()
@@ -79,7 +80,7 @@ def define_sweep(app: App, hydra_params: Sequence[str] = ()) -> Sweep:
     own_fixed += _flatten(file.settings)
     sweep = Sweep(
         name=Path(name).stem if name else None,
-        fixed=tuple(({_name(text): text for text in own_fixed} | given).values()),
+        fixed=tuple(({key_of(text): text for text in own_fixed} | given).values()),
         axes=grid.overridden(own_axes, given_axes, set(given)),
         search=file.search,
         space={key: values for key, values in space.items() if key not in given},
@@ -90,7 +91,7 @@ def define_sweep(app: App, hydra_params: Sequence[str] = ()) -> Sweep:
 
 
 def _check(sweep: Sweep) -> None:
-    for key in map(_name, sweep.fixed):
+    for key in map(key_of, sweep.fixed):
         if re.match(r"(search|halving|grid)\.", key):
             raise UsageError(f"{key} is part of a sweep file, not a setting. Edit the file.")
     if sweep.search and (others := [axis.name for axis in sweep.axes if axis.name != "seed"]):
@@ -104,7 +105,7 @@ def _check(sweep: Sweep) -> None:
         raise UsageError(f"{text}: a search must find its runs again. Set another root instead.")
     if "seed" in sweep.space:
         raise UsageError("Trials are scored on the mean over seeds. Move seed into the grid.")
-    limits = [parse(text).value() for text in sweep.fixed if _name(text) == "max_jobs"]
+    limits = [parse(text).value() for text in sweep.fixed if key_of(text) == "max_jobs"]
     is_given = limits and isinstance(limits[-1], int | float) and limits[-1] < math.inf
     limit: Any = limits[-1] if is_given else MAX_JOBS
     if (size := sweep.size()) > limit:
@@ -115,7 +116,7 @@ def _check(sweep: Sweep) -> None:
 
 
 def _is_one_off(override: str) -> bool:
-    return _name(override) in ("fresh", "run_dir") and bool(parse(override).value())
+    return key_of(override) in ("fresh", "run_dir") and bool(parse(override).value())
 
 
 def _flatten(tree: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
@@ -151,7 +152,3 @@ def _read_space(tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
             raise UsageError(
                 f"search.space: give {key} a list, or a range such as {{from: 0, to: 1}}."
             )
-
-
-def _name(override: str) -> str:
-    return override.partition("=")[0].lstrip("+")

@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from evenstep.checkpoint.origin import Origin
+from evenstep.config.cautions import cautions
 from evenstep.config.fields import Target
 from evenstep.config.identity import Fingerprints, run_id
 from evenstep.config.layout import Layout
@@ -19,7 +20,6 @@ from evenstep.config.parallel import Replicated, ShardingPlan
 from evenstep.config.plan import Plan
 from evenstep.config.settings import Settings
 from evenstep.config.user_code import Snapshot
-from evenstep.config.wording import cautions
 from evenstep.data.loading import Loader, Restartable, StepBatch
 from evenstep.data.order import global_batches
 from evenstep.data.splits import Data

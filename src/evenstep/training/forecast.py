@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from evenstep.config.degrees import DEGREES, changes, workable
 from evenstep.config.layout import Layout, make_layout
-from evenstep.config.machine import HalfWeights
+from evenstep.config.precision import HalfWeights
 from evenstep.config.optimizers import Adam
 from evenstep.config.parallel import PARALLEL, Parallel
 from evenstep.config.size import in_bytes
@@ -163,6 +163,5 @@ def _optimizer_cost(experiment: Experiment, model: nn.Module) -> OptimizerCost:
         )
         for name, t in tiny.items()
     }
-    has_masters = isinstance(settings.precision, HalfWeights) and settings.precision.master_weights
     is_fused = isinstance(settings.optimizer, Adam) and settings.optimizer.bias_correction
-    return OptimizerCost(states, updaters.needs_whole, has_masters, is_fused)
+    return OptimizerCost(states, updaters.needs_whole, settings.precision.has_masters, is_fused)

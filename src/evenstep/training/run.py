@@ -2,23 +2,19 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 from evenstep.checkpoint.store import CheckpointStore
-from evenstep.config.identity import run_id
 from evenstep.config.job import Job
 from evenstep.engine.world import World
 from evenstep.errors import UsageError
-from evenstep.remote.remotes import Remotes
-from evenstep.runs.checkpoints import place_checkpoints
-from evenstep.runs.claim import Claim, explaining_unwritable
-from evenstep.runs.damage import check_ended_run, check_record
+from evenstep.runs.damage import check_record
 from evenstep.runs.folder import RunFolder
 from evenstep.runs.result import PEER_FAILED, Ending, Status
 from evenstep.tracking.logs import FILE_ONLY, log_to_file, timed
-from evenstep.tracking.tensorboard_mirror import TensorBoardMirror
 from evenstep.training import summary
+from evenstep.training.custody import Custody
 from evenstep.training.evaluation import rehearse_custom_task
 from evenstep.training.failures import report_failure
 from evenstep.training.forecast import fitted
@@ -26,7 +22,7 @@ from evenstep.training.inspection import Inspector
 from evenstep.training.legs import begin_leg
 from evenstep.training.loop import Loop
 from evenstep.training.preparing import Preparer
-from evenstep.training.preprocessing import Preprocessing, write_preprocessing
+from evenstep.training.preprocessing import write_preprocessing
 from evenstep.training.progress import Progress
 from evenstep.training.recorder import MainRecorder, Recorder
 from evenstep.training.saving import Saver
@@ -64,7 +60,8 @@ class Run:
         if job.settings.parallel.needs_plan:
             self._experiment.check_model()
         self._experiment = fitted(self._experiment, world)
-        self._claim: Claim | None = None
+        self._custody: Custody | None = None
+        """Only the main rank has it."""
         self._recorder, self._progress = Recorder(), Progress()
 
     def execute(self) -> Ending:
@@ -72,8 +69,8 @@ class Run:
             folder, earlier_ending = self._world.ask_main(lambda: self._take_folder(cleanup))
             self._launcher.on_folder(folder)
             if earlier_ending:
-                if self._world.is_main:
-                    self._remotes.finish()
+                if self._custody:
+                    self._custody.remotes.finish()
                 return earlier_ending
             cleanup.enter_context(log_to_file(folder.log, self._world.rank))
             try:
@@ -87,49 +84,14 @@ class Run:
                     # The main rank may be killed before it hears of this.
                     folder.record_failure(str(ending.reason), step=self._progress.step)
             self._recorder.end(self._progress, ending)
-            if self._world.is_main and (result := folder.read_result()):
+            if self._custody and (result := folder.read_result()):
                 summary.conclude(self._job.settings, folder, result)
-                self._remotes.finish()
+                self._custody.remotes.finish()
             return ending
 
     def _take_folder(self, cleanup: ExitStack) -> tuple[RunFolder, Ending | None]:
-        claim = self._claim = Claim(self._job.settings, self._experiment.fingerprints)
-        cleanup.callback(claim.release)
-        self._remotes = Remotes(self._job.settings, claim.folder, self._experiment.run_id)
-        cleanup.callback(self._remotes.close)
-        try:
-            check_ended_run(claim.folder, self._job.settings.log.accept_gaps)
-            self._remotes.prepare()
-        except UsageError:
-            if claim.is_new:
-                claim.discard()
-            raise
-        if result := claim.folder.final_result():
-            self._mend_descriptions(claim.folder)
-            TensorBoardMirror(self._job.settings, claim.folder, result.run_id).close()
-            summary.report_skip(self._job.settings, claim.folder, result)
-            return claim.folder, Ending(result.status, result.reason)
-        try:
-            with explaining_unwritable(self._job.settings):
-                claim.folder.write_settings(self._job.settings, self._experiment.run_id)
-        except UsageError:
-            if claim.is_new:
-                claim.discard()
-            raise
-        place_checkpoints(claim.folder.checkpoints, self._job.settings.checkpoint.folder)
-        return claim.folder, None
-
-    def _mend_descriptions(self, folder: RunFolder) -> None:
-        """Those of an ended run, which are left as they are unless they are damaged."""
-        experiment, described = self._experiment, None
-        with suppress(UsageError):
-            described = run_id(folder.read_settings(), experiment.fingerprints)
-        if described != experiment.run_id:
-            folder.write_settings(self._job.settings, experiment.run_id)
-        try:
-            Preprocessing.read(folder.preprocessing)
-        except UsageError:
-            write_preprocessing(folder.preprocessing, experiment.data, experiment.model)
+        custody = self._custody = Custody(self._experiment, cleanup)
+        return custody.folder, custody.prepare()
 
     def _train(self, folder: RunFolder) -> Ending:
         experiment, world, settings = self._experiment, self._world, self._job.settings
@@ -140,13 +102,14 @@ class Run:
             accept_gaps = settings.log.accept_gaps
             world.ask_main(lambda: check_record(folder, written, progress.step, accept_gaps))
         loader = tuned_loader(experiment, world, progress)
-        if world.is_main:
+        if self._custody:
+            remotes = self._custody.remotes
             summary.report_lost_leg(folder)
             result = begin_leg(self._job, experiment, world, folder, progress.step, loader.workers)
-            self._recorder = MainRecorder(experiment, folder, result, progress, self._remotes.saved)
+            self._recorder = MainRecorder(experiment, folder, result, progress, remotes.saved)
             write_preprocessing(folder.preprocessing, experiment.data, experiment.model)
             summary.announce(self._job, experiment, folder, result)
-            self._remotes.start()
+            remotes.start()
 
         with closing(Inspector(experiment, world, folder.inspection, progress)) as inspector:
             with timed("Building the model"):
@@ -173,7 +136,7 @@ class Run:
     def _refuse(self, error: UsageError) -> None:
         """A mistake that shows only now leaves no folder behind, unless there is work in it."""
         log.error("%s", error, extra=FILE_ONLY)
-        progress, claim = self._progress, self._claim
+        progress, claim = self._progress, self._custody.claim if self._custody else None
         if claim and claim.is_new and progress.step == progress.first_step:
             self._recorder.abandon()
             claim.discard()

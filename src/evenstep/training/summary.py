@@ -4,12 +4,13 @@ import logging
 import shlex
 from dataclasses import replace
 
+from evenstep.config.description import describe
 from evenstep.config.identity import differences, run_id
 from evenstep.config.job import Job
-from evenstep.config.machine import HalfPrecision
+from evenstep.config.precision import HalfPrecision
 from evenstep.config.quoting import as_override
 from evenstep.config.settings import Settings
-from evenstep.config.wording import clock, counted, describe
+from evenstep.config.wording import clock, counted
 from evenstep.engine.engine import Engine
 from evenstep.errors import UsageError
 from evenstep.runs.checkpoints import saved_in

@@ -9,12 +9,12 @@ import torch
 from pydantic import BaseModel, ValidationError
 
 from evenstep.config.tables import DecimalMark, Missing
+from evenstep.config.wording import counted
 from evenstep.data.arrays import Arrays
 from evenstep.data.codec import Inputs, Targets
 from evenstep.data.columns import find_column
 from evenstep.data.table.encoders import Categories, Encoder, Numbers
 from evenstep.data.table.parsing import Parser
-from evenstep.data.table.raw import counted
 from evenstep.data.table.reading import read_table
 from evenstep.data.table.rows import Rows, settle_gaps
 from evenstep.data.table.spelling import json_safe

@@ -8,9 +8,10 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
 from evenstep.config.tables import Scaling
+from evenstep.config.wording import counted
 from evenstep.data.batches import Indices
 from evenstep.data.table.parsing import Floats, Parser
-from evenstep.data.table.raw import counted, quoted
+from evenstep.data.table.raw import quoted
 from evenstep.data.table.rows import Rows
 from evenstep.data.table.spelling import natural_order
 from evenstep.errors import UsageError, listing

@@ -5,8 +5,9 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain, islice
 from typing import Any
 
+from evenstep.config.wording import counted
 from evenstep.data.columns import plain
-from evenstep.data.table.raw import Origin, RawTable, counted, distinct_names, quoted
+from evenstep.data.table.raw import Origin, RawTable, distinct_names, quoted
 from evenstep.errors import UsageError
 
 Row = Sequence[Any]

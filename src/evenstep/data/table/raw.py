@@ -81,10 +81,6 @@ def distinct_names(header: Iterable[object], where: str) -> list[str]:
     return names
 
 
-def counted(count: int, noun: str, plural: str = "") -> str:
-    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"
-
-
 def quoted(cell: object) -> str:
     text = str(cell).strip()
     return repr(text if len(text) <= 40 else text[:40] + "…")

@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evenstep.config.tables import Missing
+from evenstep.config.wording import counted
 from evenstep.data.batches import Indices
 from evenstep.data.table.parsing import Flags
-from evenstep.data.table.raw import RawTable, counted
+from evenstep.data.table.raw import RawTable
 from evenstep.errors import UsageError, listing
 
 

@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from evenstep.config.wording import counted
 from evenstep.data.columns import find_column
 from evenstep.data.hub import open_hub
 from evenstep.data.sources import decode, open_bytes, open_lines
 from evenstep.data.table.grid import TOP_ROWS, Row, mentions, table_from
-from evenstep.data.table.raw import Origin, RawTable, counted
+from evenstep.data.table.raw import Origin, RawTable
 from evenstep.errors import UsageError, choices, listing, needs
 
 _PANDAS_INDEX = "__index_level_0__"

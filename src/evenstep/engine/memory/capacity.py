@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from evenstep.config.machine import Hardware, Slurm
+from evenstep.config.hardware import Hardware, Slurm
 from evenstep.config.size import Size
 
 _ASSUMED_GPU = Size("80", "G")

@@ -1,0 +1,160 @@
+"""A plan in words, for the banner and for `evenstep plan`."""
+
+from evenstep.config.duration import Unit
+from evenstep.config.layout import Layout
+from evenstep.config.plan import Interval, Plan
+from evenstep.config.problem import HuggingFace
+from evenstep.config.schedulers import Decaying, Phases, Step, WarmupStableDecay
+from evenstep.config.settings import Settings
+from evenstep.config.wording import clock, counted, kind_name
+
+
+def describe(settings: Settings, plan: Plan, summary: str = "") -> dict[str, str]:
+    """Labelled lines. `summary` is the data's own."""
+    sizes = {"train": plan.data.train, "val": plan.data.val, "test": plan.data.test}
+    splits = ", ".join(
+        f"{split} of unknown length" if size is None else f"{size:,} {split}"
+        for split, size in sizes.items()
+        if size != 0
+    )
+    model = (
+        settings.model.pretrained
+        if isinstance(settings.model, HuggingFace)
+        else kind_name(settings.model)
+    )
+    return {
+        "data": f"{kind_name(settings.data)}: {splits}" + f"; {summary}" * bool(summary),
+        "model": f"{model} for {kind_name(settings.task)}",
+        "length": _length(settings, plan),
+        "epoch": _epoch(plan),
+        "batch": _batch(plan),
+        **({"layout": layout} if (layout := _layout(plan.layout)) else {}),
+        "optimizer": _optimizer(settings),
+        "schedule": _schedule(settings, plan),
+        "intervals": _intervals(plan),
+    }
+
+
+def _length(settings: Settings, plan: Plan) -> str:
+    duration, epoch = settings.train.duration, plan.epoch
+    if plan.steps is None:
+        return f"{duration.in_words()} at batch {epoch.batch:,}, in as many steps as they take"
+    steps = counted(plan.steps, "step")
+    result = f"at batch {epoch.batch:,} = {steps}"
+    if duration.unit is Unit.EPOCHS and plan.data.train and not epoch.fixed_steps:
+        return f"{counted(plan.data.train, 'sample')} × {duration.in_words()} {result}"
+    if duration.unit is Unit.TOKENS:
+        return f"{duration.in_words()} ÷ {epoch.tokens_per_sample:,} a sample {result}"
+    if duration.unit is Unit.SAMPLES:
+        return f"{duration.in_words()} {result}"
+    if epoch.steps is None:
+        return f"{steps} at batch {epoch.batch:,}"
+    epochs = f"{plan.steps / epoch.steps:,.3f}".rstrip("0").removesuffix(".")
+    return f"{steps} at batch {epoch.batch:,} = {epochs} epoch{'s' * (epochs != '1')}"
+
+
+def _epoch(plan: Plan) -> str:
+    epoch, parts = plan.epoch, [_pass(plan)]
+    if epoch.fixed_steps:
+        start = "each from a new pass" if epoch.restart_every else "going on through the data"
+        parts = [f"{counted(epoch.fixed_steps, 'step')}, {start}", f"a pass takes {parts[0]}"]
+    if plan.skipped_steps:
+        parts.append(f"the data starts {counted(plan.skipped_steps, 'step')} in")
+    return "; ".join(parts)
+
+
+def _pass(plan: Plan) -> str:
+    epoch = plan.epoch
+    if not (epoch.samples and epoch.pass_steps and plan.data.train):
+        return "until the stream ends, and then it starts again"
+    steps, short = counted(epoch.pass_steps, "step"), epoch.samples % epoch.batch
+    if epoch.samples < epoch.batch:
+        return f"{steps} of {counted(short, 'sample')}: the data is smaller than the batch"
+    if dropped := plan.data.train - epoch.samples:
+        return f"{steps}; the short last batch of {counted(dropped, 'sample')} is dropped"
+    return f"{steps}; the last has {counted(short, 'sample')}" if short else steps
+
+
+def _layout(layout: Layout) -> str:
+    """Empty for plain copies of the model."""
+    parallel = layout.parallel
+    schedule = parallel.schedule + f", {parallel.stages} stages" * (
+        parallel.stages > parallel.pipeline
+    )
+    factors = {
+        f"data {layout.data_parallel}": layout.data_parallel,
+        f"pipeline {parallel.pipeline} ({schedule})": parallel.pipeline,
+        f"context {parallel.context}": parallel.context,
+        f"tensor {parallel.tensor}" + " (with sequence)" * parallel.sequence: parallel.tensor,
+    }
+    product = " × ".join(text for text, degree in factors.items() if degree > 1)
+    parts = {
+        f"{counted(layout.ranks, 'device')} = {product}": layout.ranks > layout.data_parallel,
+        f"experts spread over {parallel.expert}": parallel.expert > 1,
+        f"optimizer state sharded over {layout.copies}": parallel.name == "zero"
+        and layout.copies > 1,
+        f"weights sharded over {layout.shard_size}": layout.shard_size > 1,
+        f"{parallel.recompute} recomputation": parallel.recompute != "none",
+        "activations offloaded": parallel.offload_activations,
+        "parameters offloaded": layout.offloads_parameters,
+        "synchronised batch norm": parallel.sync_batch_norm,
+    }
+    return ", ".join(text for text, applies in parts.items() if applies)
+
+
+def _batch(plan: Plan) -> str:
+    layout = plan.layout
+    is_plain = layout.ranks == layout.data_parallel
+    sharing = counted(layout.ranks, "device") if is_plain else f"data {layout.data_parallel}"
+    return (
+        f"{plan.epoch.batch:,} = micro-batch {layout.micro_batch:,} × "
+        f"{sharing} × accumulation {layout.accumulation:,}"
+    )
+
+
+def _optimizer(settings: Settings) -> str:
+    clip = settings.train.clip_norm
+    parts = [kind_name(settings.optimizer), f"peak rate {settings.peak_lr:g}"]
+    return ", ".join([*parts, *([f"clipped at {clip:g}"] if clip else []), settings.precision.name])
+
+
+def _schedule(settings: Settings, plan: Plan) -> str:
+    scheduler = settings.scheduler
+    text, lengths = scheduler.name, ", ".join(f"{steps:,}" for steps in plan.schedule_steps)
+    if isinstance(scheduler, Step):
+        when = f"every {lengths} steps" if scheduler.every else f"at step {lengths}"
+        text += f", × {scheduler.gamma:g} {when}"
+    elif isinstance(scheduler, Phases):
+        text += f" of {lengths} steps"
+    elif isinstance(scheduler, Decaying):
+        text += f" to {scheduler.end_lr.given(settings.peak_lr):g}"
+    if isinstance(scheduler, WarmupStableDecay):
+        text += f" over the last {lengths} steps"
+    if plan.horizon != plan.steps:
+        text += f" by step {plan.horizon:,}"
+    if not plan.warmup_steps:
+        return text
+    warmup = counted(plan.warmup_steps, "step")
+    if scheduler.warmup.unit is not Unit.STEPS:
+        warmup = f"{scheduler.warmup.in_words()} = {warmup}"
+    return f"warm-up of {warmup}, then {text}"
+
+
+def _intervals(plan: Plan) -> str:
+    def length(interval: Interval) -> str | None:
+        if interval.seconds:
+            return clock(interval.seconds)
+        if interval.epochs:
+            return counted(interval.epochs, "epoch")
+        return counted(interval.steps, "step") if interval.steps else None
+
+    regular = {"log": plan.log_every, "save": plan.checkpoint_every}
+    if plan.data.has_val:
+        regular = {"validate": plan.eval_every, **regular}
+    parts = [
+        f"{verb} every {length(interval)}" if length(interval) else f"{verb} at the end"
+        for verb, interval in regular.items()
+    ]
+    if pause := length(plan.stop_after):
+        parts.append(f"pause after {pause}")
+    return ", ".join(parts)

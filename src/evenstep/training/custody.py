@@ -1,0 +1,64 @@
+"""The main rank's charge of a run's folder and of its remote copies."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from evenstep.config.identity import run_id
+from evenstep.errors import UsageError
+from evenstep.remote.remotes import Remotes
+from evenstep.runs.checkpoints import place_checkpoints
+from evenstep.runs.claim import Claim, explaining_unwritable
+from evenstep.runs.damage import check_ended_run
+from evenstep.runs.result import Ending
+from evenstep.tracking.tensorboard_mirror import TensorBoardMirror
+from evenstep.training import summary
+from evenstep.training.experiment import Experiment
+from evenstep.training.preprocessing import Preprocessing, write_preprocessing
+
+
+class Custody:
+    def __init__(self, experiment: Experiment, cleanup: ExitStack) -> None:
+        """Locks the folder until `cleanup`."""
+        self._experiment, self._settings = experiment, experiment.settings
+        self.claim = Claim(self._settings, experiment.fingerprints)
+        cleanup.callback(self.claim.release)
+        self.folder = self.claim.folder
+        self.remotes = Remotes(self._settings, self.folder, experiment.run_id)
+        cleanup.callback(self.remotes.close)
+
+    def prepare(self) -> Ending | None:
+        """Makes the folder ready for training, or returns the ending that the run has already."""
+        settings, folder = self._settings, self.folder
+        with self._discarding_if_refused():
+            check_ended_run(folder, settings.log.accept_gaps)
+            self.remotes.prepare()
+        if result := folder.final_result():
+            self._mend_descriptions()
+            TensorBoardMirror(settings, folder, result.run_id).close()
+            summary.report_skip(settings, folder, result)
+            return Ending(result.status, result.reason)
+        with self._discarding_if_refused(), explaining_unwritable(settings):
+            folder.write_settings(settings, self._experiment.run_id)
+        place_checkpoints(folder.checkpoints, settings.checkpoint.folder)
+        return None
+
+    @contextmanager
+    def _discarding_if_refused(self) -> Iterator[None]:
+        try:
+            yield
+        except UsageError:
+            if self.claim.is_new:
+                self.claim.discard()
+            raise
+
+    def _mend_descriptions(self) -> None:
+        """Those of an ended run, which are left as they are unless they are damaged."""
+        experiment, folder, described = self._experiment, self.folder, None
+        with suppress(UsageError):
+            described = run_id(folder.read_settings(), experiment.fingerprints)
+        if described != experiment.run_id:
+            folder.write_settings(self._settings, experiment.run_id)
+        try:
+            Preprocessing.read(folder.preprocessing)
+        except UsageError:
+            write_preprocessing(folder.preprocessing, experiment.data, experiment.model)
