@@ -5,7 +5,7 @@ from tests.support import toys
 CODE = """
 import numpy as np
 import torch
-from torch.utils.data import Dataset, TensorDataset, random_split
+from torch.utils.data import Dataset, Subset, TensorDataset, random_split
 
 PAIRS = TensorDataset(torch.arange(20.0).view(20, 1), torch.zeros(20))
 
@@ -33,6 +33,7 @@ def padded(): return {"train": Padded()}
 def padded_split(): return {"train": random_split(Padded(), [15, 5])[0]}
 def split(): return dict(zip(["train", "val"], random_split(PAIRS, [15, 5])))
 def named(): return {"train": [({"x": np.ones(1)}, 0.0)] * 20}
+def last(start): return {"train": Subset(PAIRS, range(start, start + 15))}
 """
 
 
@@ -71,3 +72,9 @@ def test_randomness_that_cannot_be_seeded_is_pointed_out_and_keeps_its_id(lab):
     first, second = (lab.plan(toys.IDS, "data._target_=mine.unseeded") for _ in range(2))
     assert first["run_id"] == second["run_id"]
     assert "cannot be repeated" in first["notes"][0]
+
+
+def test_a_subset_may_count_from_the_end(lab):
+    command = f"{toys.IDS} data._target_=mine.last"
+    runs = [lab.train(command, f"+data.start={start}", into=f"from{start}") for start in (-15, 5)]
+    assert runs[0].series("train/loss") == runs[1].series("train/loss")

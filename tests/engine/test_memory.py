@@ -1,5 +1,10 @@
-import pytest
+from unittest.mock import Mock
 
+import pytest
+import torch
+
+from evenstep.config.hardware import Hardware
+from evenstep.engine.memory.capacity import capacity_of
 from tests.support import networks
 from tests.support.layouts import STACK, on
 from tests.support.meter import measure
@@ -74,3 +79,8 @@ def test_a_model_that_depends_on_values_is_measured_on_real_samples(lab):
     found = memory(lab, STACK, f"model._target_={networks.PREFIX}.Branching")
     assert found["parameters"] == sum(p.numel() for p in networks.Branching().parameters())
     assert found["at_peak"]["activations"] > 0
+
+
+def test_jobs_that_share_a_gpu_each_count_on_their_part(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: Mock(total_memory=800))
+    assert capacity_of(Hardware(name="gpu", jobs_per_gpu=4), torch.device("cuda")).size == 200

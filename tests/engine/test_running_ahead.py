@@ -55,3 +55,11 @@ def test_one_device_imports_neither_the_compiler_nor_dtensor(lab):
     modules = lab.execute(*command).stdout.split()
     assert "evenstep.engine.engine" in modules
     assert not {"torch._dynamo", "torch.distributed.tensor", "wandb"} & set(modules)
+
+
+@pytest.mark.parametrize(
+    ("name", "peak"),
+    [("NVIDIA A100-SXM4-80GB", 312e12), ("NVIDIA H100 PCIe", 756e12), ("NVIDIA RTX A1000", None)],
+)
+def test_a_peak_is_found_by_the_name_of_the_gpu(name, peak):
+    assert meters.peak_flops(name) == peak

@@ -6,6 +6,7 @@ import signal
 import sys
 
 import pytest
+import torch
 
 from evenstep.compose import BUILT_IN_SWEEPS
 from evenstep.launch import slots
@@ -332,3 +333,8 @@ def test_jobs_share_their_data_unless_a_fork_would_harm_it(lab, hazard, loads):
     lab.evenstep("run -m", toys.IDS, f"data._target_=mine.load +data.hazard={hazard} seed=0,1,2")
     assert (lab.path / "loads").read_text() == "x" + "x" * loads  # The first is for the run ids.
     assert [run.state for run in lab.runs()] == [("finished", 20)] * 3
+
+
+def test_a_stock_launcher_s_jobs_keep_the_usual_threads(lab):
+    lab.evenstep(SWEEP, "hydra/launcher=basic", before=lambda: torch.set_num_threads(2))
+    assert {run.result["legs"][0]["threads"] for run in lab.runs()} == {2}

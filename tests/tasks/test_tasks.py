@@ -119,3 +119,13 @@ def test_a_torch_loss_works_unreduced_and_is_refused_as_a_mean(lab):
 )
 def test_a_task_that_does_not_fit_is_explained(lab, arguments, expected):
     assert expected in lab.refused("run", arguments)
+
+
+def test_estimating_memory_leaves_the_tensors_of_a_loss_alone(lab):
+    weight = "{_target_:torch.linspace,_args_:[1,2,10]}"
+    command = (
+        "+experiment=digits train.duration=3 precision=fp64 task=custom "
+        f"task._target_=torch.nn.CrossEntropyLoss +task.reduction=none +task.weight={weight}"
+    )
+    estimated = lab.train(command, "hardware.micro_batch_size=auto", into="estimated")
+    estimated.assert_identical_to(lab.train(command))

@@ -28,6 +28,9 @@ class Arrays:
         return self._scaled(rows_of(self.inputs, indices)), rows_of(self.targets, indices)
 
     def _scaled(self, inputs: Tensor) -> Tensor:
+        if self.divisor and inputs.is_cuda:
+            # Given a number, a GPU multiplies by its reciprocal, and the last bit would differ.
+            return inputs / inputs.new_full((), self.divisor, dtype=torch.float32)
         return inputs / self.divisor if self.divisor else inputs
 
 

@@ -76,7 +76,9 @@ def load_batch(dataset: Indexed, indices: Indices, seed: int) -> tuple[Any, Any]
 
 def _take(dataset: Any, indices: Indices) -> object:
     if isinstance(dataset, Subset):
-        return _take(dataset.dataset, np.array([dataset.indices[i] for i in indices.tolist()]))
+        chosen = np.array([dataset.indices[i] for i in indices.tolist()], dtype=np.int64)
+        chosen[chosen < 0] += len(dataset.dataset)  # type: ignore[arg-type]
+        return _take(dataset.dataset, chosen)
     if isinstance(dataset, Arrays):
         return dataset.take(indices)
     return [rows_of(tensor, indices) for tensor in dataset.tensors]

@@ -1,5 +1,6 @@
 """What a device has used, and what it could do."""
 
+import re
 import resource
 import sys
 
@@ -21,7 +22,9 @@ _PEAK_TERAFLOPS = {
 
 
 def peak_flops(name: str) -> float | None:
-    return next((1e12 * peak for kind, peak in _PEAK_TERAFLOPS.items() if kind in name), None)
+    # An RTX A1000 is no A100.
+    fitting = (peak for kind, peak in _PEAK_TERAFLOPS.items() if re.search(rf"{kind}(?!\d)", name))
+    return next((1e12 * peak for peak in fitting), None)
 
 
 def peak_memory(on_gpu: bool) -> int:

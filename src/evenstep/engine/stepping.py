@@ -81,8 +81,9 @@ class Stepper:
         self, own: list[torch.Tensor | float], unit: float, lr: float
     ) -> Callable[[], list[float]]:
         totals = torch.zeros(len(own), dtype=torch.float64, device=self._world.device)
-        for place, value in zip(totals, own, strict=True):
-            place.add_(value)
+        for place, value in enumerate(own):
+            if isinstance(value, torch.Tensor) or value:  # Or else a kernel for each rank.
+                totals[place].add_(value)
         if self._world.size > 1:
             dist.all_reduce(totals)
         totals[3] = torch.linalg.vector_norm(totals[3:], self._order)

@@ -6,6 +6,7 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from evenstep.config.job import Job
@@ -56,6 +57,7 @@ def share_data(jobs: Sequence[Job]) -> None:
     for reading, count in Counter(map(reading_of, able)).most_common(1):
         job = next(job for job in able if reading_of(job) == reading)
         if count >= _FEWEST_JOBS:
+            _usual_threads()
             torch.set_num_threads(1)  # A fork after OpenMP has started its threads hangs.
             if job.submission:
                 submitted_code.import_from(job.submission.code)
@@ -63,6 +65,22 @@ def share_data(jobs: Sequence[Job]) -> None:
                 keep_for_forks(job.settings)
             sys.stdout.flush()
             gc.freeze()
+
+
+def restore_threads() -> None:
+    """For jobs that are forked from here and are not told their number of threads."""
+    import torch
+
+    if torch.get_num_threads() != _usual_threads():
+        torch.set_num_threads(_usual_threads())
+
+
+@cache
+def _usual_threads() -> int:
+    """As they were at the first call."""
+    import torch
+
+    return torch.get_num_threads()
 
 
 def _survives_fork(job: Job) -> bool:

@@ -15,6 +15,7 @@ from evenstep.compose.overrides import parse
 from evenstep.config.job import Job
 from evenstep.errors import UsageError
 from evenstep.launch.points import Point
+from evenstep.launch.sharing import restore_threads
 from evenstep.launch.worker import JobFailedError, run_submitted
 from evenstep.runs.result import Status
 
@@ -38,6 +39,7 @@ class _Task:
 
 def run_with_stock_launcher(app: App, config: DictConfig, points: Sequence[Point]) -> bool:
     """Whether it got through them."""
+    restore_threads()
     launcher = Plugins.instance().instantiate_launcher(
         hydra_context=HydraContext(config_loader=app.loader, callbacks=Callbacks(config)),
         task_function=_Task([point.job for point in points]),

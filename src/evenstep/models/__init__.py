@@ -92,6 +92,7 @@ def _built_in(settings: Section, task: Section, spec: SampleSpec) -> Callable[[]
     if isinstance(settings, problem.CNN):
         image = _image_shape(inputs, poolings=len(settings.channels))
         return partial(CNN, image, outputs, **_arguments(settings))
+    assert isinstance(settings, problem.MLP | problem.LinearModel)
     dense = MLP if isinstance(settings, problem.MLP) else Linear
     return partial(dense, math.prod(inputs), outputs, **_arguments(settings))
 

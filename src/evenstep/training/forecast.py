@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from evenstep.config.degrees import DEGREES, changes, workable
 from evenstep.config.layout import Layout, make_layout
-from evenstep.config.precision import HalfWeights
 from evenstep.config.optimizers import Adam
 from evenstep.config.parallel import PARALLEL, Parallel
 from evenstep.config.size import in_bytes
@@ -18,6 +17,7 @@ from evenstep.engine.precision import Numerics
 from evenstep.engine.world import World
 from evenstep.errors import UsageError
 from evenstep.optim.build import Updaters
+from evenstep.tasks import build_task
 from evenstep.training.experiment import Experiment
 
 USABLE = 0.85
@@ -111,7 +111,8 @@ def _tracer(experiment: Experiment, for_gpu: bool) -> Tracer:
         experiment.sketch,
         experiment.build_model,
         experiment.data.first_batch,
-        experiment.task,
+        # One of its own: a loss that keeps a tensor would be left with one that has no values.
+        build_task(experiment.settings.task, experiment.data.spec),
         Numerics(experiment.settings.precision, torch.device("cpu")),
         experiment.settings.parallel,
         experiment.plan.data.tokens_per_sample,

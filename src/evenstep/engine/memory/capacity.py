@@ -29,7 +29,11 @@ def capacity_of(hardware: Hardware, device: torch.device | None = None) -> Capac
     if hardware.device_memory:
         known.append((hardware.device_memory.bytes, "hardware.device_memory"))
     if is_gpu and has_gpu and is_here and (device or not known):
-        known.append((torch.cuda.get_device_properties(device or 0).total_memory, "this GPU"))
+        total, jobs = (
+            torch.cuda.get_device_properties(device or 0).total_memory,
+            hardware.jobs_per_gpu,
+        )
+        known.append((total // jobs, "this GPU" if jobs == 1 else "its share of this GPU"))
     if not is_gpu and isinstance(hardware, Slurm) and hardware.memory not in (None, "0"):
         known.append(
             (Size.parse(hardware.memory).bytes // (hardware.devices or 1), "hardware.memory")

@@ -35,7 +35,7 @@ def _normalise(
         return forward(x)
     channels_last = x.movedim(1, -1).to(torch.promote_types(x.dtype, torch.float32))
     values = channels_last[: counted_samples()].flatten(0, -2)
-    sums = add_up(torch.cat([values.sum(0), values.new_tensor([len(values)])]), group)
+    sums = add_up(torch.cat([values.sum(0), values.new_full((1,), len(values))]), group)
     count = sums[-1].detach().clamp(min=1)
     mean = sums[:-1] / count
     # In a second pass, since a difference of squares cancels when the mean is large.
