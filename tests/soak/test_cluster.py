@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from tests.support.lab import assert_gone
 from tests.support.soak import LAYOUTS, SINGLE, cases, processes_in
 
 ON_TWO_NODES = f"{SINGLE} hardware=slurm_cpu hardware.nodes=2"
@@ -47,6 +48,7 @@ def test_a_task_is_named(lab, cluster, single, count, fate, rank):
     assert rank or json.loads((run.path / ".lock").read_text())[1] == child.pid
     if fate == "killed whole":
         task.kill()
+        assert_gone([child])  # Let go any sooner, it could take some more steps.
     else:
         child.kill() if fate == "killed" else child.suspend()
     lab.write("go", "")

@@ -49,14 +49,15 @@ def test_the_store_is_down(lab, s3, single, count, when):
         assert "cannot be used" in lab.refused("run", command, "run_dir=run")
     else:
         running = held_run(lab, command, when)
+        with_a_reason = "^(?!HEAD)"  # The answer to a HEAD has no body to give it in.
         if when == "middle":
-            s3.fail("deny")
+            s3.fail("deny", with_a_reason)
             lab.write("go", "")
             running.wait_for(lambda: "Warning" in running.err)
             s3.mend()
         else:
             wait_until(lambda: any("step-10/manifest" in key for key in s3.keys()))  # noqa: SIM118
-            s3.fail("deny")
+            s3.fail("deny", with_a_reason)
             lab.write("go", "")
         assert "the store is closed" in running.wait().err
         lab.run().assert_identical_to(single(SINGLE))
