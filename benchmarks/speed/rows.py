@@ -150,7 +150,9 @@ def _compare_steps(title: str, training: Training, sides: Sequence[Side], rounds
 
 
 def _compare_sizes(what: str, side: Callable[[int], Side], size: int, options: Options) -> None:
-    results = run_rounds([side(size), side(10 * size)], options.rounds or 1, sample_every=0.25)
+    results = run_rounds(
+        [side(size), side(10 * size)], options.rounds_of(3, quick=1), sample_every=0.25
+    )
     show(f"Ten times the {what}: whole process", "s", _seconds(results), _losses(results))
     show("Its training time alone", "s", _training_seconds(results))
     show("Its peak memory", "MiB", _megabytes(results))
