@@ -1,10 +1,15 @@
 """Which checkpoints are kept, in what form, under what name, and where."""
 
+import math
 import shutil
+import threading
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
+from evenstep.checkpoint.checkpoint import Checkpoint
+from evenstep.training import saving
 from tests.support import toys
 from tests.support.layouts import on
 
@@ -77,3 +82,24 @@ def test_a_missing_folder_does_not_start_the_run_again(lab):
     shutil.rmtree(lab.path / "scratch")
     assert "which is not there" in lab.refused("run", EACH, "run_dir=run")
     assert run.steps("train/loss") == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("is_slow", "memory", "in_background"),
+    [(False, 2**40, 0), (True, 2**40, 2), (True, 1, 0)],
+    ids=["quick", "slow", "slow with no room"],
+)
+def test_slow_saves_move_to_the_background_if_there_is_room(lab, is_slow, memory, in_background):
+    def watch():
+        write = Checkpoint.write
+
+        def reporting(checkpoint, share):
+            print("written by", threading.current_thread().name)
+            return write(checkpoint, share)
+
+        Checkpoint.write, saving.host_memory = reporting, lambda: memory
+        saving._SLOW_SECONDS = 0 if is_slow else math.inf
+
+    run = lab.train(toys.NOISY, "checkpoint.every=4 checkpoint.keep=null", before=watch)
+    assert lab.last.out.count("written by save") == in_background
+    assert run.checkpoints == [4, 8, 12]

@@ -131,3 +131,11 @@ def test_a_model_that_draws_its_own_weights_is_never_built_whole(lab):
     spread.assert_weights_match(one)
     values = torch.cat([weight.flatten() for weight in one.weights.values()])
     assert len(values.unique()) == len(values)
+
+
+def test_interleaved_stages_are_dealt_out_in_turn(lab):
+    layout = on(2, "pipeline=2 schedule=interleaved stages_per_device=3 micro=3")
+    run = lab.train(GPT, layout, "model.layers=6 inspect.dry_run=true inspect.sharding=true")
+    held = json.loads((run.path / "inspect/sharding.json").read_text())
+    owners = [list(held[f"blocks.{n}.attention.out.weight"]["ranks"]) for n in range(6)]
+    assert owners == [["0"], ["1"]] * 3
