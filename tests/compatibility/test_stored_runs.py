@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 import evenstep
-from scripts.store_runs import STORED
+from scripts.store_runs import KINDS, STORED
 from tests.support.layouts import assert_same_run
 
 VERSIONS = sorted(folder.name for folder in STORED.iterdir())
@@ -15,7 +15,8 @@ VERSIONS = sorted(folder.name for folder in STORED.iterdir())
 
 @pytest.fixture(params=VERSIONS)
 def finished(request, lab):
-    shutil.copytree(STORED / request.param, lab.path, dirs_exist_ok=True)
+    others = shutil.ignore_patterns("kinds")
+    shutil.copytree(STORED / request.param, lab.path, ignore=others, dirs_exist_ok=True)
     return lab.run("finished")
 
 
@@ -41,6 +42,29 @@ def test_a_run_is_evaluated_and_predicts(lab, finished):
     then = json.loads((lab.path / "predictions.json").read_text())
     now = lab.evenstep("predict finished points.csv --json").json
     assert now == [pytest.approx(row) for row in then]
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_same_command_finds_and_finishes_each_kind_of_paused_run(lab, version, kind):
+    shutil.copytree(STORED / version / "kinds", lab.path, dirs_exist_ok=True)
+    (folder,) = (lab.path / "runs" / kind).iterdir()
+    run = lab.run(folder)
+    lab.evenstep("run", [a for a in run.result["arguments"] if "stop_after" not in a])
+    assert list(folder.parent.iterdir()) == [folder]
+    assert [leg["first_step"] for leg in run.result["legs"]] == [0, 3]
+
+    unbroken = [json.loads(line) for line in (lab.path / f"{kind}.jsonl").read_text().splitlines()]
+    # Llama takes its norms and positions in fp32, whose rounding depends on the CPU.
+    tolerance, timeless = 1e-5 if kind == "lora" else 1e-9, {"seconds": 0}
+    expected = [pytest.approx(row | timeless, rel=tolerance) for row in unbroken]
+    assert [row | timeless for row in run.rows()] == expected
+
+    loss = pytest.approx(unbroken[-1]["val/loss"], rel=tolerance)
+    assert lab.evenstep("eval", folder, "--json").json["val/loss"] == loss
+    lab.evenstep("report", folder, "--no-figures")
+    (row,) = csv.DictReader((lab.path / "report/summary.csv").read_text().splitlines())
+    assert float(row["mean"]) == loss
 
 
 def test_runs_are_listed_and_reported(lab, finished):
