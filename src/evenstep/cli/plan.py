@@ -37,7 +37,7 @@ def main(argv: list[str]) -> int:
 def _plan_run(app: "App", with_memory: bool) -> tuple[Any, str]:
     from evenstep.config.description import describe
     from evenstep.config.layout import make_layout
-    from evenstep.runs.claim import folder_of
+    from evenstep.runs.claim import folder_of, raise_objections
     from evenstep.tracking.logs import labelled
 
     job = app.job(app.overrides)
@@ -54,6 +54,7 @@ def _plan_run(app: "App", with_memory: bool) -> tuple[Any, str]:
     experiment = experiment.laid_out(forecast.chosen()) if forecast else fitted(experiment)
     notes = [*job.notes, *experiment.cautions()]
     folder = folder_of(job.settings, experiment.run_id)
+    raise_objections((*job.objections, *experiment.objections), folder)
     result = folder.read_result()
     state = f" ({result.status} at step {result.step:,})" if result else ""
     lines = describe(job.settings, experiment.plan, experiment.data.summary) | {

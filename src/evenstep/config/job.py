@@ -30,6 +30,8 @@ class Job:
     submission: Submission | None = None
     in_eval_mode: bool = False
     """Train without dropout and batch statistics, for `evenstep check` to see past them."""
+    objections: tuple[str, ...] = ()
+    """Reasons to refuse a run that has not begun. A stored run goes on in spite of them."""
 
 
 def recorded_arguments(job: Job) -> tuple[str, ...]:

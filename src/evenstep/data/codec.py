@@ -65,3 +65,5 @@ class Loaded:
     notes: tuple[str, ...] = ()
     """All that was skipped, filled in or cut short."""
     vocabulary: Vocabulary | None = None
+    objections: tuple[str, ...] = ()
+    """Reasons to refuse a run that has not begun. A stored run goes on in spite of them."""

@@ -29,6 +29,7 @@ _STREAM_PROBES = 16
 class Data:
     def __init__(self, loaded: Loaded) -> None:
         self.codec, self.summary, self.notes = loaded.codec, loaded.summary, loaded.notes
+        self.objections = loaded.objections
         self.targets = loaded.codec.targets if loaded.codec else Targets()
         given = {split: loaded.splits.get(split, ()) for split in ("train", "val", "test")}
         probes = {split: found for split, dataset in given.items() if (found := _probe(dataset))}

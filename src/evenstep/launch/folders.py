@@ -11,7 +11,7 @@ from typing import Any
 from evenstep.config import yaml_files
 from evenstep.config.job import Job, key_of
 from evenstep.errors import UsageError
-from evenstep.runs.claim import check_vacant, folder_of, unused_sibling
+from evenstep.runs.claim import check_vacant, folder_of, raise_objections, unused_sibling
 from evenstep.runs.folder import RunFolder
 from evenstep.sweep.grid import Choice
 
@@ -82,6 +82,8 @@ def _checked(folder: RunFolder, job: Job) -> RunFolder:
     assert job.submission
     folder = unused_sibling(folder) if job.settings.fresh else folder
     check_vacant(folder, job.settings, job.submission.fingerprints)
+    if not job.settings.checkpoint.copy_to:  # Otherwise the job looks for the run there first.
+        raise_objections(job.objections, folder)
     return folder
 
 

@@ -78,7 +78,9 @@ def _send_identified(jobs: Sequence[Job], earlier: Sequence[Job], pipe: Connecti
         else:
             identity = experiment.run_id, experiment.fingerprints, experiment.code
             submission = Submission(*identity, experiment.plan, survives_fork)
-            found[index] = replace(job, submission=submission)
+            found[index] = replace(
+                job, submission=submission, objections=(*job.objections, *experiment.objections)
+            )
     sys.stdout.flush()
     pipe.send([found[index] for index in range(len(jobs))])
 

@@ -3,7 +3,7 @@
 import itertools
 import shlex
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -57,6 +57,12 @@ def check_vacant(folder: RunFolder, settings: Settings, fingerprints: Fingerprin
     """Refuse a folder that holds anything but this run."""
     if folder.contents() and folder.owner() != run_id(settings, fingerprints):
         raise UsageError(_explain_occupied(folder, settings, fingerprints))
+
+
+def raise_objections(objections: Sequence[str], folder: RunFolder) -> None:
+    """Refuses a new run. One that an earlier version accepted is never locked out."""
+    if objections and not folder.holds_work():
+        raise UsageError(objections[0])
 
 
 def unused_sibling(folder: RunFolder) -> RunFolder:

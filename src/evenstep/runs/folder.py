@@ -9,6 +9,7 @@ from evenstep.config import yaml_files
 from evenstep.config.job import Submission
 from evenstep.config.settings import Settings
 from evenstep.config.validation import validate
+from evenstep.runs.checkpoints import saved_in
 from evenstep.runs.files import write_text
 from evenstep.runs.result import Result, Status, new_wandb_id
 
@@ -59,10 +60,15 @@ class RunFolder:
     def ticket(self) -> Path:
         return self.path / "ticket.json"
 
+    @property
+    def inputs(self) -> Path:
+        return self.path / "inputs.json"
+
     def contents(self) -> list[Path]:
         """Those of a run's files that exist."""
         names = (self.config, self.metrics, self.result, self.checkpoints, self.weights, self.log)
-        return [path for path in (*names, self.preprocessing, self.inspection) if path.exists()]
+        more = (self.preprocessing, self.inspection, self.inputs)
+        return [path for path in (*names, *more) if path.exists()]
 
     def owner(self) -> str | None:
         """The id of the run that lives here. Two files tell it, in case one is damaged."""
@@ -80,6 +86,11 @@ class RunFolder:
         except OSError:
             return None
         return header[1] if header else None
+
+    def holds_work(self) -> bool:
+        """Whether the run has ended or saved, so that starting it anew would lose something."""
+        result = self.read_result()
+        return bool(result and result.status.is_final) or bool(saved_in(self.checkpoints))
 
     def final_result(self) -> Result | None:
         """The result, if the run has nothing left to do."""

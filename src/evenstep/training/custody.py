@@ -1,13 +1,13 @@
 """The main rank's charge of a run's folder and of its remote copies."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 from evenstep.config.identity import run_id
 from evenstep.errors import UsageError
 from evenstep.remote.remotes import Remotes
 from evenstep.runs.checkpoints import place_checkpoints
-from evenstep.runs.claim import Claim, explaining_unwritable
+from evenstep.runs.claim import Claim, explaining_unwritable, raise_objections
 from evenstep.runs.damage import check_ended_run
 from evenstep.runs.result import Ending
 from evenstep.tracking.tensorboard_mirror import TensorBoardMirror
@@ -26,12 +26,13 @@ class Custody:
         self.remotes = Remotes(self._settings, self.folder, experiment.run_id)
         cleanup.callback(self.remotes.close)
 
-    def prepare(self) -> Ending | None:
+    def prepare(self, objections: Sequence[str]) -> Ending | None:
         """Makes the folder ready for training, or returns the ending that the run has already."""
         settings, folder = self._settings, self.folder
         with self._discarding_if_refused():
             check_ended_run(folder, settings.log.accept_gaps)
             self.remotes.prepare()
+            raise_objections(objections, folder)
         if result := folder.final_result():
             self._mend_descriptions()
             TensorBoardMirror(settings, folder, result.run_id).close()

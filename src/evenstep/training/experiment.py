@@ -50,6 +50,8 @@ class Experiment:
     origin: Origin | None
     code: Snapshot
     fingerprints: Fingerprints
+    objections: tuple[str, ...] = ()
+    """Reasons to refuse a run that has not begun. A stored run goes on in spite of them."""
 
     @cached_property
     def run_id(self) -> str:

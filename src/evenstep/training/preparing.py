@@ -60,7 +60,8 @@ class Preparer:
         fingerprints = Fingerprints(
             data.fingerprint, code.fingerprint, weights_id, model.fingerprint
         )
-        return Experiment(settings, data, plan, task, model, origin, code, fingerprints)
+        objections = data.objections
+        return Experiment(settings, data, plan, task, model, origin, code, fingerprints, objections)
 
     def _load(self, settings: Section, wishes: Wishes, codec: Codec | None) -> Data:
         for reading, data in _kept_for_forks:

@@ -91,7 +91,9 @@ class Run:
 
     def _take_folder(self, cleanup: ExitStack) -> tuple[RunFolder, Ending | None]:
         custody = self._custody = Custody(self._experiment, cleanup)
-        return custody.folder, custody.prepare()
+        return custody.folder, custody.prepare(
+            (*self._job.objections, *self._experiment.objections)
+        )
 
     def _train(self, folder: RunFolder) -> Ending:
         experiment, world, settings = self._experiment, self._world, self._job.settings
