@@ -58,7 +58,7 @@ def test_where_files_lie_and_single_values_do_not_count():
 
 
 def test_a_huge_array_is_sampled_from_end_to_end(monkeypatch):
-    monkeypatch.setattr(fingerprint, "_WHOLE_UP_TO_BYTES", 80)
+    monkeypatch.setattr(fingerprint, "WHOLE_UP_TO_BYTES", 80)
     digests = set()
     for changed in (slice(0), slice(0, 1), slice(400, 600), slice(999, None)):
         values = np.zeros(1000)

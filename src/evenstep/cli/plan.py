@@ -37,7 +37,7 @@ def main(argv: list[str]) -> int:
 def _plan_run(app: "App", with_memory: bool) -> tuple[Any, str]:
     from evenstep.config.description import describe
     from evenstep.config.layout import make_layout
-    from evenstep.runs.claim import folder_of, raise_objections
+    from evenstep.runs.claim import raise_objections
     from evenstep.tracking.logs import labelled
 
     job = app.job(app.overrides)
@@ -45,6 +45,7 @@ def _plan_run(app: "App", with_memory: bool) -> tuple[Any, str]:
 
     from evenstep.cli.memory_report import report_memory
     from evenstep.engine.memory.capacity import capacity_of
+    from evenstep.training.finding import Finder
     from evenstep.training.forecast import Forecast, fitted
     from evenstep.training.preparing import Preparer
 
@@ -53,16 +54,18 @@ def _plan_run(app: "App", with_memory: bool) -> tuple[Any, str]:
     forecast = Forecast(experiment, capacity_of(job.settings.hardware)) if with_memory else None
     experiment = experiment.laid_out(forecast.chosen()) if forecast else fitted(experiment)
     notes = [*job.notes, *experiment.cautions()]
-    folder = folder_of(job.settings, experiment.run_id)
+    found = Finder().find(experiment)
+    folder = found.folder
+    notes += [found.predecessor.explain()] if found.predecessor else []
     raise_objections((*job.objections, *experiment.objections), folder)
     result = folder.read_result()
     state = f" ({result.status} at step {result.step:,})" if result else ""
     lines = describe(job.settings, experiment.plan, experiment.data.summary) | {
         "folder": folder.shown() + state
     }
-    words = labelled(f"{job.settings.name}, run {experiment.run_id}", lines)
+    words = labelled(f"{job.settings.name}, run {found.run_id}", lines)
     numbers: dict[str, Any] = experiment.plan.numbers() | {
-        "run_id": experiment.run_id,
+        "run_id": found.run_id,
         "notes": notes,
     }
     if forecast:

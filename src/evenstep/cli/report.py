@@ -21,6 +21,7 @@ def main(argv: list[str]) -> int:
     add("--mode", choices=["min", "max"], help="whether lower or higher is better")
     add("--target", type=float, metavar="VALUE", help="also say how soon the metric gets there")
     add("--heat-map", nargs=2, default=(), metavar="KEY", help="its rows and its columns")
+    add("--superseded", action="store_true", help="also compare the runs of earlier code or inputs")
     add("--no-figures", action="store_true", help="only the page and the tables")
     arguments = parser.parse_intermixed_args(argv)
     if arguments.target is not None and not math.isfinite(arguments.target):
@@ -40,6 +41,7 @@ def main(argv: list[str]) -> int:
         higher_is_better,
         arguments.target,
         tuple(arguments.heat_map),
+        arguments.superseded,
     )
     comparison = compare(folders, question, may_fork=True)
     table = write_report(comparison, arguments.out, not arguments.no_figures)

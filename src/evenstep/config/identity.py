@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from evenstep.config.fields import AddedLater, Section, Unhashed
@@ -24,8 +24,17 @@ class Fingerprints:
 
 
 def run_id(settings: Settings, fingerprints: Fingerprints) -> str:
-    known = {name: value for name, value in asdict(fingerprints).items() if value}
-    text = json.dumps([deciding_settings(settings), known], sort_keys=True)
+    return hash_of(deciding_settings(settings), fingerprints)
+
+
+def settings_id(settings: Settings) -> str:
+    """Returns the hash that runs share if they differ only in their code, data or other inputs."""
+    return hash_of(deciding_settings(settings))
+
+
+def hash_of(deciding: dict[str, Any], fingerprints: Fingerprints | None = None) -> str:
+    given = vars(fingerprints) if fingerprints else {}
+    text = json.dumps([deciding, {k: v for k, v in given.items() if v}], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 

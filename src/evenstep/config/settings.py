@@ -57,7 +57,7 @@ CHOOSABLE = (*GROUPS, "wandb")
 REQUIRED = "???"
 """Hydra's mark for a value that is still to be given."""
 
-PLACEMENT = ("root", "run_dir", "fresh", "max_jobs")
+PLACEMENT = ("root", "run_dir", "fresh", "accept_edits", "max_jobs")
 """Settings about starting runs. A folder does not record them, so that it can be moved."""
 
 MAX_JOBS = 2000
@@ -101,6 +101,9 @@ class Settings(Section):
     """One run's folder. By default `<root>/<name>/<run id>`."""
     fresh: Annotated[bool, Unhashed] = False
     """Run again in a sibling folder although this run exists."""
+    accept_edits: Annotated[bool, Unhashed] = False
+    """Keep the stored run that has these settings although your code has changed, and go on with
+    the new code."""
     max_jobs: Annotated[PositiveInt, Unhashed] = MAX_JOBS
     """A larger sweep is refused."""
 
@@ -155,6 +158,13 @@ class Settings(Section):
         if "\n" in str(path) or "\r" in str(path):
             raise ValueError("this must be one line, or no printed command could name the folder")
         return path
+
+    @model_validator(mode="after")
+    def _check_one_start(self) -> Self:
+        if self.fresh and self.accept_edits:
+            reason = "fresh=true starts anew, and this goes on. Keep one of the two"
+            raise BadSettingError("accept_edits", True, reason)
+        return self
 
     @model_validator(mode="after")
     def _check_rates(self) -> Self:

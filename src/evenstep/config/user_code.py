@@ -15,7 +15,7 @@ from typing import Any
 from evenstep.config.problem import CustomTask
 from evenstep.config.settings import Settings
 
-_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
+LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 _DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 
 
@@ -52,7 +52,7 @@ def take_snapshot(targets: Iterable[str]) -> Snapshot:
                 source, tree = parsed
                 modules[spec.name] = Module(spec.origin, source, in_folders)
                 try:
-                    structures[spec.name] = _structure(tree)
+                    structures[spec.name] = structure_of(tree)
                 except RecursionError:  # Generated code can be nested that deeply.
                     structures[spec.name] = hashlib.sha256(source).hexdigest()
                 pending += _imports(tree, spec.parent or "")
@@ -98,7 +98,7 @@ def _own_modules(dotted: str) -> Iterator[ModuleSpec]:
 def _is_library(spec: ModuleSpec) -> bool:
     path = Path(spec.origin or ".")
     in_stdlib = path.is_relative_to(sysconfig.get_path("stdlib"))
-    return in_stdlib or not _LIBRARY_FOLDERS.isdisjoint(path.parts)
+    return in_stdlib or not LIBRARY_FOLDERS.isdisjoint(path.parts)
 
 
 def _parse(file: str) -> tuple[bytes, ast.Module] | None:
@@ -123,13 +123,13 @@ def _imports(tree: ast.Module, package: str) -> Iterator[str]:
             yield from (f"{module}.{alias.name}" for alias in node.names)
 
 
-def _structure(node: object) -> Any:
+def structure_of(node: object) -> Any:
     """Like `ast.dump`, but without the empty fields that differ between Python versions."""
     if isinstance(node, list):
-        return [_structure(item) for item in node]
+        return [structure_of(item) for item in node]
     if not isinstance(node, ast.AST):
         return repr(node)
     fields = {name: value for name, value in ast.iter_fields(node) if value not in (None, [])}
     if isinstance(node, _DOCUMENTED):
         fields["body"] = node.body[ast.get_docstring(node) is not None :]
-    return [type(node).__name__, {name: _structure(value) for name, value in fields.items()}]
+    return [type(node).__name__, {name: structure_of(value) for name, value in fields.items()}]

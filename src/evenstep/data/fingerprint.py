@@ -11,9 +11,9 @@ from torch.utils.data import Subset
 from evenstep.data.batches import own_attribute
 from evenstep.data.streams import Stream
 
-_WHOLE_UP_TO_BYTES = 256 << 20
+WHOLE_UP_TO_BYTES = 256 << 20
 """Of a larger array, evenly spaced rows of this total size are read."""
-_WHOLE_UP_TO_ITEMS = 1_000_000
+WHOLE_UP_TO_ITEMS = 1_000_000
 _DEEPEST = 8
 
 
@@ -45,7 +45,7 @@ def _content(holder: object, depth: int = 0) -> list[object]:
         return [holder]
     if isinstance(holder, list | tuple):
         is_nested = any(map(_is_data_set, holder[:1]))
-        every = 1 + len(holder) // _WHOLE_UP_TO_ITEMS
+        every = 1 + len(holder) // WHOLE_UP_TO_ITEMS
         return [_content(item, depth) for item in holder] if is_nested else [holder[::every]]
     if depth > _DEEPEST or not (isinstance(holder, Mapping) or _is_data_set(holder)):
         return []
@@ -83,8 +83,8 @@ def _feed(digest: "hashlib._Hash", value: object) -> None:
 def _bytes_of(array: Any) -> Any:
     if isinstance(array, torch.Tensor) and array.layout is not torch.strided:
         return b""
-    if array.nbytes > _WHOLE_UP_TO_BYTES:
-        rows = max(1, len(array) * _WHOLE_UP_TO_BYTES // array.nbytes)
+    if array.nbytes > WHOLE_UP_TO_BYTES:
+        rows = max(1, len(array) * WHOLE_UP_TO_BYTES // array.nbytes)
         # In runs of rows, so that a memory-mapped file is not read from end to end.
         run = max(1, rows // 1024)
         starts = np.linspace(0, len(array) - run, rows // run, dtype=np.int64)

@@ -11,7 +11,7 @@ from typing import Any
 from evenstep.config import yaml_files
 from evenstep.config.job import Job, key_of
 from evenstep.errors import UsageError
-from evenstep.runs.claim import check_vacant, folder_of, raise_objections, unused_sibling
+from evenstep.runs.claim import raise_objections, unused_sibling
 from evenstep.runs.folder import RunFolder
 from evenstep.sweep.grid import Choice
 
@@ -21,7 +21,7 @@ def assign_folders(jobs: Mapping[Choice, Job]) -> dict[Choice, RunFolder]:
     twins: dict[Path, dict[str, Choice]] = {}
     for choice, job in jobs.items():
         assert job.submission
-        path = folder_of(job.settings, job.submission.run_id).path
+        path = Path(job.submission.folder)
         stored = json.dumps(job.settings.stored(), sort_keys=True)
         twins.setdefault(path, {}).setdefault(stored, choice)
     variants_in = cache(_layout_variants)
@@ -81,7 +81,8 @@ def _value(tree: Any, key: str) -> Any:
 def _checked(folder: RunFolder, job: Job) -> RunFolder:
     assert job.submission
     folder = unused_sibling(folder) if job.settings.fresh else folder
-    check_vacant(folder, job.settings, job.submission.fingerprints)
+    if folder.contents() and folder.owner() != job.submission.run_id:
+        raise UsageError(f"{folder.shown()} does not hold the run that it is named after. Move it.")
     if not job.settings.checkpoint.copy_to:  # Otherwise the job looks for the run there first.
         raise_objections(job.objections, folder)
     return folder

@@ -26,7 +26,7 @@ Identified = Job | UsageError | str
 """The job with its submission, what is wrong with its settings, or a traceback."""
 
 
-def identify(jobs: Sequence[Job], earlier: Sequence[Job]) -> list[Identified]:
+def identify(jobs: Sequence[Job], earlier: Sequence[Job], is_preview: bool) -> list[Identified]:
     """Jobs that will be compared with `earlier` ones get the code that those got."""
     if not jobs:
         return []
@@ -34,7 +34,7 @@ def identify(jobs: Sequence[Job], earlier: Sequence[Job]) -> list[Identified]:
     share_data(jobs)
     context: Any = multiprocessing.get_context(START_METHOD)
     receiver, sender = context.Pipe(duplex=False)
-    child = context.Process(target=_send_identified, args=(jobs, earlier, sender))
+    child = context.Process(target=_send_identified, args=(jobs, earlier, is_preview, sender))
     child.start()
     sender.close()
     try:
@@ -49,17 +49,21 @@ def identify(jobs: Sequence[Job], earlier: Sequence[Job]) -> list[Identified]:
     return found
 
 
-def _send_identified(jobs: Sequence[Job], earlier: Sequence[Job], pipe: Connection) -> None:
+def _send_identified(
+    jobs: Sequence[Job], earlier: Sequence[Job], is_preview: bool, pipe: Connection
+) -> None:
     import torch
 
+    from evenstep.training.finding import Finder
     from evenstep.training.forecast import fitted
     from evenstep.training.preparing import Preparer
+    from evenstep.training.summary import report_edits
 
     exit_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     known = {targets_of(job.settings): job.submission.code for job in earlier if job.submission}
     torch.set_num_threads(1)
-    preparer, is_harmless = Preparer(), watch_for_hazards()
+    preparer, finder, edits, is_harmless = Preparer(), Finder(), list[str](), watch_for_hazards()
     found: dict[int, Identified] = {}
     # Those that share their data follow each other, so that it is loaded once.
     for index, job in sorted(enumerate(jobs), key=lambda pair: repr(pair[1].settings.data)):
@@ -71,25 +75,39 @@ def _send_identified(jobs: Sequence[Job], earlier: Sequence[Job], pipe: Connecti
             experiment.check_model()
             if job.settings.hardware.device_memory:
                 fitted(experiment)
+            run = finder.find(experiment)
+            edits += [] if is_preview else finder.renew(experiment, run)
         except UsageError as error:
             found[index] = error
         except (Exception, SystemExit):
             found[index] = traceback.format_exc()
         else:
-            identity = experiment.run_id, experiment.fingerprints, experiment.code
-            submission = Submission(*identity, experiment.plan, survives_fork)
+            submission = Submission(
+                run.run_id,
+                experiment.fingerprints,
+                experiment.code,
+                experiment.plan,
+                experiment.key,
+                experiment.inputs.values,
+                str(run.folder.path),
+                run.predecessor,
+                survives_fork,
+            )
             found[index] = replace(
                 job, submission=submission, objections=(*job.objections, *experiment.objections)
             )
+    report_edits(list(dict.fromkeys(edits)))
     sys.stdout.flush()
     pipe.send([found[index] for index in range(len(jobs))])
 
 
 def _check_same_data(jobs: Sequence[Job], earlier: Sequence[Job]) -> None:
+    from evenstep.training.inputs import ENCODING
+
     seen: dict[str, str] = {}
     for job in (*earlier, *jobs):
         assert job.submission
-        fingerprint = job.submission.fingerprints.data
+        fingerprint = job.submission.fingerprints.data + job.submission.values.get(ENCODING, "")
         if seen.setdefault(reading_of(job), fingerprint) != fingerprint:
             raise UsageError(
                 "The data has changed since this search began, so its trials cannot be compared. "

@@ -114,9 +114,11 @@ def _set_up_torch() -> None:
 def _train(
     job: Job, started: float, world: "World", signals: PauseSignals, report: Report
 ) -> Ending:
+    from evenstep.inputs.tracing import TRACER
     from evenstep.training.run import Launcher, Run
 
-    return Run(job, world, Launcher(started, signals.first, on_folder=report)).execute()
+    with TRACER.apart():  # From what an earlier run of this process has read.
+        return Run(job, world, Launcher(started, signals.first, on_folder=report)).execute()
 
 
 def _work_as_child(task: Task, settings: Settings, seat: Seat, report: Report) -> bool:

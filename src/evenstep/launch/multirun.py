@@ -70,6 +70,8 @@ def _run(app: App, sweep: Sweep, stock_config: DictConfig | None, is_single: boo
         placement = place(app, sweep, sweep.choices())
         for note in dict.fromkeys(note for point in placement.points for note in point.job.notes):
             log.info("Note: %s", note)
+        for message in placement.superseded():
+            log.warning("%s", message)
         states = dispatcher.run(placement.points) if placement.points else []
         is_complete = all(state.status.is_final or state.status.is_active for state in states)
     conclude(placement, states, is_complete)

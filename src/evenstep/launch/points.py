@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from evenstep.compose.app import App
-from evenstep.config.job import Job, Submission, recorded_arguments
+from evenstep.config.job import Job, Predecessor, Submission, recorded_arguments
 from evenstep.config.layout import make_layout
 from evenstep.errors import UsageError
 from evenstep.launch.folders import assign_folders
@@ -57,6 +57,14 @@ class Placement:
     crashed: dict[Choice, str] = field(default_factory=dict)
     """The user's code raised before the run had an id. With the traceback."""
 
+    def superseded(self) -> list[str]:
+        """Returns a message for each change that makes new runs of stored ones."""
+        by_change: dict[str, list[Predecessor]] = {}
+        for point in self.points:
+            if (earlier := point.submission.predecessor) and not point.folder.contents():
+                by_change.setdefault(earlier.changes, []).append(earlier)
+        return [first.explain(len(others)) for first, *others in by_change.values()]
+
     def require_valid(self) -> None:
         if not self.refused:
             return
@@ -75,7 +83,11 @@ def without_seed(choice: Choice) -> Choice:
 
 
 def place(
-    app: App, sweep: Sweep, choices: Sequence[Choice], earlier: Sequence[Point] | None = None
+    app: App,
+    sweep: Sweep,
+    choices: Sequence[Choice],
+    earlier: Sequence[Point] | None = None,
+    is_preview: bool = False,
 ) -> Placement:
     """One point with bad settings refuses them all, unless a search is under way with `earlier`."""
     placement, jobs = Placement(), {}
@@ -88,7 +100,7 @@ def place(
             placement.refused[choice] = str(error)
     if earlier is None:
         placement.require_valid()
-    found = identify(list(jobs.values()), [point.job for point in earlier or ()])
+    found = identify(list(jobs.values()), [point.job for point in earlier or ()], is_preview)
     for choice, outcome in zip(list(jobs), found, strict=True):
         if isinstance(outcome, Job):
             jobs[choice] = outcome

@@ -20,7 +20,11 @@ def preview(app: App) -> tuple[Any, str]:
     """As a JSON value, and in words."""
     sweep, _ = read_sweep(app)
     is_adaptive = sweep.search or sweep.halving
-    placement = check_trials(app, sweep) if is_adaptive else place(app, sweep, sweep.choices())
+    placement = (
+        check_trials(app, sweep, is_preview=True)
+        if is_adaptive
+        else place(app, sweep, sweep.choices(), is_preview=True)
+    )
     for text in placement.crashed.values():
         raise UsageError(f"A job's own code fails before it can be planned:\n{text.rstrip()}")
     numbers, lines = _search(sweep) if sweep.search else _grid(placement, sweep)
@@ -30,7 +34,9 @@ def preview(app: App) -> tuple[Any, str]:
     in_slurm = [p for p in placement.points if isinstance(p.job.settings.hardware, Slurm)]
     lines += [f"From Slurm: {text}." for text in dict.fromkeys(map(resources_of, in_slurm))]
     notes = dict.fromkeys(note for point in placement.points for note in point.job.notes)
-    return numbers, "\n".join([*lines, *(f"Note: {note}" for note in notes)])
+    return numbers, "\n".join(
+        [*lines, *(f"Note: {note}" for note in (*notes, *placement.superseded()))]
+    )
 
 
 def _grid(placement: Placement, sweep: Sweep) -> tuple[Any, list[str]]:

@@ -7,8 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
+from evenstep.inputs.record import Inputs
 from evenstep.launch.points import Point
 from evenstep.runs.claim import explaining_unwritable
+from evenstep.runs.files import write_text
 from evenstep.runs.folder import RunFolder
 from evenstep.runs.lock import Lock, LockedError
 from evenstep.runs.status import RunState
@@ -45,6 +47,14 @@ class Launch:
                     return False
                 ticket = point.ticket_for(self.path)
                 folder.write_settings(settings, point.submission.run_id)
+                submission = point.submission
+                if (
+                    submission.values or submission.key != submission.run_id
+                ) and not folder.holds_work():
+                    # So that another command can tell the queued run from one on other data.
+                    write_text(
+                        folder.inputs, Inputs(submission.key, values=submission.values).dumps()
+                    )
                 ticket.write(folder)
                 self._reserved.append((folder, ticket))
             finally:
@@ -57,7 +67,7 @@ class Launch:
         for folder, ticket in self._reserved:
             if (current := Ticket.read(folder)) != ticket:
                 in_slurm |= bool(current and current.slurm_id)
-            elif folder.path in created and folder.contents() == [folder.config]:
+            elif folder.path in created and {*folder.contents()} <= {folder.config, folder.inputs}:
                 shutil.rmtree(folder.path, ignore_errors=True)
             else:
                 folder.ticket.unlink(missing_ok=True)

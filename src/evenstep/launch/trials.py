@@ -28,13 +28,13 @@ class _UnfinishedError(Exception):
     """A job was paused or cancelled, so the trials cannot be compared yet."""
 
 
-def check_trials(app: App, sweep: Sweep) -> Placement:
+def check_trials(app: App, sweep: Sweep, is_preview: bool = False) -> Placement:
     """The whole grid, or enough of a search's space to find its mistakes."""
     choices = sweep.choices()
     if sweep.search:
         require_optuna()
         choices = [corner + seed for corner in corners(sweep.space) for seed in choices]
-    placement = place(app, sweep, choices)
+    placement = place(app, sweep, choices, is_preview=is_preview)
     for settings in (point.job.settings for point in placement.points):
         if settings.eval.metric != placement.points[0].job.settings.eval.metric:
             raise UsageError("Trials are compared by eval.metric, so it must be the same for all.")
@@ -52,6 +52,7 @@ class Trials:
         """All that has been tried."""
         self.is_complete = False
         self._checked: list[Point] = []
+        self._has_reported = False
 
     def run(self) -> None:
         sweep, checked = self._sweep, check_trials(self._app, self._sweep)
@@ -60,6 +61,7 @@ class Trials:
         if not checked.points:
             return
         self._checked = checked.points
+        self._report_superseded(checked)
         self._dispatcher.check(checked.points)
         higher_is_better = checked.points[0].job.settings.eval.higher_is_better
 
@@ -109,9 +111,16 @@ class Trials:
         tried = {*(point.choice for point in known.points), *known.refused, *known.crashed}
         choices = [c + seed for c in configurations for seed in self._sweep.choices()]
         new = place(self._app, self._sweep, [c for c in choices if c not in tried], self._checked)
+        self._report_superseded(new)
         known.points += new.points
         known.refused |= new.refused
         known.crashed |= new.crashed
+
+    def _report_superseded(self, placement: Placement) -> None:
+        if not self._has_reported:
+            for message in placement.superseded():
+                log.warning("%s", message)
+                self._has_reported = True
 
     def _journal(self, corner_points: Sequence[Point]) -> Path:
         """Named by all that decides the scores, so that a changed search starts a new one."""
@@ -120,7 +129,7 @@ class Trials:
         identity = [
             sweep.search.model_dump(mode="json", exclude={"trials"}),
             sweep.halving and sweep.halving.model_dump(mode="json"),
-            [point.submission.run_id for point in corner_points],
+            [point.submission.key for point in corner_points],
         ]
         digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
         return first.folder.path.parent / f"{sweep.name}-{digest[:8]}.journal"

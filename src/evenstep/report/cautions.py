@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from evenstep.config.wording import counted
 from evenstep.errors import listing
+from evenstep.inputs.conflicts import Contents, conflicts
 from evenstep.report.comparison import Comparison
 from evenstep.report.grouping import RATE, Configuration, spell
 from evenstep.runs.result import AT_RUNG
@@ -38,6 +39,15 @@ def cautions(comparison: Comparison) -> list[Caution]:
 def _unread(comparison: Comparison) -> Iterator[Caution]:
     for folder, reason in comparison.skipped.items():
         yield Caution(f"{folder} is skipped: {reason}.")
+    if superseded := [run.folder.shown() for run in comparison.superseded]:
+        which = (
+            f"newer runs have their settings, and other code or inputs: {listing(superseded, 3)}"
+        )
+        count = counted(len(superseded), "superseded run")
+        if comparison.question.with_superseded:
+            yield Caution(f"This includes {count}; {which}.")
+        else:
+            yield Caution(f"This leaves out {count}; {which}. --superseded includes them.")
     if repeats := [run.folder.shown() for run in comparison.repeats]:
         yield Caution(f"Left out, as repeats of a configuration and seed: {listing(repeats, 3)}.")
     if not comparison.metric.startswith("val/"):
@@ -170,6 +180,13 @@ def _provenance(comparison: Comparison) -> Iterator[Caution]:
         yield Caution(f"The runs differ in data: there are {count} versions of it.")
     if (count := len({result.code_fingerprint for result in results} - {None})) > 1:
         yield Caution(f"The runs differ in code: there are {count} versions of their _target_s.")
+    read: Contents = {}
+    differing: dict[str, None] = {}
+    for contents in {id(one): one for one in comparison.inputs.values()}.values():
+        differing |= dict.fromkeys(conflicts(read, contents))
+        read |= contents
+    if differing and count <= 1 and len({result.data_fingerprint for result in results}) == 1:
+        yield Caution(f"The runs have read different versions of {listing(differing, 3)}.")
     for library in ("evenstep", "torch"):
         if len(found := {leg.versions.get(library) for r in results for leg in r.legs}) > 1:
             yield Caution(f"The runs differ in code: {library} {listing(sorted(map(str, found)))}.")

@@ -8,9 +8,11 @@ from functools import cached_property
 import numpy as np
 
 from evenstep.errors import UsageError, choices
+from evenstep.inputs.conflicts import Records
 from evenstep.report.grouping import Configuration, group, spell
 from evenstep.report.records import Record
 from evenstep.runs.ranking import rank
+from evenstep.runs.versions import successors
 
 AXES = {"step": "steps", "samples": "samples", "seconds": "training seconds"}
 
@@ -25,6 +27,7 @@ class Question:
     higher_is_better: bool | None = None
     target: float | None = None
     heat_map: tuple[str, ...] = ()
+    with_superseded: bool = False
 
 
 @dataclass(frozen=True)
@@ -39,13 +42,19 @@ class Comparison:
     def __init__(
         self, records: Sequence[Record], skipped: dict[str, str], question: Question
     ) -> None:
+        self.successors = successors((run.folder, run.result) for run in records)
+        self.superseded = [run for run in records if run.folder in self.successors]
+        if not question.with_superseded:
+            records = [run for run in records if run.folder not in self.successors]
+        reader = Records()
+        self.inputs = {run.folder: reader.contents(run.folder.inputs) for run in records}
         self.records, self.skipped, self.question, self.by = records, skipped, question, question.by
         known = sorted({key for run in records for key in run.values} - {"seed"})
         for key in (question.by, *question.heat_map):
             if key not in known:
                 raise UsageError(f"{key} is not a setting to compare by. {choices(key, known)}")
         self.metric, self.higher_is_better = _choose_metric(records, question)
-        found, self.repeats = group(records, also=[question.by, *question.heat_map])
+        found, self.repeats = group(records, self.inputs, also=[question.by, *question.heat_map])
         self.configurations = self._ranked(found, on_shared_seeds=True)
         """The best first. One that lacks seeds comes behind all that lack fewer."""
         self.keys = list(dict.fromkeys(key for c in found for key in c.values))

@@ -16,11 +16,12 @@ class Runs(NamedTuple):
     """Three pandas data frames."""
 
     runs: Any
-    """A row for each run, indexed by its folder: status, every setting and the last metrics."""
+    """A row for each run, indexed by its folder: status, every setting, the last metrics, and
+    whether it is `superseded`."""
     metrics: Any
     """The rows of every metrics.jsonl, with the folder as `run`."""
     summary: Any
-    """A row for each configuration, as in summary.csv."""
+    """A row for each configuration, as in summary.csv. Superseded runs have no part in it."""
 
 
 def load_runs(*paths: str | PathLike[str]) -> Runs:
@@ -31,9 +32,12 @@ def load_runs(*paths: str | PathLike[str]) -> Runs:
     for folder, reason in comparison.skipped.items():
         warnings.warn(f"{folder} is skipped: {reason}.", stacklevel=2)
     rows, histories = [], []
-    for record in comparison.records:
+    for record in (*comparison.records, *comparison.superseded):
         name, result = record.folder.shown(), record.result
-        state = {"run_id": result.run_id, "step": result.step, **result.metrics} if result else {}
+        state: dict[str, Any] = (
+            {"run_id": result.run_id, "step": result.step, **result.metrics} if result else {}
+        )
+        state["superseded"] = record.folder in comparison.successors
         rows.append({"run": name, "status": str(record.status), **record.values, **state})
         histories.append(pandas.DataFrame({"run": name, "step": None} | record.columns))
     metrics = pandas.concat(histories, ignore_index=True).astype({"step": int})

@@ -3,13 +3,15 @@
 import json
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from evenstep.config.settings import GROUPS
 from evenstep.config.validation import show
+from evenstep.inputs.conflicts import Contents, versions_of
 from evenstep.report.records import Record
+from evenstep.runs.folder import RunFolder
 from evenstep.runs.result import Status
 
 RATE = "optimizer.lr"
@@ -73,7 +75,7 @@ def spell(value: Any) -> str:
 
 
 def group(
-    records: Sequence[Record], also: Iterable[str]
+    records: Sequence[Record], inputs: Mapping[RunFolder, Contents], also: Iterable[str]
 ) -> tuple[list[Configuration], list[Record]]:
     """Also the runs that repeat another's configuration and seed, and are left out.
 
@@ -83,6 +85,7 @@ def group(
     labels = [{key: run.values[key] for key in keys if key in run.values} for run in records]
     for content, settings in _CONTENTS.items():
         _tell_apart(records, labels, content, settings)
+    _tell_apart_by_inputs(records, labels, inputs)
     members: dict[str, tuple[dict[str, Any], dict[int, Record]]] = {}
     repeats = []
     for run, label in sorted(
@@ -155,6 +158,24 @@ def _tell_apart(
     key = next((key for key in settings if is_enough(options[key])), f"{content}_version")
     for label, value in zip(labels, options[key], strict=True):
         label[key] = value
+
+
+def _tell_apart_by_inputs(
+    records: Sequence[Record], labels: list[dict[str, Any]], inputs: Mapping[RunFolder, Contents]
+) -> None:
+    """Numbers the versions, oldest first, where seeds have read different contents of one input."""
+    alike = defaultdict[str, list[tuple[Record, dict[str, Any]]]](list)
+    for run, label in zip(records, labels, strict=True):
+        alike[_frozen(label)].append((run, label))
+    for members in alike.values():
+        members.sort(
+            key=lambda m: m[0].result.legs[0].started if m[0].result and m[0].result.legs else "~"
+        )
+        if any(numbers := versions_of(inputs[run.folder] for run, _ in members)):
+            paths = [run.values.get("data.path") for run, _ in members]
+            is_told_by_path = len({*zip(paths, numbers, strict=True)}) == len({*paths})
+            for (_, label), path, number in zip(members, paths, numbers, strict=True):
+                label |= {"data.path": path} if is_told_by_path else {"inputs_version": number + 1}
 
 
 def _preference(run: Record) -> tuple[bool, str]:

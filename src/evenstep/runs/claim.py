@@ -1,16 +1,13 @@
 """Finding a run's folder and taking it, without ever touching another run's result."""
 
 import itertools
-import shlex
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from evenstep.config.identity import Fingerprints, deciding_settings, differences, run_id
-from evenstep.config.quoting import as_override
 from evenstep.config.settings import Settings
-from evenstep.errors import UsageError, listing
+from evenstep.errors import UsageError
 from evenstep.runs.checkpoints import remove_link
 from evenstep.runs.folder import RunFolder
 from evenstep.runs.lock import Lock
@@ -23,19 +20,22 @@ def folder_of(settings: Settings, identifier: str) -> RunFolder:
 class Claim:
     """The right to write to one run folder."""
 
-    def __init__(self, settings: Settings, fingerprints: Fingerprints) -> None:
-        self.folder = folder_of(settings, run_id(settings, fingerprints))
+    def __init__(
+        self, settings: Settings, folder: RunFolder, check: Callable[[RunFolder], None]
+    ) -> None:
+        """`check` refuses a folder that holds anything but this run."""
+        self.folder = folder
         with explaining_unwritable(settings):
             if settings.fresh:
                 self.folder = _take_sibling(self.folder)
-            check_vacant(self.folder, settings, fingerprints)
+            check(self.folder)
             path = self.folder.path
             self._created = [folder for folder in (path, *path.parents) if not folder.exists()]
             path.mkdir(parents=True, exist_ok=True)
             self._lock = Lock(self.folder.lock, f"The run in {self.folder.shown()}")
         self.is_new = not self.folder.contents()
         if not self.is_new:
-            check_vacant(self.folder, settings, fingerprints)  # Another may have been quicker.
+            check(self.folder)  # Another may have been quicker.
         for leftover in path.glob(".*.partial"):
             is_folder = leftover.is_dir() and not leftover.is_symlink()
             shutil.rmtree(leftover) if is_folder else leftover.unlink(missing_ok=True)
@@ -51,12 +51,6 @@ class Claim:
 
     def release(self) -> None:
         self._lock.release()
-
-
-def check_vacant(folder: RunFolder, settings: Settings, fingerprints: Fingerprints) -> None:
-    """Refuse a folder that holds anything but this run."""
-    if folder.contents() and folder.owner() != run_id(settings, fingerprints):
-        raise UsageError(_explain_occupied(folder, settings, fingerprints))
 
 
 def raise_objections(objections: Sequence[str], folder: RunFolder) -> None:
@@ -91,30 +85,3 @@ def _take_sibling(folder: RunFolder) -> RunFolder:
             sibling.path.mkdir()
             break
     return sibling
-
-
-def _explain_occupied(folder: RunFolder, settings: Settings, now: Fingerprints) -> str:
-    if folder.owner() is None:
-        names = listing(path.name for path in folder.contents())
-        return (
-            f"{folder.shown()} is not an Evenstep run, and its {names} would be overwritten. "
-            "Choose another run_dir."
-        )
-    changes = []
-    with suppress(UsageError):
-        before = deciding_settings(folder.read_settings())
-        changes = differences(before, deciding_settings(settings))
-    if result := folder.read_result():
-        others = {
-            "the data has changed": result.data_fingerprint != now.data,
-            "the code of a _target_ has changed": result.code_fingerprint != now.code,
-            "the content of init.path has changed": result.init_fingerprint != now.init,
-            "the pretrained model is another": result.model_fingerprint != now.model,
-        }
-        changes += [phrase for phrase, changed in others.items() if changed]
-    origin = shlex.quote(as_override("init.path", folder.shown()))
-    return (
-        f"{folder.shown()} holds another run: {'; '.join(changes) or 'its id differs'}.\n"
-        "To start anew, choose another run_dir or add fresh=true. To go on from that run with "
-        f"these settings, also add {origin} init.load=all."
-    )

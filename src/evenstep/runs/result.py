@@ -2,12 +2,14 @@
 
 import json
 import secrets
+from datetime import UTC, datetime
 from enum import StrEnum
 from pathlib import Path
 from typing import NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict
 
+from evenstep.config.identity import Fingerprints
 from evenstep.errors import UsageError
 from evenstep.runs.files import Digest, strict_json, write_text
 
@@ -77,6 +79,9 @@ class Leg(_Record):
     peak_memory: int | None = None
     versions: dict[str, str]
     commit: str | None
+    code_fingerprint: str | None = None
+    edits: list[str] = []
+    """The changes of code since the start before, which `accept_edits` let it go on with."""
 
 
 class Result(_Record):
@@ -98,12 +103,28 @@ class Result(_Record):
     code_fingerprint: str | None = None
     init_fingerprint: str | None = None
     model_fingerprint: str | None = None
+    settings_id: str | None = None
+    is_revision: bool = False
+    """Whether the settings and fingerprints give another id than `run_id`."""
+    requested: str | None = None
+    """When a command last asked for this run. Of runs with the same settings, the latest counts."""
+    edits: list[str] = []
+    """Those that were accepted since the last start."""
     versions: dict[str, str] = {}
     commit: str | None = None
     arguments: list[str] = []
     workdir: str | None = None
     wandb_id: str
     legs: list[Leg] = []
+
+    @property
+    def fingerprints(self) -> Fingerprints:
+        others = self.code_fingerprint, self.init_fingerprint, self.model_fingerprint
+        return Fingerprints(self.data_fingerprint, *others)
+
+    @property
+    def has_accepted_edits(self) -> bool:
+        return bool(self.edits) or any(leg.edits for leg in self.legs)
 
     @classmethod
     def read(cls, path: Path) -> Self | None:
@@ -117,6 +138,10 @@ class Result(_Record):
 
     def write(self, path: Path) -> None:
         write_text(path, strict_json(self.model_dump(), indent=2) + "\n")
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="microseconds")
 
 
 def new_wandb_id(run_id: str) -> str:

@@ -1,7 +1,7 @@
 """An experiment with its data loaded: enough to plan it, name it and build its engine."""
 
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from evenstep.checkpoint.origin import Origin
+from evenstep.checkpoint.tensors import misfits
 from evenstep.config.cautions import cautions
 from evenstep.config.fields import Target
 from evenstep.config.identity import Fingerprints, run_id
@@ -19,7 +20,7 @@ from evenstep.config.layout import Layout
 from evenstep.config.parallel import Replicated, ShardingPlan
 from evenstep.config.plan import Plan
 from evenstep.config.settings import Settings
-from evenstep.config.user_code import Snapshot
+from evenstep.config.user_code import Snapshot, targets_of
 from evenstep.data.loading import Loader, Restartable, StepBatch
 from evenstep.data.order import global_batches
 from evenstep.data.splits import Data
@@ -32,10 +33,12 @@ from evenstep.engine.parallel.grid import Grid
 from evenstep.engine.precision import Numerics
 from evenstep.engine.world import World
 from evenstep.errors import UsageError
+from evenstep.inputs.record import Inputs
 from evenstep.models import ModelFactory, check_saveable
 from evenstep.optim.build import Updaters
 from evenstep.optim.groups import freeze, group_names
-from evenstep.protocols import Task
+from evenstep.protocols import Stored, Task
+from evenstep.runs.folder import RunFolder
 from evenstep.seeding import seed_all
 from evenstep.training.progress import Progress
 
@@ -50,12 +53,25 @@ class Experiment:
     origin: Origin | None
     code: Snapshot
     fingerprints: Fingerprints
+    inputs: Inputs
+    """What is known to be read before training begins."""
     objections: tuple[str, ...] = ()
     """Reasons to refuse a run that has not begun. A stored run goes on in spite of them."""
 
+    found_id: str | None = None
+
     @cached_property
-    def run_id(self) -> str:
+    def key(self) -> str:
+        """The hash of the settings and fingerprints, and the id of the first run that has them."""
         return run_id(self.settings, self.fingerprints)
+
+    @property
+    def run_id(self) -> str:
+        return self.found_id or self.key
+
+    @property
+    def has_targets(self) -> bool:
+        return bool(targets_of(self.settings))
 
     def laid_out(self, layout: Layout) -> Self:
         return replace(self, plan=replace(self.plan, layout=layout))
@@ -103,6 +119,16 @@ class Experiment:
                 inputs = numerics.place_input(self.data.first_batch(2).input)
                 with faking():
                     check_chain(make_fake(model, numerics.weight_type), parts, inputs)
+
+    def check_weights_fit(self, folder: RunFolder, weights: Mapping[str, Stored]) -> None:
+        """Refuses edits after which the model no longer takes the weights of its run."""
+        with _unless_values_are_needed():
+            shapes = {name: tuple(t.shape) for name, t in self.sketch().state_dict().items()}
+            if differing := misfits(weights, shapes):
+                raise UsageError(
+                    f"accept_edits=true: the edited model does not fit the run in "
+                    f"{folder.shown()}. Weights {differing}. Leave it out, to start a new run."
+                )
 
     def sketch(self) -> nn.Module:
         return self._prepared(self.model.sketch())

@@ -7,11 +7,12 @@ from pathlib import Path
 import torch
 
 from evenstep.config.degrees import DEGREES
+from evenstep.config.identity import settings_id
 from evenstep.config.job import Job, recorded_arguments
 from evenstep.engine.world import World
 from evenstep.runs.folder import RunFolder
 from evenstep.runs.provenance import git_commit, slurm_job_id, versions
-from evenstep.runs.result import Leg, Result, new_wandb_id
+from evenstep.runs.result import Leg, Result, new_wandb_id, now
 from evenstep.training.experiment import Experiment
 
 
@@ -19,6 +20,7 @@ def begin_leg(
     job: Job, experiment: Experiment, world: World, folder: RunFolder, step: int, workers: int
 ) -> Result:
     layout, fingerprints, device = experiment.plan.layout, experiment.fingerprints, world.device
+    earlier = folder.read_result()
     leg = Leg(
         started=datetime.now(UTC).isoformat(timespec="seconds"),
         first_step=step,
@@ -37,8 +39,9 @@ def begin_leg(
         workers=workers,
         versions=versions(torch=str(torch.__version__)),
         commit=git_commit(),
+        code_fingerprint=fingerprints.code,
+        edits=earlier.edits if earlier else [],
     )
-    earlier = folder.read_result()
     return Result(
         run_id=experiment.run_id,
         steps=experiment.plan.steps,
@@ -46,10 +49,13 @@ def begin_leg(
         code_fingerprint=fingerprints.code,
         init_fingerprint=fingerprints.init,
         model_fingerprint=fingerprints.model,
+        settings_id=settings_id(job.settings),
+        is_revision=experiment.run_id != experiment.key,
+        requested=now(),
         versions=leg.versions,
         commit=leg.commit,
         arguments=list(recorded_arguments(job)),
-        workdir=str(Path.cwd()) if fingerprints.code else None,
+        workdir=str(Path.cwd()),
         wandb_id=earlier.wandb_id if earlier else new_wandb_id(experiment.run_id),
         legs=[*(earlier.legs if earlier else []), leg],
     )

@@ -1,12 +1,14 @@
 """From settings to an experiment: its data, plan, task and id."""
 
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import Self
 
 from evenstep.checkpoint.origin import Origin, find_origin
 from evenstep.checkpoint.store import CheckpointStore
-from evenstep.config.fields import Section
-from evenstep.config.identity import Fingerprints
+from evenstep.config.fields import Section, Target
+from evenstep.config.identity import Fingerprints, run_id
 from evenstep.config.plan import Plan, make_plan
 from evenstep.config.problem import HuggingFace
 from evenstep.config.saving import Init
@@ -17,22 +19,43 @@ from evenstep.data.codec import Codec, Wishes
 from evenstep.data.splits import Data
 from evenstep.data.streams import Stream
 from evenstep.errors import UsageError
+from evenstep.inputs.record import Inputs
+from evenstep.inputs.tracing import TRACER
 from evenstep.models import huggingface, model_factory
 from evenstep.optim.build import check_target
 from evenstep.remote.origin import is_available, local_path
 from evenstep.runs.folder import RunFolder
 from evenstep.tasks import build_task
 from evenstep.training.experiment import Experiment
+from evenstep.training.inputs import known_inputs, values_of
 from evenstep.training.preprocessing import Preprocessing
 
-_kept_for_forks: list[tuple[object, Data]] = []
+
+@dataclass(frozen=True)
+class _Loaded:
+    """Data that several runs may share, with what was read to load it."""
+
+    reading: object
+    data: Data
+    reads: Inputs
+    values: dict[str, str]
+
+    @classmethod
+    def of(cls, settings: Section, wishes: Wishes, codec: Codec | None = None) -> Self:
+        with TRACER.apart() as reads:
+            data = load_data(settings, wishes, codec)
+        return cls((settings, wishes), data, reads, values_of(settings, data))
+
+
+_kept_for_forks: list[_Loaded] = []
 
 
 class Preparer:
     """Remembers what the points of a sweep have in common: above all, their data."""
 
     def __init__(self) -> None:
-        self._data: tuple[object, Data] | None = None
+        self._loaded: _Loaded | None = None
+        self._inputs: dict[frozenset[str], Inputs] = {}
         self._snapshot = cache(take_snapshot)
         self._origin = cache(_find_origin)
 
@@ -43,11 +66,14 @@ class Preparer:
 
         With what a run has `saved`, its tokenizer, scaling and model's sizes are used.
         """
-        code = code or self._snapshot(targets_of(settings))
+        if targets := targets_of(settings):
+            TRACER.install()
+        is_queued, code = code is not None, code or self._snapshot(targets)
         check_target(settings.optimizer)
         recorded = _recorded_origin(settings)
         origin, weights_id = (None, recorded) if recorded else self._origin(settings.init)
-        data = self._load(settings.data, _wishes(settings, saved), saved.codec if saved else None)
+        loaded = self._load(settings.data, _wishes(settings, saved), saved.codec if saved else None)
+        data = loaded.data
         _check_stream_settings(settings, data)
         plan = make_plan(settings, data.size)
         task = build_task(settings.task, data.spec)
@@ -60,25 +86,32 @@ class Preparer:
         fingerprints = Fingerprints(
             data.fingerprint, code.fingerprint, weights_id, model.fingerprint
         )
+        if targets not in self._inputs:
+            known = self._inputs[targets] = known_inputs(settings, code, is_queued)
+            known.add(loaded.reads)
+            known.values |= loaded.values
+        inputs = replace(self._inputs[targets], key=run_id(settings, fingerprints))
         objections = data.objections
-        return Experiment(settings, data, plan, task, model, origin, code, fingerprints, objections)
+        return Experiment(
+            settings, data, plan, task, model, origin, code, fingerprints, inputs, objections
+        )
 
-    def _load(self, settings: Section, wishes: Wishes, codec: Codec | None) -> Data:
-        for reading, data in _kept_for_forks:
-            if reading == (settings, wishes) and codec is None:
-                return data
-        if self._data is None or self._data[0] != (settings, wishes):
-            self._data = None  # Two data sets may not fit in memory.
-            self._data = (settings, wishes), load_data(settings, wishes, codec)
-        return self._data[1]
+    def _load(self, settings: Section, wishes: Wishes, codec: Codec | None) -> _Loaded:
+        if self._loaded is None or self._loaded.reading != (settings, wishes):
+            self._loaded, self._inputs = None, {}  # Two data sets may not fit in memory.
+            kept = (k for k in _kept_for_forks if k.reading == (settings, wishes) and not codec)
+            self._loaded = next(kept, None) or _Loaded.of(settings, wishes, codec)
+        return self._loaded
 
 
 def keep_for_forks(settings: Settings) -> None:
     """Loads the data, for every `Preparer` in the processes that are forked from this one."""
     reading = settings.data, _wishes(settings, None)
-    if not any(kept == reading for kept, _ in _kept_for_forks):
+    if not any(kept.reading == reading for kept in _kept_for_forks):
+        if isinstance(settings.data, Target):
+            TRACER.install()
         _kept_for_forks.clear()
-        _kept_for_forks.append((reading, load_data(*reading)))
+        _kept_for_forks.append(_Loaded.of(*reading))
 
 
 def _wishes(settings: Settings, saved: Preprocessing | None) -> Wishes:

@@ -3,12 +3,15 @@
 import logging
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from evenstep.checkpoint.store import CheckpointStore
-from evenstep.config.job import Job
+from evenstep.config.job import Job, Predecessor, Submission
 from evenstep.engine.world import World
 from evenstep.errors import UsageError
+from evenstep.inputs.changes import changed_values
+from evenstep.inputs.record import Inputs
+from evenstep.inputs.tracing import TRACER
 from evenstep.runs.damage import check_record
 from evenstep.runs.folder import RunFolder
 from evenstep.runs.result import PEER_FAILED, Ending, Status
@@ -16,7 +19,9 @@ from evenstep.tracking.logs import FILE_ONLY, log_to_file, timed
 from evenstep.training import summary
 from evenstep.training.custody import Custody
 from evenstep.training.evaluation import rehearse_custom_task
+from evenstep.training.experiment import Experiment
 from evenstep.training.failures import report_failure
+from evenstep.training.finding import Finder
 from evenstep.training.forecast import fitted
 from evenstep.training.inspection import Inspector
 from evenstep.training.legs import begin_leg
@@ -50,29 +55,32 @@ class Run:
         with timed("Loading the data"):
             code = submission.code if submission else None
             self._experiment = Preparer().prepare(job.settings, code)
-        if submission and submission.run_id != self._experiment.run_id:
-            before, now = submission.fingerprints, self._experiment.fingerprints
-            others = "init.path" if before.init != now.init else "model.pretrained"
-            changed = others if before.data == now.data else "The data"
-            raise UsageError(f"{changed} has changed since this job was queued. Launch it again.")
-        if len(set(world.gather(self._experiment.run_id))) > 1:
+        if submission:
+            _check_is_as_queued(self._experiment, submission)
+        if len(set(world.gather(repr([self._experiment.key, self._experiment.inputs.values])))) > 1:
             raise UsageError("The ranks see different data or code. Give every node the same.")
         if job.settings.parallel.needs_plan:
             self._experiment.check_model()
         self._experiment = fitted(self._experiment, world)
         self._custody: Custody | None = None
         """Only the main rank has it."""
+        self._predecessor: Predecessor | None = None
         self._recorder, self._progress = Recorder(), Progress()
 
     def execute(self) -> Ending:
         with ExitStack() as cleanup:
-            folder, earlier_ending = self._world.ask_main(lambda: self._take_folder(cleanup))
+            run_id, folder, record, earlier_ending = self._world.ask_main(
+                lambda: self._take_folder(cleanup)
+            )
+            self._experiment = replace(self._experiment, found_id=run_id)
             self._launcher.on_folder(folder)
             if earlier_ending:
                 if self._custody:
                     self._custody.remotes.finish()
                 return earlier_ending
             cleanup.enter_context(log_to_file(folder.log, self._world.rank))
+            if self._experiment.has_targets:
+                cleanup.enter_context(TRACER.recording(folder.path, record))
             try:
                 ending = self._train(folder)
             except UsageError as error:
@@ -89,11 +97,16 @@ class Run:
                 self._custody.remotes.finish()
             return ending
 
-    def _take_folder(self, cleanup: ExitStack) -> tuple[RunFolder, Ending | None]:
-        custody = self._custody = Custody(self._experiment, cleanup)
-        return custody.folder, custody.prepare(
-            (*self._job.objections, *self._experiment.objections)
-        )
+    def _take_folder(self, cleanup: ExitStack) -> tuple[str, RunFolder, Inputs, Ending | None]:
+        finder, submission = Finder(), self._job.submission
+        found = finder.find(self._experiment)
+        summary.report_edits(finder.renew(self._experiment, found))
+        self._predecessor = found.predecessor
+        run_id = submission.run_id if submission and not found.stored else found.run_id
+        experiment = replace(self._experiment, found_id=run_id)
+        custody = self._custody = Custody(experiment, finder, found.folder, cleanup)
+        ending = custody.prepare((*self._job.objections, *experiment.objections))
+        return run_id, custody.folder, custody.record, ending
 
     def _train(self, folder: RunFolder) -> Ending:
         experiment, world, settings = self._experiment, self._world, self._job.settings
@@ -110,7 +123,7 @@ class Run:
             result = begin_leg(self._job, experiment, world, folder, progress.step, loader.workers)
             self._recorder = MainRecorder(experiment, folder, result, progress, remotes.saved)
             write_preprocessing(folder.preprocessing, experiment.data, experiment.model)
-            summary.announce(self._job, experiment, folder, result)
+            summary.announce(self._job, experiment, folder, result, self._predecessor)
             remotes.start()
 
         with closing(Inspector(experiment, world, folder.inspection, progress)) as inspector:
@@ -128,12 +141,30 @@ class Run:
             pause_at = self._job.submission.pause_at if self._job.submission else None
             timing = Timing(experiment.plan, world, progress, started, signal, pause_at)
             recorder = self._recorder
-            saver = Saver(engine, store, experiment, recorder, progress, checkpoint is not None)
+            saver = Saver(
+                engine,
+                store,
+                experiment,
+                recorder,
+                progress,
+                checkpoint is not None,
+                self._record_inputs,
+            )
             with closing(saver):
                 loop = Loop(
                     experiment, engine, loader, progress, timing, recorder, saver, inspector
                 )
-                return loop.dry_run() if settings.inspect.dry_run else loop.run()
+                ending = loop.dry_run() if settings.inspect.dry_run else loop.run()
+        if ending.status.is_final:  # The test split is read after the last checkpoint.
+            self._record_inputs()
+        return ending
+
+    def _record_inputs(self) -> None:
+        if self._experiment.has_targets:
+            TRACER.flush()
+            self._world.anyone(False)  # Every rank's journal is whole after this.
+            if self._custody:
+                self._custody.update_record()
 
     def _refuse(self, error: UsageError) -> None:
         """A mistake that shows only now leaves no folder behind, unless there is work in it."""
@@ -144,3 +175,17 @@ class Run:
             claim.discard()
         else:
             self._recorder.end(progress, Ending(Status.FAILED, str(error)))
+
+
+def _check_is_as_queued(experiment: Experiment, submission: Submission) -> None:
+    before, now = submission.fingerprints, experiment.fingerprints
+    changes = [
+        change.phrase for change in changed_values(submission.values, experiment.inputs.values)
+    ]
+    if before.data != now.data:
+        changes = ["the data has changed"]
+    elif submission.key != experiment.key:
+        changes = [f"{'init.path' if before.init != now.init else 'model.pretrained'} has changed"]
+    if changes:
+        change = changes[0].replace("the ", "The ", 1)
+        raise UsageError(f"{change} since this job was queued. Launch it again.")

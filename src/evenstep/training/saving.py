@@ -1,6 +1,7 @@
 """Saving, in which every rank takes part, now or in the background."""
 
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from copy import deepcopy
 
@@ -27,7 +28,9 @@ class Saver:
         recorder: Recorder,
         progress: Progress,
         is_saved: bool,
+        before_commit: Callable[[], None],
     ) -> None:
+        self._before_commit = before_commit
         self._engine, self._store, self._settings = engine, store, experiment.settings.checkpoint
         self._recorder, self._world = recorder, engine.world
         self._saved_step = progress.step if is_saved else None
@@ -82,6 +85,7 @@ class Saver:
 
     def _commit(self, receipt: Receipt, progress: Progress) -> None:
         receipts = self._world.gather(receipt)
+        self._before_commit()
         if self._world.is_main:
             self._recorder.sync()
             self._store.commit(progress.step, receipts, progress.to_saved())

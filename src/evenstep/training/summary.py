@@ -2,11 +2,10 @@
 
 import logging
 import shlex
-from dataclasses import replace
 
 from evenstep.config.description import describe
-from evenstep.config.identity import differences, run_id
-from evenstep.config.job import Job
+from evenstep.config.identity import differences
+from evenstep.config.job import Job, Predecessor
 from evenstep.config.precision import HalfPrecision
 from evenstep.config.quoting import as_override
 from evenstep.config.settings import Settings
@@ -22,7 +21,13 @@ from evenstep.training.experiment import Experiment
 log = logging.getLogger(__name__)
 
 
-def announce(job: Job, experiment: Experiment, folder: RunFolder, result: Result) -> None:
+def announce(
+    job: Job,
+    experiment: Experiment,
+    folder: RunFolder,
+    result: Result,
+    predecessor: Predecessor | None,
+) -> None:
     leg = result.legs[-1]
     hardware = f"{leg.nodes * leg.devices} × {leg.device}, {counted(leg.threads, 'thread')}"
     if leg.workers:
@@ -45,31 +50,15 @@ def announce(job: Job, experiment: Experiment, folder: RunFolder, result: Result
     )
     if offloads and leg.device == "cpu":
         notes.append("Offloading frees a GPU's memory. On the CPU it saves none.")
-    if (
-        len(result.legs) == 1
-        and not job.submission
-        and (earlier := _on_other_data(job, experiment, folder))
-    ):
-        log.warning(
-            "The data has changed since run %s, which has the same settings and is %s at step %s. "
-            "This is a new run.",
-            earlier.run_id,
-            earlier.status,
-            f"{earlier.step:,}",
-        )
+    if predecessor:
+        log.warning("%s", predecessor.explain())
     for note in notes:
         log.info("Note: %s", note)
 
 
-def _on_other_data(job: Job, experiment: Experiment, folder: RunFolder) -> Result | None:
-    """An unfinished run that this command would have resumed, had the data stayed as it was."""
-    for path in () if job.settings.run_dir else folder.path.parent.iterdir():
-        other = RunFolder(path).read_result()
-        if other and not other.status.is_final and other.run_id != experiment.run_id:
-            with_its_data = replace(experiment.fingerprints, data=other.data_fingerprint)
-            if run_id(job.settings, with_its_data) == other.run_id:
-                return other
-    return None
+def report_edits(edits: list[str]) -> None:
+    if edits:
+        log.info("Keeping the stored run, with the new code: %s.", "; ".join(edits))
 
 
 def report_lost_leg(folder: RunFolder) -> None:

@@ -1,0 +1,157 @@
+"""Digests of files and folders, each read as seldom as can be."""
+
+import glob
+import hashlib
+import logging
+import os
+import stat
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+from evenstep.cache import cached
+from evenstep.config.size import in_bytes
+from evenstep.errors import UsageError
+from evenstep.inputs.record import Inputs
+
+log = logging.getLogger(__name__)
+
+UNKNOWN = "?"
+"""The digest of a file that changed while the run read it, and the stamp that cannot be trusted."""
+
+_LARGE = 2**20
+"""From this size on, a file's digest is kept in the cache, for all runs and jobs."""
+_HUGE = 2**30
+_FOLDER_BYTES, _FOLDER_FILES = 4 * 2**30, 200_000
+
+
+def status_of(path: str) -> os.stat_result | None:
+    """Returns the status of a regular file, and None for anything else."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return status if stat.S_ISREG(status.st_mode) else None
+
+
+def stamp_of(status: os.stat_result) -> str:
+    """Returns a value that changes whenever the file does. Its ctime cannot be set back."""
+    fields = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return f"{zlib.crc32(b'%d %d %d %d' % fields):08x}"
+
+
+def _is_settled(status: os.stat_result) -> bool:
+    """Whether the file system's clock has ticked since the last change, so that the next shows."""
+    tick = 0.05 if status.st_ctime_ns % 10**9 else 2
+    return abs(time.time() - status.st_ctime) > tick
+
+
+class Digests:
+    """The present content of files, each looked at once."""
+
+    def __init__(self) -> None:
+        self._files: dict[str, str | None] = {}
+        self._folders: dict[str, str | None] = {}
+
+    def file(self, path: str, earlier: str | None = None) -> str | None:
+        """Returns an entry for `Inputs.files`. If the `earlier` one's stamp holds, so does it."""
+        if path not in self._files:
+            self._files[path] = entry_for(path, earlier)
+        return self._files[path]
+
+    def folder(self, path: str) -> str | None:
+        """Returns the digest of a folder or glob, or None if that is too large to count whole."""
+        if path not in self._folders:
+            self._folders[path] = self._digest_folder(path)
+        return self._folders[path]
+
+    def _digest_folder(self, path: str) -> str | None:
+        found, size = dict[str, os.stat_result](), 0
+        for file in _files_in(path):
+            if status := status_of(file):
+                found[file], size = status, size + status.st_size
+                if size > _FOLDER_BYTES or len(found) > _FOLDER_FILES:
+                    return None
+        # Of a glob, the part before the first pattern.
+        start = len(os.path.commonpath([path, *found])) if not os.path.isdir(path) else len(path)
+
+        def read() -> str:
+            contents = [(file[start:], digest_in(self.file(file))) for file in sorted(found)]
+            return digest_text(ascii(contents))
+
+        if not all(map(_is_settled, found.values())):
+            return read()
+        stamps = [path, *sorted(file + stamp_of(status) for file, status in found.items())]
+        return remembered(stamps, read)
+
+
+def entry_for(path: str, earlier: str | None = None) -> str | None:
+    if not (status := status_of(path)):
+        return None
+    stamp = stamp_of(status) if _is_settled(status) else UNKNOWN
+    if earlier and stamp != UNKNOWN and earlier.endswith(stamp):
+        return earlier
+
+    def read() -> str:
+        if status.st_size > _HUGE:
+            log.info("Taking the checksum of %s (%s), once.", path, in_bytes(status.st_size))
+        with suppress(OSError), open(path, "rb", buffering=0) as file:
+            is_small = status.st_size < _LARGE
+            digest = (
+                hashlib.sha256(file.read()) if is_small else hashlib.file_digest(file, "sha256")
+            )
+            return digest.hexdigest()[:16]
+        return "unreadable"
+
+    is_worth_keeping = status.st_size >= _LARGE and stamp != UNKNOWN
+    return f"{remembered([path, stamp], read) if is_worth_keeping else read()} {stamp}"
+
+
+def with_digests(inputs: Inputs, digests: Digests) -> Inputs:
+    """Fills in the digests of the files that were only stamped when they were read."""
+    for path, entry in inputs.files.items():
+        if entry and " " not in entry:
+            is_as_read = (status := status_of(path)) and stamp_of(status) == entry
+            inputs.files[path] = digests.file(path) if is_as_read else f"{UNKNOWN} {UNKNOWN}"
+    return inputs
+
+
+def remembered(key: object, read: Callable[[], str]) -> str:
+    """Returns a digest from the cache, which spares all later runs and jobs the reading."""
+    try:
+        return str(cached("digests", key, lambda _folder: read())[1])
+    except UsageError:  # Own code needs no cache, so one that is read-only only costs time.
+        return read()
+
+
+def digest_in(entry: str | None) -> str | None:
+    return entry and entry.partition(" ")[0]
+
+
+def digest_text(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:16]
+
+
+def is_run_folder(path: str) -> bool:
+    return all(os.path.exists(os.path.join(path, name)) for name in ("config.yaml", "log.txt"))
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith(".") or name == "__pycache__"
+
+
+def _files_in(path: str) -> Iterator[str]:
+    """Yields the files of a folder or glob, without code, which counts only where it runs."""
+    if not os.path.isdir(path):
+        yield from glob.iglob(path, recursive=True)
+        return
+    seen = set()
+    for folder, subfolders, names in os.walk(path, followlinks=True):
+        if (real := os.path.realpath(folder)) in seen or is_run_folder(folder):
+            subfolders.clear()
+            # A run's log and result change without its weights doing so.
+            names = ["model.safetensors"] * (folder == path)
+        seen.add(real)
+        subfolders[:] = sorted(name for name in subfolders if not is_hidden(name))
+        yield from (f"{folder}/{n}" for n in names if not is_hidden(n) and not n.endswith(".py"))
