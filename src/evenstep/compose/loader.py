@@ -27,7 +27,7 @@ class Loader(ConfigLoaderImpl):
         chosen, _, for_hydra = self.composer.sort(overrides)
         fixed = [text for text in overrides if not parse(text).is_sweep_override()]
         composition = self.composer.compose(overrides if run_mode is RunMode.RUN else fixed)
-        given = [*composition.hydra_choices, *chosen, *for_hydra]
+        given = _for_stock_hydra([*composition.hydra_choices, *chosen, *for_hydra])
         config = super().load_configuration(
             config_name, given, run_mode, from_shell, validate_sweep_overrides
         )
@@ -35,5 +35,10 @@ class Loader(ConfigLoaderImpl):
             for key in [key for key in config if key != "hydra"]:
                 del config[key]
             config.merge_with(composition.tree)
-        config.hydra.overrides.task = [o for o in overrides if not parse(o).is_hydra_override()]
+        own = [text for text in overrides if not parse(text).is_hydra_override()]
+        config.hydra.overrides.task = _for_stock_hydra(own)
         return config
+
+
+def _for_stock_hydra(overrides: list[str]) -> list[str]:
+    return [str(parse(text).input_line) for text in overrides]

@@ -5,12 +5,14 @@ import functools
 import itertools
 import re
 from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
-from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
+from evenstep.compose.grammar import parser, with_quotes
 from evenstep.config.settings import REQUIRED
 from evenstep.config.yaml_files import MAX_DEPTH
 from evenstep.errors import UsageError
@@ -20,14 +22,22 @@ MAX_LENGTH = 20_000
 
 @functools.lru_cache(maxsize=4096)
 def parse(text: str) -> Override:
+    """Parses an override. Its `input_line` has the quotes that stock Hydra needs."""
     _check_size(text)
+    with suppress(HydraException, ValueError):
+        return parser().parse_overrides([text])[0]
+    _check_size(quoted := with_quotes(text))
+    if key := re.match(r"[+~]*([\w.]*[^\W\0-\x7f][\w.]*)(?==|$)", text):
+        # Hydra has no quotes for a key, and reads only ASCII there.
+        stand_in = re.sub(r"[^\0-\x7f]", "_", key[0]) + quoted[key.end() :]
+        return replace(parse(stand_in), key_or_group=key[1], input_line=quoted)
     try:
-        return _parser().parse_overrides([text])[0]
+        return parser().parse_overrides([quoted])[0]
     except (HydraException, ValueError) as error:
-        reason = str(error).partition("\n")[0] if "while evaluating" in str(error) else None
+        reason = next((line for line in str(error).splitlines() if "evaluating" in line), None)
         raise UsageError(
             f"{text}: {reason or 'this is not of the form key=value'}. Write lists as [1,2], and "
-            "quote text with special characters twice, as in \"key='a (b)'\"."
+            "quote text that looks like a list or a function twice, as in \"key='f(a, b)'\"."
         ) from None
 
 
@@ -45,11 +55,6 @@ def _check_size(text: str) -> None:
     )
     if max(depths) > MAX_DEPTH:
         raise UsageError(f"{text[:40]}...: settings nest at most {MAX_DEPTH} levels deep.")
-
-
-@functools.cache
-def _parser() -> OverridesParser:
-    return OverridesParser.create()
 
 
 def spell(value: object) -> str:

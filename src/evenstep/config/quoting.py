@@ -14,7 +14,7 @@ def as_argument(path: str) -> str:
 def as_override(key: str, path: str) -> str:
     """Quoted for OmegaConf and for Hydra, which the shell's own quotes do not reach."""
     path = as_argument(path)
-    if re.fullmatch(r"[\w./-]+", path, re.ASCII):
+    if re.fullmatch(r"[\w./-]+", path):
         return f"{key}={path}"
     path = re.sub(r"(\\*)\$\{", r"\1\1\\${", path)
     quote = "'" if '"' in path else '"'

@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hydra.core.override_parser.overrides_parser import OverridesParser
-
 from evenstep.compose.app import App
 from evenstep.compose.overrides import parse, spell
 from evenstep.config.job import key_of
@@ -74,8 +72,7 @@ def define_sweep(app: App, hydra_params: Sequence[str] = ()) -> Sweep:
     swept = [
         key for key, text in given.items() if key in branching or parse(text).is_sweep_override()
     ]
-    parser = OverridesParser.create(app.loader)
-    given_axes = [grid.axis_from_override(parse(given.pop(key)), parser) for key in swept]
+    given_axes = [grid.axis_from_override(parse(given.pop(key)), app.loader) for key in swept]
     own_fixed = [f"+experiment={file.experiment}"] * bool(file.experiment)
     own_fixed += _flatten(file.settings)
     sweep = Sweep(

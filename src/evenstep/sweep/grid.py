@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.types import Override, RangeSweep
 
+from evenstep.compose.grammar import range_length, range_values
 from evenstep.compose.overrides import spell
 from evenstep.config.settings import Settings
 from evenstep.errors import UsageError
@@ -69,7 +70,7 @@ def _without(axis: Axis, names: set[str]) -> Axis:
     return replace(axis, branches=branches)
 
 
-def axis_from_override(override: Override, parser: OverridesParser) -> Axis:
+def axis_from_override(override: Override, loader: ConfigLoader) -> Axis:
     key, text = override.get_key_element(), str(override.input_line)
     if not override.is_sweep_override():
         return _listed(key, [override.get_value_element_as_str()])
@@ -77,16 +78,15 @@ def axis_from_override(override: Override, parser: OverridesParser) -> Axis:
         raise UsageError(f"{text} cannot be swept. List values of a setting, as in seed=0,1,2.")
     sweep = override.value()
     if isinstance(sweep, RangeSweep):
-        length = (sweep.stop or 0) - (sweep.start or 0)
         try:
-            count = math.ceil(length / sweep.step) if sweep.step else 0
-        except (OverflowError, ValueError):
-            raise UsageError(f"{text} has no end. Give finite numbers.") from None
-        if count > 0:
-            return Axis(key, count, override.sweep_string_iterator)
+            count = range_length(sweep)
+        except ValueError as error:
+            raise UsageError(f"{text}: {error}.") from None
+        if count:
+            return Axis(key, count, lambda: map(str, range_values(sweep)))
         raise UsageError(f"{text} has no values.")
-    # Parsed again by a parser that can list a group's files, for glob(*).
-    return _listed(key, list(parser.parse_overrides([text])[0].sweep_string_iterator()))
+    # The loader lists a group's files, for glob(*).
+    return _listed(key, list(replace(override, config_loader=loader).sweep_string_iterator()))
 
 
 def axes_from_file(

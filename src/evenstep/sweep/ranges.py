@@ -1,6 +1,7 @@
 """`{from: 1e-4, to: 1e-1, log: true}`: evenly spaced in a grid, and sampled in a search."""
 
 from collections.abc import Iterator, Mapping
+from fractions import Fraction
 from typing import Any, Self
 
 from pydantic import Field, model_validator
@@ -31,12 +32,15 @@ class Range(Section):
 
     def values(self) -> Iterator[Int | Float]:
         assert self.count
-        for index in range(self.count):
-            share = index / (self.count - 1)
+        low, high, last = Fraction(repr(self.low)), Fraction(repr(self.high)), self.count - 1
+        for index in range(last):
             if self.log:
-                yield self.tidy(self.low * (self.high / self.low) ** share)
-            else:
-                yield self.tidy(self.low + (self.high - self.low) * share)
+                yield self.tidy(self.low * (self.high / self.low) ** (index / last))
+            elif self.is_integer:
+                yield self.tidy(self.low + (self.high - self.low) * (index / last))
+            else:  # In floating point, a range through 0 would pass it at 1e-17.
+                yield self.tidy(float(low + (high - low) * index / last))
+        yield self.tidy(self.high)
 
     def tidy(self, value: float) -> Int | Float:
         """Short enough to type, and the same on any machine, so that it names the same run."""
