@@ -6,6 +6,8 @@ from collections.abc import Iterable
 from importlib import import_module
 from typing import Any
 
+from evenstep.masking import masked
+
 
 class UsageError(Exception):
     """Bad settings or input. Shown without a traceback; the command exits with code 2."""
@@ -15,7 +17,8 @@ class UsageError(Exception):
 
 
 def without_credentials(text: str) -> str:
-    """Hides a URL's password and its query. Under HTTP, the user's name may be a token too."""
+    """Hides secrets, a URL's password and its query. Under HTTP, the user may be a token too."""
+    text = masked(text)
     text = re.sub(
         r"(?<=://)(?:[^\s/:@]*+:\S*|(?:(?<=http://)|(?<=https://))[^\s/]*)@", "***@", text
     )

@@ -40,7 +40,8 @@ def test_an_object_among_the_weights_is_never_built(lab, name):
 @pytest.mark.parametrize(
     "arguments",
     [
-        [toys.IDS, "+data.token=${oc.env:HF_TOKEN}"],
+        [toys.IDS, f"+data.token={TOKEN}"],
+        [toys.IDS, "wandb.name=${oc.env:HF_TOKEN}"],
         [toys.IDS, "+data.source=postgres://me:hunter2@127.0.0.1/db"],
         [toys.IDS, "hardware=slurm_cpu", ["hardware.setup=['export WANDB_API_KEY=hunter2']"]],
         ["+experiment=shakespeare data.url=https://hunter2@127.0.0.1/mirror"],

@@ -1,11 +1,14 @@
 """The `evenstep` command. Each subcommand is a module here, imported only when it is used."""
 
+import io
 import os
 import sys
+import traceback
 from importlib import import_module
 
 import evenstep
 from evenstep.errors import UsageError, choices
+from evenstep.masking import masked
 from evenstep.tracking.logs import log_to_console
 
 COMMANDS = {
@@ -28,6 +31,9 @@ _INTERRUPTED = 130
 
 
 def main(argv: list[str] | None = None) -> int:
+    if argv is None:
+        _use_utf8()
+        sys.excepthook = _print_masked
     command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     try:
         if command in ("-h", "--help"):
@@ -49,6 +55,24 @@ def main(argv: list[str] | None = None) -> int:
         return 0
     except KeyboardInterrupt:
         return _INTERRUPTED
+
+
+def _use_utf8() -> None:
+    """Starts the command again in Python's UTF-8 mode if the locale is ASCII.
+
+    Python could otherwise not even open a file whose name is not ASCII. The mode also covers
+    libraries, the user's code and child processes, and can only be chosen at the start.
+    """
+    if sys.getfilesystemencoding() == "ascii" and os.environ.get("PYTHONUTF8") != "1":
+        os.environ["PYTHONUTF8"] = "1"
+        os.execv(sys.executable, [sys.executable, "-X", "utf8", *sys.orig_argv[1:]])
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+
+def _print_masked(_kind: object, error: BaseException, _traceback: object) -> None:
+    """Prints a traceback, in which the user's code may quote a secret that it was given."""
+    print(masked("".join(traceback.format_exception(error))), end="", file=sys.stderr)
 
 
 def _help() -> str:

@@ -1,7 +1,9 @@
 """The Hydra application: one command line, composed and then run once or many times."""
 
+import io
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout, suppress
 from importlib import resources
 from pathlib import Path
 
@@ -9,17 +11,19 @@ from hydra import version
 from hydra._internal.hydra import Hydra
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.utils import env_override
 from hydra.types import RunMode
 from omegaconf import DictConfig
 
-from evenstep.compose.composer import explaining_errors, resolve
+from evenstep.compose.composer import explaining_errors, interpolate, resolve
 from evenstep.compose.loader import Loader
 from evenstep.compose.overrides import parse
 from evenstep.compose.sources import PRIMARY, search_path
-from evenstep.config.credentials import refuse_credentials
+from evenstep.config import credentials
 from evenstep.config.job import Job
 from evenstep.config.validation import validate
 from evenstep.errors import UsageError
+from evenstep.masking import masked
 
 
 class App:
@@ -40,10 +44,24 @@ class App:
         composition = self.loader.composer.compose(overrides)
         if "${hydra:" in repr(composition.tree):
             HydraConfig.instance().set_config(self.hydra_config(overrides))
-        tree = resolve(composition.tree)
-        refuse_credentials(tree)
-        settings = validate(tree)
-        return Job(settings, (*self._flags, *overrides), tuple(composition.notes.values()))
+        tree = credentials.conceal(composition.tree, resolve(composition.tree))
+        objections = credentials.objections(composition.tree, tree, overrides)
+        arguments, notes = (*self._flags, *overrides), tuple(composition.notes.values())
+        return Job(validate(tree), arguments, notes, objections=objections)
+
+    @contextmanager
+    def hiding_secrets(self) -> Iterator[None]:
+        """Keeps secrets out of what Hydra prints of the config, even if it resolves that."""
+        written = resolved = self.loader.composer.compose(self.overrides).tree
+        with suppress(UsageError):  # An incomplete config may be shown too.
+            resolved = interpolate(written)
+        with suppress(UsageError):  # It has those that are written out masked.
+            credentials.objections(written, written, ())
+        names = credentials.secret_variables(written, resolved)
+        references = {name: credentials.reference(name) for name in names}
+        with env_override(references), redirect_stdout(io.StringIO()) as printed:
+            yield
+        print(masked(printed.getvalue()), end="")
 
     def asks_for_sweep(self) -> bool:
         """Without `-m`. Stock Hydra would ignore a launcher then, and run the job here."""

@@ -167,12 +167,17 @@ class Composer:
 
 def resolve(tree: Tree) -> Tree:
     """Replace the interpolations, and refuse any value that is still required."""
-    if "${" in repr(tree):
-        with explaining_errors():
-            resolved: Any = OmegaConf.to_container(OmegaConf.create(tree), resolve=True)
-        tree = resolved
+    tree = interpolate(tree)
     _refuse_gaps(tree, "")
     return tree
+
+
+def interpolate(tree: Tree) -> Tree:
+    if "${" not in repr(tree):
+        return tree
+    with explaining_errors():
+        resolved: Any = OmegaConf.to_container(OmegaConf.create(tree), resolve=True)
+    return dict(resolved)
 
 
 @contextmanager

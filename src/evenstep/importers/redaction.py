@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from evenstep.masking import TOKEN_SHAPES, is_secret
+
 REDACTED = "REDACTED"
 
 _SECRET_KEY = re.compile(
@@ -11,7 +13,7 @@ _SECRET_KEY = re.compile(
     r"|(^|(hub|hf|auth|access|api|wandb)_)token$",
     re.IGNORECASE,
 )
-_TOKEN = re.compile(r"\b(hf_|api_org_|ghp_)[A-Za-z0-9]{20,}")
+_TOKEN = re.compile(TOKEN_SHAPES)
 _LOGIN = re.compile(r"(?<=://)[^\s:/@]{0,200}(:[^\s@]{0,500})?@")
 _QUERY = re.compile(r"(://[^\s?]{0,2000})\?\S*")
 _SHORTEST = 8
@@ -25,7 +27,7 @@ def redacted(tree: dict[str, Any]) -> dict[str, Any]:
     def clean(value: Any) -> Any:
         if isinstance(value, dict):
             return {
-                clean(str(key)): REDACTED if item and _is_secret(key) else clean(item)
+                clean(str(key)): REDACTED if item and _is_secret(key, item) else clean(item)
                 for key, item in value.items()
             }
         if isinstance(value, list):
@@ -44,13 +46,13 @@ def redacted_text(text: str) -> str:
     return _QUERY.sub(r"\1", _LOGIN.sub("", _TOKEN.sub(REDACTED, text)))
 
 
-def _is_secret(key: object) -> bool:
-    return bool(_SECRET_KEY.search(str(key)))
+def _is_secret(key: object, value: object) -> bool:
+    return bool(_SECRET_KEY.search(str(key))) or is_secret(str(key), value)
 
 
 def _secrets(value: Any) -> Iterator[str]:
     children = value.items() if isinstance(value, dict) else ()
     for key, item in enumerate(value) if isinstance(value, list) else children:
-        if _is_secret(key) and isinstance(item, str) and len(item) >= _SHORTEST:
+        if _is_secret(key, item) and isinstance(item, str) and len(item) >= _SHORTEST:
             yield item
         yield from _secrets(item)
