@@ -23,7 +23,7 @@ from evenstep.config.size import Size
 
 T = TypeVar("T")
 
-_YEAR = 365 * 86400
+YEAR = 365 * 86400
 _LONGEST_NAME = 255
 _LONGEST_PATH = 3000
 """Linux takes 4,096 bytes, of which a run's own files need some."""
@@ -167,7 +167,7 @@ def _read_wall_time(value: object) -> Duration:
     with suppress(ValueError):
         duration = Duration.parse(clock if has_days else value)
         seconds = duration.amount + (86400 * int(days) if has_days else 0)
-        if duration.is_wall_time and 0 < seconds <= _YEAR:
+        if duration.is_wall_time and 0 < seconds <= YEAR:
             return Duration(seconds, Unit.SECONDS)
     raise ValueError(
         "write a time of up to a year with a unit, such as 30min, 12h, 12:00:00 or 1-00:00:00"

@@ -28,11 +28,16 @@ _FAMILIAR_NAMES = {
 
 
 def validate(tree: Mapping[str, Any]) -> Settings:
-    tree = {**dict.fromkeys(GROUPS), **_as_they_look(tree)}
-    for section in SECTIONS:
-        if tree.get(section) is None:
-            tree[section] = {}
-    return validate_as(Settings, tree)
+    return validate_as(Settings, _with_all_sections(tree))
+
+
+def mistakes(tree: Mapping[str, Any]) -> list[ErrorDetails]:
+    """Returns what `validate` would refuse, for a caller that can mend some of it."""
+    try:
+        Settings.model_validate(_with_all_sections(tree))
+    except ValidationError as error:
+        return error.errors()
+    return []
 
 
 def validate_as(schema: type[S], tree: Mapping[str, Any]) -> S:
@@ -59,6 +64,11 @@ def show(value: object) -> str:
     )
     text = without_credentials(text)
     return text if len(text) <= 80 else f"{text[:77]}..."
+
+
+def _with_all_sections(tree: Mapping[str, Any]) -> dict[str, Any]:
+    tree = {**dict.fromkeys(GROUPS), **_as_they_look(tree)}
+    return tree | {section: {} for section in SECTIONS if tree.get(section) is None}
 
 
 def _as_they_look(value: Any) -> Any:

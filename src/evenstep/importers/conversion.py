@@ -6,6 +6,7 @@ from typing import Any
 
 from evenstep.errors import UsageError, listing
 from evenstep.importers.draft import Draft
+from evenstep.importers.limits import cap_to_limits, with_origins
 from evenstep.importers.outcomes import KeyOutcome, outcomes
 from evenstep.importers.reading import Tree, read_tree, with_bases
 from evenstep.importers.redaction import redacted_text
@@ -55,11 +56,12 @@ def _import(path: Path, trainer: str | None, devices: int | None) -> Imported:
     if not any(look_up(trainer, entry.name) for entry in source.entries):
         raise UsageError(f"{path} has none of the settings of {TITLES[trainer]}.")
     RULES[trainer].convert(source, draft)
+    cap_to_limits(trainer, source, draft)
     settings = stated(draft)
     try:
         config = resolved(settings)
     except UsageError as error:
-        raise UsageError(f"{path} gives settings that cannot work:\n{error}") from None
+        raise UsageError(with_origins(str(error), trainer, source, draft)) from None
     fields = outcomes(trainer, source, draft)
     if repeated:
         keys = redacted_text(listing(dict.fromkeys(repeated)))

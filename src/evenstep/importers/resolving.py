@@ -48,7 +48,7 @@ def stated(draft: Draft) -> dict[str, Any]:
 def resolved(settings: dict[str, Any]) -> Tree:
     """Nested as in config.yaml, with `???` where a value is required."""
     required = [key for key, value in settings.items() if value == REQUIRED]
-    checked = validate(nested(_USUAL_CHOICES | settings | {k: _stand_in(k) for k in required}))
+    checked = validate(complete(settings))
     if "train.batch_size" not in required:
         make_layout(checked)
     config: Tree = checked.stored() | {"root": settings.get("root", "runs"), "fresh": checked.fresh}
@@ -58,6 +58,12 @@ def resolved(settings: dict[str, Any]) -> Tree:
         if key in ("model", "data"):
             config[section] = {"name": REQUIRED}
     return config
+
+
+def complete(settings: dict[str, Any]) -> Tree:
+    """Returns the settings nested, with stand-ins for those that are required."""
+    stand_ins = {key: _stand_in(key) for key, value in settings.items() if value == REQUIRED}
+    return nested(_USUAL_CHOICES | settings | stand_ins)
 
 
 def nested(settings: dict[str, Any]) -> Tree:

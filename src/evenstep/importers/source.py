@@ -82,7 +82,7 @@ class Source:
 
     def count(self, name: str, default: D) -> int | D:
         number = self.integer(name, None)
-        if number is not None and not 0 < number < 2**40:
+        if number is not None and number < 1:
             self.refuse(name, "write a whole number from 1 up")
         return number or default
 
