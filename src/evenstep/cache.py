@@ -37,7 +37,7 @@ def cached(kind: str, key: object, make: Callable[[Path], Any]) -> tuple[Path, A
     try:
         if (record := _intact(folder)) is None:
             folder.parent.mkdir(parents=True, exist_ok=True)
-            with folder.with_suffix(".lock").open("a") as lock:
+            with folder.with_suffix(".lock").open("a", encoding="utf-8") as lock:
                 with suppress(OSError):  # Where locks do not work, each makes its own copy.
                     fcntl.flock(lock, fcntl.LOCK_EX)
                     for abandoned in folder.parent.glob(f".{name}.*"):
@@ -66,7 +66,7 @@ def _fill(folder: Path, make: Callable[[Path], Any]) -> dict[str, Any]:
     try:
         value = make(draft)
         sizes = {file.name: file.stat().st_size for file in draft.iterdir()}
-        (draft / _RECORD).write_text(text := json.dumps({"value": value, "sizes": sizes}))
+        (draft / _RECORD).write_text(text := json.dumps({"value": value, "sizes": sizes}), "utf-8")
         if _intact(folder) is None:
             shutil.rmtree(folder, ignore_errors=True)
             draft.rename(folder)

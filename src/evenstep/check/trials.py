@@ -91,7 +91,7 @@ def _require_success(outcome: Outcome) -> None:
 def _silence() -> Iterator[None]:
     sys.stdout.flush()
     saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
-    with Path(os.devnull).open("w") as nowhere:
+    with Path(os.devnull).open("w", encoding="utf-8") as nowhere:
         for descriptor in saved:
             os.dup2(nowhere.fileno(), descriptor)
     try:
