@@ -78,7 +78,7 @@ def _show(app: "App", arguments: Namespace) -> int:
     from evenstep.compose.composer import explaining_errors
     from evenstep.compose.sources import PRIMARY
 
-    with explaining_errors():
+    with explaining_errors(), app.hiding_secrets():
         if arguments.cfg:
             options = arguments.cfg, arguments.package, arguments.resolve
             app.hydra.show_cfg(PRIMARY, app.overrides, *options)

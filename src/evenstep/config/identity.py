@@ -5,6 +5,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from evenstep.config.credentials import reveal_arguments, shareable
 from evenstep.config.fields import AddedLater, Section, Unhashed
 from evenstep.config.settings import Settings
 from evenstep.config.validation import show
@@ -34,7 +35,8 @@ def settings_id(settings: Settings) -> str:
 
 def hash_of(deciding: dict[str, Any], fingerprints: Fingerprints | None = None) -> str:
     given = vars(fingerprints) if fingerprints else {}
-    text = json.dumps([deciding, {k: v for k, v in given.items() if v}], sort_keys=True)
+    known = {name: value for name, value in given.items() if value}
+    text = json.dumps([reveal_arguments(deciding), known], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 
@@ -60,13 +62,17 @@ def hashed_values(section: Section, with_legacy: bool = False) -> dict[str, Any]
     return values
 
 
-def differences(old: dict[str, Any], new: dict[str, Any], prefix: str = "") -> list[str]:
+def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     """One phrase for each value that two trees of settings disagree on."""
+    return _differences(shareable(old, like=new), shareable(new), "")
+
+
+def _differences(old: dict[str, Any], new: dict[str, Any], prefix: str) -> list[str]:
     found = []
     for key in dict.fromkeys([*old, *new]):
         before, after = old.get(key), new.get(key)
         if isinstance(before, dict) and isinstance(after, dict):
-            found += differences(before, after, f"{prefix}{key}.")
+            found += _differences(before, after, f"{prefix}{key}.")
         elif before != after:
             found.append(f"{prefix}{key} was {show(before)} and is now {show(after)}")
     return found

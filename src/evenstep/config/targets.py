@@ -7,6 +7,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from evenstep.config.credentials import reveal
 from evenstep.config.fields import Target
 from evenstep.config.validation import show
 from evenstep.errors import UsageError, choices, closest
@@ -86,7 +87,7 @@ def _build(key: str, value: Any) -> Any:
     if isinstance(value, list):
         return [_build(f"{key}.{index}", item) for index, item in enumerate(value)]
     if not isinstance(value, dict):
-        return value
+        return reveal(key, value)
     if "_target_" not in value:
         return {name: _build(f"{key}.{name}", item) for name, item in value.items()}
     node = dict(value, _target_=str(value["_target_"]))

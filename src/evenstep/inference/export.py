@@ -35,7 +35,7 @@ def export(run: TrainedRun, out: Path, merge: bool) -> str:
             line = _pretrained(run, settings, draft, out, merge)
         else:
             shutil.copytree(run.preprocessing.folder, draft / "preprocessing")
-            shutil.copyfile(run.folder.config, draft / run.folder.config.name)
+            (draft / run.folder.config.name).write_text(run.folder.shareable_config(), "utf-8")
             line = _weights(run, draft / run.folder.weights.name, out / run.folder.weights.name)
         draft.replace(out)
     except OSError as error:

@@ -20,6 +20,7 @@ from evenstep.launch import submitted_code
 from evenstep.launch.jobs import warm_up
 from evenstep.launch.ranks import describe_death
 from evenstep.launch.sharing import reading_of, share_data, watch_for_hazards
+from evenstep.masking import masked
 from evenstep.processes import START_METHOD, exit_with_parent
 
 Identified = Job | UsageError | str
@@ -80,7 +81,7 @@ def _send_identified(
         except UsageError as error:
             found[index] = error
         except (Exception, SystemExit):
-            found[index] = traceback.format_exc()
+            found[index] = masked(traceback.format_exc())
         else:
             submission = Submission(
                 run.run_id,

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from evenstep.compose.app import App
+from evenstep.config.credentials import shareable_overrides
 from evenstep.config.job import Job, Predecessor, Submission, recorded_arguments
 from evenstep.config.layout import make_layout
 from evenstep.errors import UsageError
@@ -75,7 +76,7 @@ class Placement:
 
 
 def label_of(choice: Choice) -> str:
-    return " ".join(text.lstrip("+") for text in choice)
+    return " ".join(text.lstrip("+") for text in shareable_overrides(choice))
 
 
 def without_seed(choice: Choice) -> Choice:

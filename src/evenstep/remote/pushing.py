@@ -95,7 +95,8 @@ def _model_files(
 ) -> dict[str, Path]:
     """What `evenstep export` writes. It is run only where files have to be converted."""
     weights = source / folder.weights.name
-    if weights.exists() and not is_pretrained:
+    is_shareable = folder.shareable_config() == folder.config.read_text(encoding="utf-8")
+    if weights.exists() and not is_pretrained and is_shareable:
         files = {weights.name: weights, folder.config.name: folder.config}
         return files | files_in(folder.preprocessing, folder.preprocessing.name)
     out = folder.path / ".export.partial"
@@ -103,7 +104,9 @@ def _model_files(
     cleanup.callback(shutil.rmtree, out, ignore_errors=True)
     alive(_EXPORT_SECONDS)
     command = [sys.executable, "-P", "-m", "evenstep", "export", str(source), str(out)]
-    export = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+    export = subprocess.run(
+        command, stdin=subprocess.DEVNULL, capture_output=True, encoding="utf-8", errors="replace"
+    )
     if export.returncode:
         cause = export.stderr.strip().rpartition("\n")[2] or f"exit code {export.returncode}"
         raise UsageError(f"the model could not be exported ({cause})")

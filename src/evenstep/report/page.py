@@ -41,7 +41,7 @@ def render_page(comparison: Comparison, cautions: Sequence[Caution]) -> str:
         "Run" if is_single else "Runs": _filtered(tables.runs(comparison), "runs"),
         "Settings" if is_single else "Settings that all share": _shared_settings(comparison),
     }
-    return Template((_ASSETS / "page.html").read_text()).substitute(
+    return Template((_ASSETS / "page.html").read_text("utf-8")).substitute(
         mark=MARK,
         title=escape(names),
         conclusion=escape(tables.conclusion(comparison)),
@@ -52,8 +52,8 @@ def render_page(comparison: Comparison, cautions: Sequence[Caution]) -> str:
         cautions="".join(map(_caution, cautions)),
         sections="".join(f"<h2>{title}</h2>{body}" for title, body in sections.items() if body),
         data=json.dumps(_data(comparison), separators=(",", ":")).replace("<", "\\u003c"),
-        style=(_ASSETS / "page.css").read_text(),
-        script="\n".join((_ASSETS / name).read_text() for name in ("charts.js", "page.js")),
+        style=(_ASSETS / "page.css").read_text("utf-8"),
+        script="\n".join((_ASSETS / name).read_text("utf-8") for name in ("charts.js", "page.js")),
     )
 
 

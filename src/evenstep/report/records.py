@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic_core import from_json
 
+from evenstep.config.credentials import shareable, shareable_overrides
 from evenstep.config.identity import hashed_values
 from evenstep.config.job import key_of
 from evenstep.config.quoting import as_override
@@ -62,9 +63,8 @@ class Record:
     def command(self, *overrides: str, sweep: bool = False) -> str:
         """What started it, with `overrides` in place of its own values for their keys."""
         replaced = {key_of(text) for text in overrides}
-        own = [
-            t for t in (self.result.arguments if self.result else ()) if key_of(t) not in replaced
-        ]
+        given = shareable_overrides(self.result.arguments if self.result else ())
+        own = [text for text in given if key_of(text) not in replaced]
         path, name = self.folder.path, Path(self.settings.name)
         if path.parent.parts[-len(name.parts) :] == name.parts:
             root = shown(path.parents[len(name.parts)])
@@ -109,9 +109,8 @@ def _read(folder: RunFolder) -> Record:
         raise UsageError("metrics.jsonl ends before the run does")
     deciding = _flat(hashed_values(settings, with_legacy=True))
     columns = {"step": np.empty(0)} | columns
-    return Record(
-        folder, status, settings, result, _flat(settings.stored()), frozenset(deciding), columns
-    )
+    values = _flat(shareable(settings.stored(), result.arguments if result else ()))
+    return Record(folder, status, settings, result, values, frozenset(deciding), columns)
 
 
 def _read_columns(file: Path) -> dict[str, Numbers]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from evenstep.config import yaml_files
+from evenstep.config.credentials import shareable
 from evenstep.config.job import Submission
 from evenstep.config.settings import Settings
 from evenstep.config.validation import validate
@@ -117,6 +118,13 @@ class RunFolder:
 
     def read_settings(self) -> Settings:
         return validate(yaml_files.read_dumped(self.config))
+
+    def shareable_config(self) -> str:
+        """Returns the text of config.yaml for others to read, with any secret in it masked."""
+        text, result = yaml_files.read_text(self.config), self.read_result()
+        tree = yaml_files.read_dumped(self.config)
+        safe = shareable(tree, result.arguments if result else ())
+        return text if safe == tree else f"{_HEADER}{self.owner()}\n{yaml_files.dump(safe)}"
 
     def write_settings(self, settings: Settings, run_id: str) -> None:
         write_text(self.config, f"{_HEADER}{run_id}\n{yaml_files.dump(settings.stored())}")

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from evenstep.config.credentials import shareable_overrides
 from evenstep.errors import UsageError
 from evenstep.runs import slurm
 from evenstep.runs.folder import RunFolder, shown
@@ -29,7 +30,7 @@ class RunState:
 
     @property
     def arguments(self) -> Sequence[str]:
-        return (
+        return shareable_overrides(
             self.ticket.arguments if self.ticket else self.result.arguments if self.result else ()
         )
 

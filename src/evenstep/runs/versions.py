@@ -64,7 +64,9 @@ def successors(runs: Iterable[tuple[RunFolder, Result | None]]) -> dict[RunFolde
     for parent, versions in by_parent.items():
         if len({(v.result.fingerprints, v.result.is_revision) for v in versions}) > 1:
             for v in versions:
-                identifier = v.result.settings_id or (v.settings and settings_id(v.settings))
+                identifier = v.result.settings_id
+                with suppress(UsageError):  # The settings may refer to a secret that is not set.
+                    identifier = identifier or (settings_id(v.settings) if v.settings else None)
                 groups[parent, identifier or v.folder].append(v)
     found = {}
     for versions in groups.values():

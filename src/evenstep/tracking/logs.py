@@ -9,6 +9,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from evenstep.masking import mask_log_record
+
 LOGGER = logging.getLogger("evenstep")
 
 FILE_ONLY = {"file_only": True}
@@ -19,6 +21,7 @@ class _ConsoleHandler(logging.Handler):
     def __init__(self, level: str, rank: int) -> None:
         super().__init__(level.upper())
         self._rank = rank
+        self.addFilter(mask_log_record)
 
     def emit(self, record: logging.LogRecord) -> None:
         if getattr(record, "file_only", False):
@@ -35,7 +38,7 @@ class _ConsoleHandler(logging.Handler):
             print(prefix + self.format(record).encode("ascii", "replace").decode(), file=stream)
         except OSError:
             # The terminal or pipe is gone. Python would complain again at exit.
-            with suppress(OSError), Path(os.devnull).open("w") as nowhere:
+            with suppress(OSError), Path(os.devnull).open("w", encoding="utf-8") as nowhere:
                 os.dup2(nowhere.fileno(), stream.fileno())
 
 
@@ -67,6 +70,7 @@ def log_to_console(level: str = "info", rank: int = 0) -> None:
 @contextmanager
 def log_to_file(path: Path, rank: int) -> Iterator[None]:
     handler = _FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    handler.addFilter(mask_log_record)
     handler.setFormatter(_FileFormatter(path.parent, rank))
     before = LOGGER.handlers[:]
     handler.setLevel(min([logging.ERROR if rank else logging.INFO, *(h.level for h in before)]))

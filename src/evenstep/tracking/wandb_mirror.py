@@ -13,6 +13,7 @@ import threading
 from contextlib import suppress
 from typing import IO
 
+from evenstep.config.credentials import shareable
 from evenstep.config.settings import Settings
 from evenstep.runs.files import strict_json
 from evenstep.runs.folder import RunFolder
@@ -43,7 +44,7 @@ class WandbMirror:
                 "group": wandb.group,
                 "name": wandb.name or f"{settings.name}-{result.run_id}",
                 "tags": wandb.tags or None,
-                "config": settings.stored() | {"run_id": result.run_id},
+                "config": shareable(settings.stored()) | {"run_id": result.run_id},
             },
         }
 
@@ -57,7 +58,7 @@ class WandbMirror:
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
-                text=True,
+                encoding="utf-8",
                 env={"WANDB_ERROR_REPORTING": "false", **os.environ},
                 start_new_session=True,  # Out of the reach of Ctrl-C.
             )

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from evenstep.engine.world import is_peer_failure
 from evenstep.errors import listing
+from evenstep.masking import masked
 from evenstep.runs.result import PEER_FAILED, Ending, Status
 from evenstep.runs.roll_call import RollCall
 
@@ -16,7 +17,7 @@ _TIMED_OUT = re.compile(r"Timed out|Application timeout|[Ww]ait timeout")
 
 def report_failure(error: BaseException, rank: int, ranks: int, shared: Path | None) -> Ending:
     """`shared` is a folder that all ranks see, if they know of one yet."""
-    message = str(error).strip().partition("\n")[0]
+    message = masked(str(error)).strip().partition("\n")[0]
     is_consequence = ranks > 1 and is_peer_failure(error)
     has_waited = ranks > 1 and isinstance(error, RuntimeError) and _TIMED_OUT.search(message)
     roll_call = RollCall(shared, rank, ranks) if shared else None

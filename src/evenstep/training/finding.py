@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 
 from evenstep.checkpoint.store import CheckpointStore
+from evenstep.config.credentials import referenced_variables
 from evenstep.config.identity import (
     deciding_settings,
     differences,
@@ -301,6 +302,8 @@ def _other_settings(
     phrases = []
     with suppress(UsageError):
         phrases = differences(deciding_settings(folder.read_settings()), deciding)
+    if not phrases and (variables := referenced_variables(deciding)):
+        phrases = [f"the value of {' or '.join(variables)} has changed"]
     return [Change(phrase, experiment.key) for phrase in phrases or ["its id differs"]]
 
 
