@@ -86,9 +86,9 @@ class Checkpoint:
                 checksums[alone.name] = checksums.pop(names[0])
         optimizer = reduce(merge_trees, (receipt.optimizer for receipt in receipts))
         state = {"progress": split_tensors(progress, {}), "optimizer": optimizer}
-        (self.path / _STATE).write_text(strict_json(state, indent=1))
+        (self.path / _STATE).write_text(strict_json(state, indent=1), "utf-8")
         manifest = {"format": FORMAT, "sha256": checksums | {_STATE: sha256(self.path / _STATE)}}
-        (self.path / MANIFEST).write_text(strict_json(manifest, indent=1))
+        (self.path / MANIFEST).write_text(strict_json(manifest, indent=1), "utf-8")
         for path in (self.path / _STATE, self.path / MANIFEST, self.path):
             sync(path)
 

@@ -53,4 +53,4 @@ def _node_of(device: torch.device) -> int:
     gpu: Any = torch.cuda.get_device_properties(device)
     address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
     file = SYSTEM / "bus/pci/devices" / address / "numa_node"
-    return int(file.read_text()) if file.exists() else -1
+    return int(file.read_text("utf-8")) if file.exists() else -1

@@ -43,7 +43,7 @@ def _held() -> set[str]:
         with suppress(OSError):
             held.add(str(descriptor.readlink()))
     with suppress(OSError):
-        held |= {*Path(f"/proc/self/task/{os.getpid()}/children").read_text().split()}
+        held |= {*Path(f"/proc/self/task/{os.getpid()}/children").read_text("utf-8").split()}
     return held
 
 

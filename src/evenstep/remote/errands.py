@@ -60,6 +60,6 @@ if __name__ == "__main__":
     for number in PAUSE_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_end_with, args=(int(sys.argv[1]),), daemon=True).start()
-    own_output = os.fdopen(os.dup(1), "w")
+    own_output = os.fdopen(os.dup(1), "w", encoding="utf-8")
     os.dup2(2, 1)  # What a client prints is no reply.
     serve(sys.stdin, own_output)

@@ -26,7 +26,7 @@ def write_preprocessing(folder: Path, data: Data, model: ModelFactory) -> None:
     spec["vocabulary"] = spec["vocabulary"] and asdict(spec["vocabulary"])
     reader = type(data.codec).__module__.split(".")[2] if data.codec else None
     saved = {"format": FORMAT, "reader": reader, "classes": data.known_classes, "spec": spec}
-    (draft / _FILE).write_text(json.dumps(saved, indent=1))
+    (draft / _FILE).write_text(json.dumps(saved, indent=1), "utf-8")
     if data.codec:
         data.codec.save(draft)
     model.save(draft)

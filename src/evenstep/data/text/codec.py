@@ -45,7 +45,7 @@ class TextCodec:
             "trims": self.trims,
             "labels": self.labels,
         }
-        (folder / _FILE).write_text(json.dumps(saved, indent=1))
+        (folder / _FILE).write_text(json.dumps(saved, indent=1), "utf-8")
 
     @classmethod
     def load(cls, folder: Path) -> Self:

@@ -48,8 +48,8 @@ def host_memory() -> int:
     """All of it and not what is free, so that the same command chooses the same."""
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
     with suppress(OSError):
-        own = Path("/proc/self/cgroup").read_text().splitlines()[-1].rpartition(":")[2]
+        own = Path("/proc/self/cgroup").read_text("utf-8").splitlines()[-1].rpartition(":")[2]
         for group in (Path(own), *Path(own).parents):
             with suppress(OSError, ValueError):
-                limits.append(int(Path(f"/sys/fs/cgroup{group}/memory.max").read_text()))
+                limits.append(int(Path(f"/sys/fs/cgroup{group}/memory.max").read_text("utf-8")))
     return min(limits)
