@@ -111,7 +111,7 @@ def test_values_are_what_they_look_like(lab):
     assert (config["eval"]["every"], config["checkpoint"]["every"]) == (None, "12h")
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_files_as_windows_editors_save_them(lab, encoding):
     experiment(lab, HEADER + BASE, name="clean")
     lab.write(

@@ -70,7 +70,6 @@ FORMS = {
     "bom.csv": codecs.BOM_UTF8 + CLEAN.encode(),
     "utf-16.csv": CLEAN.encode("utf-16"),
     "unicode-text.txt": as_csv(delimiter="\t").encode("utf-16"),
-    "windows-1252.csv": CLEAN.encode("cp1252"),
     "crlf.csv": CLEAN.replace("\n", "\r\n"),
     "cr.csv": CLEAN.replace("\n", "\r"),
     "decimal-commas.csv": GERMAN,

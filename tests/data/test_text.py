@@ -151,8 +151,6 @@ def _zipped(raw):
 SAVED_AS = {
     "bom": ("", lambda text: text.encode("utf-8-sig")),
     "utf-16": ("", lambda text: text.encode("utf-16")),
-    "utf-16 without a bom": ("", lambda text: text.encode("utf-16-be")),
-    "windows-1252": ("", lambda text: text.encode("cp1252")),
     "crlf": ("", lambda text: text.replace("\n", "\r\n").encode()),
     "gzip": (".GZ", lambda text: gzip.compress(text.encode())),
     "bzip2": (".bz2", lambda text: bz2.compress(text.encode())),
@@ -225,7 +223,7 @@ def test_a_hugging_face_data_set_loaded_and_streamed(write, tmp_path, monkeypatc
         ("a.jsonl.gz", gzip.compress(as_lines(ROWS).encode())[:-20], {}, "cannot be read"),
         ("a.parquet", "not parquet", {}, "cannot be read as Parquet"),
         ("a.txt", b"fine\n\xff\xd8\xff\x00 a photo", {}, "line 2: this is not text"),
-        ("a.txt", "é".encode() + b" and \xe9", {}, "line 1: this is not text in one encoding"),
+        ("a.txt", "é".encode() + b" and \xe9", {}, "line 1: this is not text in UTF-8"),
         ("a.txt", "", {}, "it is empty"),
         ("a.txt", "abc", {"column": "text"}, "has no columns"),
         ("a.csv", "text\na\n", {"stream": True}, "has to be read whole"),

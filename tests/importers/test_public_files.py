@@ -84,8 +84,8 @@ def assert_schedule(config, expected):
 def test_it_imports_alike_as_windows_editors_save_it(tmp_path, file, expected):
     text, copy = file.read_text(encoding="utf-8").replace("\n", "\r\n"), tmp_path / file.name
     original = replace(import_file(file), path=copy)
-    for encoding in ("utf-8-sig", "utf-16", "cp1252"):
-        copy.write_bytes(text.encode(encoding, errors="replace"))
+    for encoding in ("utf-8-sig", "utf-16"):
+        copy.write_bytes(text.encode(encoding))
         assert import_file(copy) == original
 
 

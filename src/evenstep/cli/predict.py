@@ -18,12 +18,13 @@ def main(argv: list[str]) -> int:
     add_run(parser)
     add = parser.add_argument
     add("input", metavar="INPUT", help="a file like the training data, images, or a text")
+    add("overrides", nargs="*", metavar="KEY=VALUE", help="how to read INPUT: data.encoding=cp1251")
     add("--out", type=Path, metavar="FILE", help="write a .csv, .jsonl or .json file")
     add("--max-tokens", type=int, metavar="N", help="the most to generate (default: 200)")
     add("--temperature", type=float, metavar="T", help="default: 0, always the likeliest token")
     add("--seed", type=int, help="for a temperature above 0 (default: 0)")
     add_json(parser)
-    arguments = parser.parse_args(argv)
+    arguments = parser.parse_intermixed_args(argv)
     given = {key: value for key in _SAMPLING if (value := getattr(arguments, key)) is not None}
     for key, value in given.items():
         if not _SAMPLING[key][0] <= value <= _SAMPLING[key][1]:
@@ -37,14 +38,19 @@ def main(argv: list[str]) -> int:
         raise UsageError(f"--out {out} exists already. Choose another name, or remove it.")
 
     from evenstep.compose.app import import_from_working_folder
+    from evenstep.compose.overrides import parse
     from evenstep.inference.generation import Sampling
+    from evenstep.inference.inputs import input_settings
     from evenstep.inference.prediction import predict
     from evenstep.inference.trained import TrainedRun
 
+    if words := [word for word in arguments.overrides if "=" not in word]:
+        raise UsageError(f"{words[0]}: INPUT is one argument. Put quotes around a text or a glob.")
+    reading = input_settings({o.key_or_group: o.value() for o in map(parse, arguments.overrides)})
     import_from_working_folder()
     with stdout_to_stderr():
         run = TrainedRun(arguments.run, arguments.best)
-        rows = list(predict(run, arguments.input, Sampling(**given) if given else None))
+        rows = list(predict(run, arguments.input, Sampling(**given) if given else None, reading))
     if out:
         write_text(out, _formatted(rows, out.suffix.lower()))
         print(f"Wrote {len(rows):,} to {out}.", file=sys.stderr)

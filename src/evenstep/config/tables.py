@@ -1,27 +1,29 @@
 """`data=table`."""
 
+from dataclasses import replace
 from typing import Annotated, Literal, Self
 
 from pydantic import model_validator
 
 from evenstep.config.fields import BadSettingError, Several, Unhashed
-from evenstep.config.files import FileData
+from evenstep.config.files import ReadOptions, TextualData
 
 DecimalMark = Literal["point", "comma"]
 Missing = Literal["fill", "drop", "error"]
 Scaling = Literal["standard", "minmax", "none"]
 
 
-class Table(FileData):
+class Table(TextualData):
     target: Several[str]
     """The column to predict. For regression, there may be several."""
     inputs: Several[str] = ()
-    """The columns that the model sees, in this order. By default all but the target."""
+    """The columns that the model sees, in this order. By default all but the target, though one
+    that looks like an id must be listed here or in `ignore`."""
     ignore: Several[str] = ()
     """Columns to leave out, in place of listing `inputs`."""
     categorical: Several[str] = ()
-    """Columns that hold categories whatever they look like, such as postal codes. Columns of
-    words need no mention."""
+    """Columns that hold categories whatever they look like, such as postal codes, or a target
+    whose classes look like quantities. Columns of words need no mention."""
     missing: Missing = "fill"
     """`fill` gives a missing number the training median, and makes a missing category one of its
     own. `drop` leaves the row out, also for a missing target."""
@@ -33,6 +35,9 @@ class Table(FileData):
     """The decimal mark, for a file that leaves open what 1,234 or 1.234 means."""
     sheet: Annotated[str | None, Unhashed] = None
     """The sheet to read, where several in a workbook have the target column."""
+
+    def read_options(self, split: str) -> ReadOptions:
+        return replace(super().read_options(split), sheet=self.sheet)
 
     @model_validator(mode="after")
     def _check_columns(self) -> Self:

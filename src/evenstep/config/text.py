@@ -4,11 +4,11 @@ from typing import Annotated, Self
 
 from pydantic import model_validator
 
-from evenstep.config.fields import BadSettingError, PositiveInt, Unhashed
-from evenstep.config.files import FileData
+from evenstep.config.fields import BadSettingError, PositiveInt, Several, Unhashed
+from evenstep.config.files import TextualData
 
 
-class Text(FileData):
+class Text(TextualData):
     tokenizer: Annotated[str | None, Unhashed] = None
     """`characters`, `bytes`, or a Hugging Face name or folder. By default a pretrained model's
     own, and otherwise `characters`."""
@@ -25,6 +25,8 @@ class Text(FileData):
     """The column with what it learns to answer. By default `completion`."""
     target: Annotated[str | None, Unhashed] = None
     """For classification and regression, the column to predict. By default `label`."""
+    categorical: Annotated[Several[str], Unhashed] = ()
+    """Names the target column, to say that its numbers are classes and not quantities."""
     stream: bool = False
     """Read the files as training goes, and keep no copy of their tokens."""
 

@@ -1,6 +1,5 @@
 """Reading YAML as people mean it, however their editor saved it."""
 
-import codecs
 import re
 from contextlib import suppress
 from functools import cache
@@ -9,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from evenstep.config.decoding import decode
 from evenstep.errors import UsageError
 
 SUFFIXES = (".yaml", ".yml", ".YAML", ".YML")
@@ -101,12 +101,7 @@ def read_text(path: Path) -> str:
         raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
     if len(raw) > MAX_BYTES:
         raise UsageError(f"{path} is larger than the {MAX_BYTES:,} bytes allowed for settings.")
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16", errors="replace")
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252", errors="replace")
+    return decode(raw, path)
 
 
 def parse_mapping(text: str, path: Path, repeated: list[str] | None = None) -> dict[str, Any]:

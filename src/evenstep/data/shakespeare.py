@@ -1,11 +1,10 @@
 """Tiny Shakespeare: public-domain text, as collected in karpathy/char-rnn, read as characters."""
 
-import codecs
-
 import numpy as np
 import torch
 from torch.nn.functional import pad
 
+from evenstep.config.decoding import decode
 from evenstep.config.problem import Shakespeare
 from evenstep.data.arrays import Arrays
 from evenstep.data.codec import Loaded
@@ -25,7 +24,9 @@ FILES = PublicFiles(
 
 
 def load(settings: Shakespeare) -> Loaded:
-    text = _decode(FILES.read(settings)["input.txt"], settings)
+    content, name = FILES.read(settings)["input.txt"], f"data.path={settings.path}"
+    fix = "Save it as UTF-8, or read it with data=text and data.encoding"
+    text = decode(content, name, fix).replace("\r\n", "\n")
     characters = np.frombuffer(text.encode("utf-32-le"), dtype="<u4")
     alphabet = np.unique(characters)
     tokens = torch.from_numpy(np.searchsorted(alphabet, characters))
@@ -42,17 +43,6 @@ def load(settings: Shakespeare) -> Loaded:
     tokenizer = Characters("".join(map(chr, alphabet.tolist())), has_end=False)
     recipe = Recipe(Form("text", "text"), tokenizer, settings.context, pack=True)
     return Loaded(splits, TextCodec(recipe, trims=False))
-
-
-def _decode(content: bytearray, settings: Shakespeare) -> str:
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return content.decode("utf-16" if is_utf16 else "utf-8-sig").replace("\r\n", "\n")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise UsageError(
-            f"data.path={settings.path}, line {line}: this is not UTF-8 text. Save it as UTF-8."
-        ) from None
 
 
 def _windows(tokens: torch.Tensor, context: int, vocabulary: int) -> Arrays:

@@ -1,7 +1,6 @@
 """From a path, a folder or a glob to files, and from a file to its bytes and text."""
 
 import bz2
-import codecs
 import glob
 import gzip
 import io
@@ -9,14 +8,20 @@ import lzma
 import re
 import zipfile
 import zlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
+from evenstep.config.decoding import UTF8, TextReader
+from evenstep.config.files import HUB, ReadOptions, TextualData, key_of, setting_of
+from evenstep.config.validation import show
 from evenstep.errors import UsageError, closest, listing, needs
 
 Name = TypeVar("Name", str, Path)
+
+BINARY = (".parquet", ".pq", ".xlsx", ".xlsm", ".npz", ".npy", ".safetensors", ".pt", ".pth")
+"""The formats that have no encoding to choose."""
 
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")
 _SPLIT_WORDS = [
@@ -24,7 +29,6 @@ _SPLIT_WORDS = [
     for words in ("train|training", "val|valid|validation|dev", "test|testing")
 ]
 _LITTER = ("thumbs.db", "desktop.ini", "__macosx")
-_VALID_UTF8_BEYOND_ASCII = re.compile(rb"[\xc2-\xc3][\x80-\xbf]|[\xe2-\xef][\x80-\xbf]{2}")
 
 
 def format_of(file: Path) -> str:
@@ -60,6 +64,39 @@ def find_files(key: str, source: str, formats: Collection[str]) -> tuple[list[Pa
         raise UsageError(f"{key}={source}: this folder has no file of {listing(formats)}.")
     others = sorted(str(file.relative_to(path)) for file in set(inside) - set(files))
     return files, [f"In {path.name}, these are not read: {listing(others, 5)}."] * bool(others)
+
+
+def formats_in(key: str, source: str, formats: Collection[str]) -> set[str]:
+    """Returns the formats of a source's files. A Hugging Face data set has none."""
+    return (
+        set() if source.startswith(HUB) else {*map(format_of, find_files(key, source, formats)[0])}
+    )
+
+
+def check_options_are_used(
+    settings: TextualData, formats: Collection[str], with_header: Collection[str]
+) -> None:
+    """Refuses an encoding or a header that no file would be read with."""
+
+    def formats_of(splits: Iterable[str]) -> set[str]:
+        sources = settings.sources
+        return {kind for s in splits for kind in formats_in(setting_of(s), sources[s], formats)}
+
+    splits_by_key: dict[str, list[str]] = {}
+    for split in settings.sources:
+        key = key_of(split, "encoding")
+        splits_by_key.setdefault(key if getattr(settings, key) else "encoding", []).append(split)
+    for key, splits in splits_by_key.items():
+        if getattr(settings, key) != UTF8 and not formats_of(splits) - {*BINARY}:
+            raise UsageError(
+                f"data.{key}={getattr(settings, key)}: only text files have an encoding to choose, "
+                "and none is read with it. Leave it out."
+            )
+    if settings.header is not None and formats_of(settings.sources).isdisjoint(with_header):
+        raise UsageError(
+            f"data.header={show(settings.header)}: only CSV, TSV and xlsx files have a header. "
+            "Leave it out."
+        )
 
 
 def _matches(source: str) -> list[Path]:
@@ -116,48 +153,16 @@ def open_bytes(file: Path) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def open_lines(file: Path, offset: int = 0) -> Iterator[IO[bytes]]:
-    """Like `open_bytes`, without a BOM and with UTF-16 turned into UTF-8.
-
-    `offset` counts those bytes. Only a plain file can jump there.
-    """
+def open_text(file: Path, options: ReadOptions) -> Iterator[TextReader]:
+    """Opens a file, which may be compressed, as text in the encoding of `options`."""
+    alone = f" (or data.{key_of(options.split, 'encoding')}, for this split alone)"
+    fix = (
+        f"Name its encoding with data.encoding{alone * (options.split != 'train')}, such as "
+        f"{'windows-1252' if options.encoding == UTF8 else 'utf-8'}, windows-1251 or utf-16, or "
+        "save it as UTF-8"
+    )
     with open_bytes(file) as stream:
-        start = stream.peek(4)[:4]  # type: ignore[attr-defined]
-        if encoding := _utf16_kind(start):
-            stream = io.BufferedReader(_Transcoding(io.TextIOWrapper(stream, encoding, newline="")))
-        elif start.startswith(codecs.BOM_UTF8):
-            stream.read(len(codecs.BOM_UTF8))
-        if _can_jump(stream):
-            stream.seek(offset, io.SEEK_CUR)
-        else:
-            while offset and (skipped := stream.read(min(offset, 2**20))):
-                offset -= len(skipped)
-        try:
-            yield stream
-        except UnicodeError as error:
-            raise UsageError(f"{file} is damaged UTF-16: {error}. Save it as UTF-8.") from None
-
-
-def can_jump(file: Path) -> bool:
-    with open_lines(file) as stream:
-        return _can_jump(stream)
-
-
-def decode(raw: bytes, file: Path, first_line: int = 1) -> str:
-    """UTF-8, or else Windows-1252."""
-    try:
-        if b"\0" in raw:
-            raise UnicodeDecodeError("utf-8", raw, raw.index(b"\0"), len(raw), "binary")
-        return raw.decode()
-    except UnicodeDecodeError as error:
-        position = error.start
-    if b"\0" not in raw and not _VALID_UTF8_BEYOND_ASCII.search(raw):
-        try:
-            return raw.decode("cp1252")
-        except UnicodeDecodeError as error:
-            position = error.start
-    line = first_line + raw.count(b"\n", 0, position)
-    raise UsageError(f"{file}, line {line:,}: this is not text in one encoding. Save it as UTF-8.")
+        yield TextReader(stream, file, options.encoding, fix)
 
 
 def _unpacked(raw: io.BufferedReader, file: Path, stack: ExitStack) -> IO[bytes]:
@@ -183,28 +188,3 @@ def _only_member(archive: zipfile.ZipFile, file: Path) -> str:
     if len(names) != 1:
         raise UsageError(f"{file} holds {len(names)} files: {listing(names, 5)}. Unpack it.")
     return names[0]
-
-
-def _can_jump(stream: IO[bytes]) -> bool:
-    return isinstance(getattr(stream, "raw", None), io.FileIO)
-
-
-def _utf16_kind(start: bytes) -> str | None:
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    zeros = "".join("0" if byte == 0 else "x" for byte in start)
-    return {"x0x0": "utf-16-le", "0x0x": "utf-16-be"}.get(zeros)
-
-
-class _Transcoding(io.RawIOBase):
-    def __init__(self, text: IO[str]) -> None:
-        self._text, self._ready = text, b""
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        self._ready = self._ready or self._text.read(2**14).encode()
-        given, self._ready = self._ready[: len(buffer)], self._ready[len(buffer) :]
-        buffer[: len(given)] = given
-        return len(given)

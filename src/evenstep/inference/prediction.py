@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from evenstep.config.problem import Regression
+from evenstep.data import table
 from evenstep.data.batches import load_batch
 from evenstep.data.codec import Inputs, Targets
 from evenstep.data.text.codec import TextCodec
@@ -16,6 +17,7 @@ from evenstep.data.text.tokenizers import Pretrained
 from evenstep.engine.precision import Numerics, call
 from evenstep.errors import UsageError
 from evenstep.inference.generation import Sampling, generate
+from evenstep.inference.inputs import InputSettings, read_options
 from evenstep.inference.tensors import read_tensor_inputs
 from evenstep.inference.trained import TrainedRun
 from evenstep.tasks.outputs import prediction_in
@@ -27,13 +29,16 @@ Row = dict[str, Any]
 _LARGEST_BATCH = 256
 
 
-def predict(run: TrainedRun, source: str, sampling: Sampling | None) -> Iterator[Row]:
+def predict(
+    run: TrainedRun, source: str, sampling: Sampling | None, given: InputSettings
+) -> Iterator[Row]:
     """`sampling` is None unless the user has asked for some."""
     on_gpu = run.settings.hardware.device != "cpu" and torch.cuda.is_available()
     device = torch.device("cuda" if on_gpu else "cpu")
     numerics, codec = Numerics(run.settings.precision, device), run.preprocessing.codec
+    options = read_options(source, given, run.settings.data, codec)
     if isinstance(codec, TextCodec) and not codec.recipe.form.is_labelled:
-        prompts, model = list(codec.prompts(source)), run.model(numerics).to(device)
+        prompts, model = list(codec.prompts(source, options)), run.model(numerics).to(device)
         for prompt, tokens in prompts:
             with numerics.autocast():
                 text = generate(model, tokens, codec.recipe, sampling or Sampling(), device)
@@ -42,7 +47,14 @@ def predict(run: TrainedRun, source: str, sampling: Sampling | None) -> Iterator
         return
     if sampling:
         raise UsageError("This run does not generate text. Leave out the options for sampling.")
-    inputs = codec.read(source) if codec else read_tensor_inputs(source, run.preprocessing.spec)
+    if isinstance(codec, table.Codec) and given.decimal:
+        codec = codec.model_copy(update={"decimal": given.decimal})
+    if isinstance(codec, table.Codec | TextCodec):
+        inputs = codec.read(source, options)
+    elif codec:
+        inputs = codec.read(source)
+    else:
+        inputs = read_tensor_inputs(source, run.preprocessing.spec, options)
     for note in inputs.notes:
         log.info("Note: %s", note)
     model, count = run.model(numerics).to(device), len(inputs.dataset)

@@ -9,7 +9,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from evenstep.data.sources import decode, format_of, open_lines
+from evenstep.config.files import ReadOptions
+from evenstep.data.sources import format_of, open_text
 from evenstep.data.table.grid import TOP_ROWS, table_from
 from evenstep.data.table.raw import RawTable
 from evenstep.errors import UsageError
@@ -24,10 +25,10 @@ class _QuotingError(UsageError):
     pass
 
 
-def read_delimited(file: Path, expected: Collection[str]) -> RawTable:
+def read_delimited(file: Path, expected: Collection[str], options: ReadOptions) -> RawTable:
     csv.field_size_limit(_LONGEST_CELL)
-    with open_lines(file) as stream:
-        content = decode(stream.read(), file).encode()
+    with open_text(file, options) as text:
+        content = text.read().encode()
     if hint := _EXCEL_HINT.match(content):
         delimiter, content = hint[1].decode(), content[hint.end() :]
     else:
@@ -35,7 +36,7 @@ def read_delimited(file: Path, expected: Collection[str]) -> RawTable:
 
     def read(**dialect: Any) -> RawTable:
         rows = _rows(content, file, delimiter=delimiter, **dialect)
-        return table_from(rows, str(file), "line", expected)
+        return table_from(rows, str(file), "line", expected, options)
 
     try:
         table = read(skipinitialspace=_is_spaced_out(content, delimiter))

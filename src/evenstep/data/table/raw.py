@@ -28,6 +28,8 @@ class RawTable:
     """Text as it is written, or a typed format's own values. None where a cell is absent."""
     origins: list[Origin]
     notes: list[str] = field(default_factory=list)
+    objections: list[str] = field(default_factory=list)
+    """One for each header that looks like data."""
     has_semicolons: bool = False
     """Between its cells, as in countries where 1.234 is over a thousand."""
     has_sheets: bool = False
@@ -59,6 +61,8 @@ class RawTable:
         """Append the rows of a table with the same columns, in any order."""
         own = {name: find_column(name, self.columns) or name for name in other.columns}
         if sorted(own.values()) != sorted(self.columns):
+            if doubts := self.objections + other.objections:
+                raise UsageError(doubts[0])
             raise UsageError(
                 f"{other.name} has the columns {listing(other.columns)}, but {self.name} has "
                 f"{listing(self.columns)}. Give all files the same columns, or name fewer files."
@@ -67,6 +71,7 @@ class RawTable:
             self.columns[own[name]] += cells
         self.origins += other.origins
         self.notes += other.notes
+        self.objections += other.objections
         self.has_semicolons |= other.has_semicolons
         self.has_sheets |= other.has_sheets
 
@@ -76,7 +81,7 @@ def distinct_names(header: Iterable[object], where: str) -> list[str]:
     if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise UsageError(
             f"{where}: several columns are named {listing(repeated)}. Start the table with a "
-            "header that gives each column a name of its own."
+            "header that gives each column a name of its own, or set data.header if it has none."
         )
     return names
 

@@ -1,5 +1,6 @@
 """Which columns of the training table are used, and which of them hold categories."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from evenstep.config.tables import Table
 from evenstep.data.columns import require_column
+from evenstep.data.table.doubts import class_objections, counts_rows, id_objections
 from evenstep.data.table.parsing import Parser
 from evenstep.data.table.raw import RawTable, quoted
 from evenstep.data.table.rows import Rows
@@ -62,6 +64,18 @@ def parse_by_content(schema: Schema, parser: Parser, task: str, notes: list[str]
     return Rows.whole(parser.table, values)
 
 
+def find_objections(settings: Table, schema: Schema, rows: Rows, task: str) -> list[str]:
+    """Returns a message for each choice of inputs or classes that the user has to make."""
+    objections = []
+    target = schema.targets[0]
+    if task == "classification" and target not in schema.categorical:
+        objections += class_objections(target, Counter(filter(None, rows.values[target].tolist())))
+    if not settings.inputs:
+        inputs = {name: rows.values[name] for name in schema.inputs}
+        objections += id_objections(inputs, settings.ignore, schema.categorical)
+    return objections
+
+
 def _find_all(key: str, names: Iterable[str], table: RawTable) -> list[str]:
     found = [require_column(f"data.{key}", name, table.columns, table.name) for name in names]
     if len(set(found)) < len(found):
@@ -74,7 +88,7 @@ def _parse_input(name: str, schema: Schema, parser: Parser, notes: list[str]) ->
         return parser.labels(name, as_written=True)
     if parser.holds_numbers(name):
         values = parser.numbers(name, ", or list the column in data.categorical or data.ignore")
-        if len(values) > _ALWAYS_FEW and (np.diff(values, axis=0) == 1).all():
+        if counts_rows(values):
             notes.append(
                 f"The input {name} counts the rows. If it is an id, add it to data.ignore."
             )

@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from evenstep.config.files import ReadOptions
 from evenstep.config.wording import counted
 from evenstep.data.columns import find_column
 from evenstep.data.hub import open_hub
-from evenstep.data.sources import decode, open_bytes, open_lines
+from evenstep.data.sources import open_bytes, open_text
 from evenstep.data.table.grid import TOP_ROWS, Row, mentions, table_from
 from evenstep.data.table.raw import Origin, RawTable
 from evenstep.errors import UsageError, choices, listing, needs
@@ -23,9 +24,9 @@ from evenstep.errors import UsageError, choices, listing, needs
 _PANDAS_INDEX = "__index_level_0__"
 
 
-def read_json_lines(file: Path) -> RawTable:
-    with open_lines(file) as stream:
-        lines = io.StringIO(decode(stream.read(), file), newline=None)
+def read_json_lines(file: Path, options: ReadOptions) -> RawTable:
+    with open_text(file, options) as text:
+        lines = io.StringIO(text.read(), newline=None)
     records = {
         number: _record(line, file, number) for number, line in enumerate(lines, 1) if line.strip()
     }
@@ -67,8 +68,8 @@ def read_npz(file: Path, expected: Collection[str]) -> RawTable:
     return table
 
 
-def read_workbook(file: Path, expected: Collection[str], sheet: str | None) -> RawTable:
-    openpyxl = needs("openpyxl", "files", str(file))
+def read_workbook(file: Path, expected: Collection[str], options: ReadOptions) -> RawTable:
+    openpyxl, sheet = needs("openpyxl", "files", str(file)), options.sheet
     with (
         _opened_as("xlsx", file) as content,
         warnings.catch_warnings(action="ignore"),  # About styles and charts that it leaves out.
@@ -81,7 +82,7 @@ def read_workbook(file: Path, expected: Collection[str], sheet: str | None) -> R
         rows = list(book[chosen].values)
     width = max(map(len, rows), default=0)
     padded = ([*row, *[None] * (width - len(row))] for row in rows)
-    table = table_from(enumerate(padded, 1), f"{file}, sheet {chosen}", "row", expected)
+    table = table_from(enumerate(padded, 1), f"{file}, sheet {chosen}", "row", expected, options)
     table.has_sheets = True
     if not sheet and (others := [title for title, top in tops.items() if top and title != chosen]):
         table.notes.append(f"In {file}, these sheets are not read: {listing(others)}.")

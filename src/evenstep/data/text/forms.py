@@ -75,6 +75,20 @@ class Form:
 
 
 def find_form(settings: Text, task: str, first: Row) -> Form:
+    try:
+        form = _find_form(settings, task, first)
+    except UsageError as error:  # A missing header is the cause of a missing column.
+        raise UsageError("\n".join([*first.objections, str(error)])) from None
+    classes = [form.answer or ""] if form.kind == "classification" else []
+    if others := [name for name in settings.categorical if not find_column(name, classes)]:
+        raise UsageError(
+            f"data.categorical holds {listing(others)}, but of text it can name only the target "
+            "of task=classification. Take it out."
+        )
+    return form
+
+
+def _find_form(settings: Text, task: str, first: Row) -> Form:
     is_labelled = task in ("classification", "regression") or (task == "custom" and settings.target)
     if settings.target and not is_labelled:
         raise UsageError(
@@ -127,7 +141,8 @@ def _cell(row: Row, name: str) -> Any:
     if isinstance(row.values, str):
         raise UsageError(f"{row.where} is plain text, and {name} needs a file with columns.")
     if (column := find_column(name, row.values)) is None:
-        raise UsageError(f"{row.where}: this row has no {name}. {choices(name, row.values)}")
+        lack = f"{row.where}: this row has no {name}. {choices(name, row.values)}"
+        raise UsageError("\n".join([*row.objections, lack]))
     if row.values[column] is None:
         raise UsageError(f"{row.where}: {name} is empty. Fill it in, or remove the row.")
     return row.values[column]

@@ -5,9 +5,11 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from evenstep.data.sources import can_jump, decode, format_of, open_bytes, open_lines
+from evenstep.config.decoding import TextReader
+from evenstep.config.files import ReadOptions
+from evenstep.data.sources import format_of, open_bytes, open_text
 from evenstep.errors import UsageError, needs
 
 JSON = (".jsonl", ".ndjson", ".json")
@@ -23,6 +25,8 @@ class Row(NamedTuple):
     values: dict[str, Any] | str
     """A plain file gives text."""
     where: str
+    objections: Sequence[str] = ()
+    """To the header of its table, which looks like data."""
 
 
 @dataclass(frozen=True)
@@ -41,16 +45,20 @@ def is_plain(file: Path) -> bool:
     return format_of(file) not in (*JSON, ".parquet", *TABLES)
 
 
-def is_streamable(file: Path) -> bool:
-    return format_of(file) not in TABLES and not (format_of(file) in JSON and _is_array(file))
+def is_streamable(file: Path, options: ReadOptions) -> bool:
+    kind = format_of(file)
+    return kind not in TABLES and not (kind in JSON and _is_array(file, options))
 
 
-def seeks_cheaply(file: Path) -> bool:
-    return format_of(file) != ".parquet" and can_jump(file)
+def seeks_cheaply(file: Path, options: ReadOptions) -> bool:
+    if format_of(file) == ".parquet":
+        return False
+    with open_text(file, options) as text:
+        return text.can_jump
 
 
 def read_chunks(
-    file: Path, whole: bool, columns: Sequence[str], offset: int, line: int
+    file: Path, options: ReadOptions, whole: bool, columns: Sequence[str], offset: int, line: int
 ) -> Iterator[Chunk]:
     """A plain file is one text if `whole`, and otherwise one for each line.
 
@@ -60,12 +68,12 @@ def read_chunks(
     if kind == ".parquet":
         return _parquet(file, offset)
     if kind in TABLES:
-        return _table(file, columns)
-    if kind in JSON and _is_array(file):
-        return _array(file)
+        return _table(file, options, columns)
+    if kind in JSON and _is_array(file, options):
+        return _array(file, options)
     if kind not in JSON and whole:
-        return _running_text(file, offset, line)
-    return _lines(file, offset, line, is_json=kind in JSON)
+        return _running_text(file, options, offset, line)
+    return _lines(file, options, offset, line, is_json=kind in JSON)
 
 
 def in_chunks(rows: Iterable[Row], offset: int = 0) -> Iterator[Chunk]:
@@ -75,25 +83,29 @@ def in_chunks(rows: Iterable[Row], offset: int = 0) -> Iterator[Chunk]:
         offset += len(some)
 
 
-def _lines(file: Path, offset: int, line: int, is_json: bool) -> Iterator[Chunk]:
-    with open_lines(file, offset) as stream:
-        while raw_lines := _some_lines(stream, file, line):
+def _lines(
+    file: Path, options: ReadOptions, offset: int, line: int, is_json: bool
+) -> Iterator[Chunk]:
+    with open_text(file, options) as reader:
+        reader.seek(offset, line)
+        while lines := _some_lines(reader, file):
             rows = []
-            for number, raw in enumerate(raw_lines, start=line):
-                if (text := decode(raw, file, number).rstrip("\r\n")).strip():
+            for number, whole_line in enumerate(lines, start=line):
+                if (text := whole_line.rstrip("\r\n")).strip():
                     where = f"{file}, line {number:,}"
                     rows.append(Row(_object_in(text, where) if is_json else text, where))
             yield Chunk(offset, line, rows)
-            offset, line = offset + sum(map(len, raw_lines)), line + len(raw_lines)
+            offset, line = reader.tell(), reader.line
 
 
-def _some_lines(stream: IO[bytes], file: Path, line: int) -> list[bytes]:
-    lines, size = list[bytes](), 0
-    while size < _CHUNK_BYTES and (raw := stream.readline(_LONGEST_LINE)):
-        if len(raw) == _LONGEST_LINE:
-            raise UsageError(f"{file}, line {line + len(lines):,}: this is over 256 MiB. Split it.")
-        lines.append(raw)
-        size += len(raw)
+def _some_lines(reader: TextReader, file: Path) -> list[str]:
+    lines, size, first = list[str](), 0, reader.line
+    while size < _CHUNK_BYTES and (text := reader.readline(_LONGEST_LINE)):
+        if len(text) == _LONGEST_LINE:
+            where = f"{file}, line {first + len(lines):,}"
+            raise UsageError(f"{where}: this is over 256 MiB. Split it.")
+        lines.append(text)
+        size += len(text)
     return lines
 
 
@@ -112,44 +124,43 @@ def _checked(values: object, where: str) -> dict[str, Any]:
     return values
 
 
-def _running_text(file: Path, offset: int, line: int) -> Iterator[Chunk]:
+def _running_text(file: Path, options: ReadOptions, offset: int, line: int) -> Iterator[Chunk]:
     """Chunks end by lines and characters, so that they are the same however the file was saved."""
-    with open_lines(file, offset) as stream:
+    with open_text(file, options) as reader:
+        reader.seek(offset, line)
         while True:
-            pieces, size, length, first_line = list[str](), 0, 0, line
-            while length < _CHUNK_BYTES and (raw := _piece_of_line(stream)):
-                pieces.append(decode(raw, file, line).replace("\r\n", "\n").replace("\r", "\n"))
-                size, length, line = (
-                    size + len(raw),
-                    length + len(pieces[-1]),
-                    line + raw.endswith(b"\n"),
-                )
+            pieces, length = list[str](), 0
+            while length < _CHUNK_BYTES and (piece := _piece_of_line(reader)):
+                pieces.append(piece.replace("\r\n", "\n").replace("\r", "\n"))
+                length += len(pieces[-1])
             if not pieces:
                 return
-            row = Row("".join(pieces), f"{file}, line {first_line:,}")
-            closes = not stream.peek(1)  # type: ignore[attr-defined]
-            yield Chunk(offset, first_line, [row], opens=offset == 0, closes=closes)
-            offset += size
+            row = Row("".join(pieces), f"{file}, line {line:,}")
+            yield Chunk(offset, line, [row], opens=offset == 0, closes=not reader.peek())
+            offset, line = reader.tell(), reader.line
 
 
-def _piece_of_line(stream: Any) -> bytes:
-    """A file may be one endless line, which is then cut between two characters."""
-    raw: bytes = stream.readline(16 * _CHUNK_BYTES)
-    while not raw.endswith(b"\n") and (following := stream.peek(1)[:1]):
-        if following != b"\n" and following[0] & 0xC0 != 0x80:
-            break
-        raw += stream.read(1)
-    return raw
+def _piece_of_line(reader: TextReader) -> str:
+    """A file may be one endless line. It is cut by its size in UTF-8, whatever its encoding."""
+    piece, room = "", 16 * _CHUNK_BYTES
+    while room > 0 and (more := reader.readline(max(1, room // 4))):
+        piece += more
+        if more.endswith("\n"):
+            return piece
+        room -= len(more.encode())
+    return piece + reader.read(1) if reader.peek() == "\n" else piece
 
 
-def _is_array(file: Path) -> bool:
-    with open_lines(file) as stream:
-        return stream.read(4096).lstrip().startswith(b"[")
+def _is_array(file: Path, options: ReadOptions) -> bool:
+    with open_text(file, options) as reader:
+        while (first := reader.read(1)).isspace():
+            pass
+        return first == "["
 
 
-def _array(file: Path) -> Iterator[Chunk]:
-    with open_lines(file) as stream:
-        text = decode(stream.read(), file)
+def _array(file: Path, options: ReadOptions) -> Iterator[Chunk]:
+    with open_text(file, options) as reader:
+        text = reader.read()
     try:
         items = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -159,14 +170,15 @@ def _array(file: Path) -> Iterator[Chunk]:
     return in_chunks(Row(_checked(item, at), at) for item, at in zip(items, places, strict=False))
 
 
-def _table(file: Path, columns: Sequence[str]) -> Iterator[Chunk]:
-    from evenstep.data.table.reading import read_table
+def _table(file: Path, options: ReadOptions, columns: Sequence[str]) -> Iterator[Chunk]:
+    from evenstep.data.table.reading import read_file
 
-    table = read_table("data.path", str(file), columns)
+    if not len(table := read_file(file, columns, options)):
+        raise UsageError(f"{file}: this table has no rows. Add a row for each sample.")
     cells = zip(*table.columns.values(), strict=True)
     yield Chunk(0, 0, [], notes=table.notes)
     yield from in_chunks(
-        Row(dict(zip(table.columns, row, strict=True)), table.where(number))
+        Row(dict(zip(table.columns, row, strict=True)), table.where(number), table.objections)
         for number, row in enumerate(cells)
     )
 
