@@ -94,6 +94,16 @@ def test_scores_as_the_labels_of_texts(tmp_path, labels, stream):
         text(str(file), categorical="text")
 
 
+@pytest.mark.parametrize(
+    ("stray", "message"), [("label", "and also 'label'"), ("1.0", "both 1 and 1.0")]
+)
+def test_a_stray_label_among_numbers(write, stray, message):
+    path = write([["text", "label"], *([f"text {n}", n % 2] for n in range(20)), ["a", stray]])
+    assert message in text(path).objections[0]
+    data = text(path, categorical="label")
+    assert (data.objections, len(data.targets.labels)) == ((), 3)
+
+
 IDS = {
     "id": KEYS,
     "PassengerId": range(1, SIZE + 1),

@@ -103,11 +103,13 @@ class TextReader:
         return error.object[: error.start].decode(self._text.encoding, "ignore")
 
     def _refusal(self, text: str) -> UsageError:
-        line = self.line + text.partition("\0")[0].count("\n")
-        encoding = self._text.encoding.upper()
-        return UsageError(
-            f"{self._name}, line {line:,}: this is not text in {encoding}. {self._fix}."
+        """Names the line of the first NUL in `text`, or else the line in which it ends."""
+        before, nul, _ = text.partition("\0")
+        line = self.line + before.count("\n")
+        cause = (
+            f"this is not text in {self._text.encoding.upper()}{', as it has a NUL' * bool(nul)}"
         )
+        return UsageError(f"{self._name}, line {line:,}: {cause}. {self._fix}.")
 
 
 def decode(content: bytes | bytearray, name: object, fix: str = "Save it as UTF-8") -> str:

@@ -9,14 +9,16 @@ import re
 import shlex
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 from numpy.typing import NDArray
 
 from evenstep.config.wording import counted
 from evenstep.data.table.raw import quoted
-from evenstep.data.table.spelling import label_in, number_in, resembles_number
+from evenstep.data.table.spelling import label_in, number_in
 from evenstep.errors import listing
 
 SAMPLED_ROWS = 500
@@ -26,6 +28,7 @@ _ENOUGH_ROWS = 10
 _FEW_CLASSES, _SOME_CLASSES = 10, 20
 _LONG_COUNT = 20
 _SHORT_LIST = 8
+_RARE = 0.01
 _YEARS = range(1800, 2101)
 
 _THINGS = (
@@ -76,23 +79,36 @@ def header_objection(where: str, header: Sequence[Any]) -> str:
 
 
 def class_objections(name: str, counts: Mapping[str, int]) -> list[str]:
-    """Objects to a target whose classes look like quantities. `counts` has each one's rows."""
-    values = {label: _number(label.strip("$€£¥% ")) for label in counts}
+    """Objects to numbers that may not be meant as classes. `counts` has each label's rows."""
+    values = {label: _number(normalize("NFKC", label).strip("$€£¥% ")) for label in counts}
     found = sorted((value, label) for label, value in values.items() if value is not None)
-    is_padded = any(re.match(r"0\d", label) for _, label in found)  # As codes are: 007.
-    if 2 * len(found) <= len(counts) or is_padded:
-        return []
     numbers = np.array([value for value, _ in found])
     sizes = np.array([counts[label] for _, label in found])
-    has_units = any(resembles_number(x) and _number(x) is None for _, x in found)
-    if not (has_units or (numbers % 1).any() or _are_quantities(name, numbers, sizes)):
+    is_padded = any(re.match(r"0\d", label) for _, label in found)  # As codes are: 007.
+    if 2 * sizes.sum() <= sum(counts.values()) or is_padded:
         return []
-    return [
-        f"The target {name} holds {len(found):,} different numbers from {found[0][1]} to "
-        f"{found[-1][1]} in {counted(int(sizes.sum()), 'row')}, which may be quantities or "
-        f"classes. Set task=regression to predict the number, or {_setting('categorical', [name])} "
-        "to make a class of each."
-    ]
+    keep = f"{_setting('categorical', [name])} to make a class of each"
+    words = [label for label, value in values.items() if value is None]
+    twins = [f"{a[1]} and {b[1]}" for a, b in pairwise(found) if a[0] == b[0]]
+    if strays := [
+        word for word in words if counts[word] < _RARE * sizes.sum() or counts[word] == 1
+    ]:
+        return [
+            f"The target {name} holds numbers, and also {listing(map(quoted, strays), 5)}. Remove "
+            f"the rows that are no samples, such as totals or a repeated header, or set {keep}."
+        ]
+    has_units = any(x != x.strip("$€£¥%") for _, x in found)
+    if has_units or (numbers % 1).any() or _are_quantities(name, numbers, sizes):
+        return [
+            f"The target {name} holds {len(found):,} different numbers from {found[0][1]} to "
+            f"{found[-1][1]} in {counted(int(sizes.sum()), 'row')}, which may be quantities or "
+            f"classes. Set task=regression to predict the number, or {keep}."
+        ]
+    if twins:
+        return [
+            f"The target {name} holds both {twins[0]}. Write each class one way, or set {keep}."
+        ]
+    return []
 
 
 def id_objections(
