@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from evenstep.compose import BUILT_IN_CONF
 from evenstep.compose.overrides import apply, parse
 from evenstep.config import yaml_files
-from evenstep.config.files import FileData
+from evenstep.config.files import FileData, TextualData
 from evenstep.config.layout import make_layout
 from evenstep.config.settings import Settings
 from evenstep.config.validation import validate
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 _CHANGEABLE = ("hardware", "parallel", "precision", "data", "task")
 _PLACES = ("path", "val_path", "test_path", "holdout", "split_seed")
+_READING = ("encoding", "val_encoding", "test_encoding", "header")
 
 
 def evaluate_run(run: Reopened, overrides: list[str], every: bool) -> list[Row] | None:
@@ -47,23 +48,28 @@ def _settings_for(folder: RunFolder, overrides: list[str]) -> Settings:
         "parallel": {"name": "ddp", "plan": tree["parallel"].get("plan", {})},
         **{section: {} for section in ("init", "compile", "inspect")},
     }
+    places = _PLACES + _READING * isinstance(trained.data, TextualData)
+    changes: dict[str, object] = {}
     for override in map(parse, overrides):
         section, _, name = override.key_or_group.partition(".")
         if section not in _CHANGEABLE:
             raise UsageError(f"{override.input_line}: eval can change only {listing(_CHANGEABLE)}.")
-        if section == "data" and isinstance(trained.data, FileData) and name not in _PLACES:
+        if section == "data" and isinstance(trained.data, FileData) and name not in places:
             raise UsageError(
                 f"{override.input_line}: the data is read as in training. Of it, eval can change "
-                f"only {listing(_PLACES)}."
+                f"only {listing(places)}."
             )
         if name:
             apply(tree, override)
+            changes |= {name: tree["data"].get(name)} if section == "data" else {}
         else:
             kept = tree[section] if section in ("hardware", "parallel") else {}
             file = BUILT_IN_CONF / section / f"{override.value()}.yaml"
             is_preset = section == "parallel" and file.is_file()
             chosen = yaml_files.read_mapping(file) if is_preset else {"name": override.value()}
             tree[section] = kept | chosen
+    if isinstance(trained.data, TextualData):
+        tree["data"] |= trained.data.encodings_after(changes)
     hardware = tree["hardware"]
     hardware.setdefault("eval_micro_batch_size", hardware.pop("micro_batch_size", micro_batch))
     return settle_hardware(validate(tree), given_seat())

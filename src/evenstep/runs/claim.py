@@ -56,7 +56,7 @@ class Claim:
 def raise_objections(objections: Sequence[str], folder: RunFolder) -> None:
     """Refuses a new run. One that an earlier version accepted is never locked out."""
     if objections and not folder.holds_work():
-        raise UsageError(objections[0])
+        raise UsageError("\n".join(objections))
 
 
 def unused_sibling(folder: RunFolder) -> RunFolder:

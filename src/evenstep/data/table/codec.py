@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from pydantic import BaseModel, ValidationError
 
+from evenstep.config.files import ReadOptions
 from evenstep.config.tables import DecimalMark, Missing
 from evenstep.config.wording import counted
 from evenstep.data.arrays import Arrays
@@ -71,8 +72,8 @@ class Codec(BaseModel, frozen=True):
                 raise UsageError(f"{file} is from a newer Evenstep. Upgrade this one.") from None
             raise UsageError(f"{file} is damaged. Restore it, or train again.") from None
 
-    def read(self, source: str) -> Inputs:
-        table = read_table("INPUT", source, [encoder.name for encoder in self.inputs])
+    def read(self, source: str, options: ReadOptions | None = None) -> Inputs:
+        table = read_table("INPUT", source, [encoder.name for encoder in self.inputs], options)
         notes = list(table.notes)
         rows = parse_like(self.inputs, Parser(table, self.decimal))
         if self.missing == "error":  # Otherwise gaps are filled: each row is owed a prediction.

@@ -10,9 +10,9 @@ from evenstep.data.table.codec import Codec, parse_like
 from evenstep.data.table.encoders import Categories, Numbers
 from evenstep.data.table.parsing import Parser
 from evenstep.data.table.raw import quoted
-from evenstep.data.table.reading import read_table
+from evenstep.data.table.reading import check_reading, read_table
 from evenstep.data.table.rows import Rows, settle_gaps
-from evenstep.data.table.schema import Schema, choose_columns, parse_by_content
+from evenstep.data.table.schema import Schema, choose_columns, find_objections, parse_by_content
 from evenstep.errors import UsageError, listing
 
 
@@ -20,13 +20,16 @@ def load(settings: Table, wishes: Wishes, codec: Codec | None = None) -> Loaded:
     if wishes.task == "causal_lm":
         raise UsageError("task=causal_lm needs text. Set data=text, or choose another task.")
     notes: list[str] = []
+    check_reading(settings)
     parsers = {split: _open(settings, split, notes) for split in settings.sources}
+    objections = [text for parser in parsers.values() for text in parser.table.objections]
     main = parsers.pop("train")
 
     if codec is None:
         _check_sheet_is_used(settings, [main, *parsers.values()])
         schema = choose_columns(settings, main, notes)
         rows = parse_by_content(schema, main, wishes.task, notes)
+        objections += find_objections(settings, schema, rows, wishes.task)
         parts = _divide(settle_gaps(rows, settings.missing, schema.targets, notes), settings)
         codec = _fit(settings, schema, parts["train"])
         parts |= {split: _parse(codec, each, settings, notes) for split, each in parsers.items()}
@@ -36,11 +39,14 @@ def load(settings: Table, wishes: Wishes, codec: Codec | None = None) -> Loaded:
         parts |= {split: _parse(codec, each, settings, notes) for split, each in parsers.items()}
 
     splits = {split: codec.encode(rows, notes) for split, rows in parts.items() if len(rows)}
-    return Loaded(splits, codec, codec.summary, tuple(dict.fromkeys(notes)))
+    return Loaded(
+        splits, codec, codec.summary, tuple(dict.fromkeys(notes)), objections=tuple(objections)
+    )
 
 
 def _open(settings: Table, split: str, notes: list[str]) -> Parser:
-    table = read_table(setting_of(split), settings.sources[split], settings.target, settings.sheet)
+    options = settings.read_options(split)
+    table = read_table(setting_of(split), settings.sources[split], settings.target, options)
     notes += table.notes
     return Parser(table, settings.decimal)
 

@@ -7,7 +7,6 @@ from typing import Any
 
 from evenstep import pretrained
 from evenstep.cache import cached
-from evenstep.config.files import setting_of
 from evenstep.config.text import Text
 from evenstep.config.wording import counted
 from evenstep.data.codec import Loaded, Wishes
@@ -18,9 +17,10 @@ from evenstep.data.streams import Reading, Stream
 from evenstep.data.text.codec import TextCodec as Codec
 from evenstep.data.text.corpus import Corpus, scan
 from evenstep.data.text.datasets import Cached, FileStream, HubStream
+from evenstep.data.text.doubts import find_objections
 from evenstep.data.text.forms import Form, find_form
 from evenstep.data.text.recipe import Collator, Recipe
-from evenstep.data.text.source import TextSource
+from evenstep.data.text.source import TextSource, open_sources
 from evenstep.data.text.tokenizers import Bytes, Characters, Pretrained, Tokenizer
 from evenstep.errors import UsageError, listing
 from evenstep.protocols import Vocabulary
@@ -31,11 +31,7 @@ _HELD_OUT_OF_ENDLESS = 1000
 
 
 def load(settings: Text, wishes: Wishes, codec: Codec | None) -> Loaded:
-    columns = [settings.column or settings.prompt or "text"]
-    sources = {
-        split: TextSource(setting_of(split), source, columns, settings.stream)
-        for split, source in settings.sources.items()
-    }
+    sources = open_sources(settings)
     recipe = codec.recipe if codec else _recipe(settings, wishes, sources)
     is_ragged = wishes.tokenizer is not None and not recipe.pack
     collator = Collator(recipe, codec.trims if codec else is_ragged or recipe.form.is_labelled)
@@ -68,6 +64,7 @@ def load(settings: Text, wishes: Wishes, codec: Codec | None) -> Loaded:
         _summary(recipe, labels),
         tuple(notes),
         Vocabulary(recipe.tokenizer.size, recipe.tokenizer.padding, recipe.context),
+        objections=find_objections(settings, sources.values(), corpora.get("train")),
     )
 
 

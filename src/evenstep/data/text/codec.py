@@ -8,13 +8,14 @@ from typing import Self
 
 import numpy as np
 
+from evenstep.config.files import ReadOptions
 from evenstep.data.batches import Samples
 from evenstep.data.codec import Inputs, Targets
 from evenstep.data.hub import is_hub
 from evenstep.data.text.forms import Form
 from evenstep.data.text.recipe import Collator, Recipe
-from evenstep.data.text.records import FORMATS, Row
-from evenstep.data.text.source import TextSource
+from evenstep.data.text.records import Row
+from evenstep.data.text.source import TextSource, is_file_name
 from evenstep.data.text.tokenizers import Pretrained, Tokens, load_tokenizer
 from evenstep.errors import UsageError
 from evenstep.runs.result import check_format
@@ -55,10 +56,10 @@ class TextCodec:
         recipe = Recipe(Form(**saved["form"]), tokenizer, saved["context"], saved["pack"])
         return cls(recipe, saved["trims"], saved["labels"] and tuple(saved["labels"]))
 
-    def read(self, source: str) -> Inputs:
+    def read(self, source: str, options: ReadOptions | None = None) -> Inputs:
         """Texts to classify."""
         recipe = self.recipe
-        rows = self._rows(source, whole=False)
+        rows = self._rows(source, options, whole=False)
         texts = [recipe.form.text_of(row) for row in rows]
         framed = recipe.tokenizer.framed(texts, recipe.context)
         samples = Samples([(tokens, 0.0) for tokens, _ in framed], Collator(recipe, self.trims))
@@ -70,10 +71,12 @@ class TextCodec:
         names = dict.fromkeys(name for values in own for name in values)
         return Inputs(samples, {name: [_plain(v.get(name)) for v in own] for name in names}, notes)
 
-    def prompts(self, source: str) -> Iterator[tuple[str, Tokens]]:
+    def prompts(
+        self, source: str, options: ReadOptions | None = None
+    ) -> Iterator[tuple[str, Tokens]]:
         """Texts to go on from, each with its tokens as training would have had them."""
         recipe, form, tokenizer = self.recipe, self.recipe.form, self.recipe.tokenizer
-        for row in self._rows(source, whole=form.kind == "text"):
+        for row in self._rows(source, options, whole=form.kind == "text"):
             if form.kind == "chat":
                 messages = form.messages_of(row)
                 messages = (
@@ -89,19 +92,12 @@ class TextCodec:
             tokens = np.concatenate([recipe.opening(), *tokenizer.encode([text])])
             yield shown, tokens if len(tokens) else np.array([tokenizer.padding], np.int32)
 
-    def _rows(self, source: str, whole: bool) -> list[Row]:
+    def _rows(self, source: str, options: ReadOptions | None, whole: bool) -> list[Row]:
         """Of a file, or `source` itself as the one text."""
-        is_name = "\n" not in source and len(source) < 255
-        is_file = is_name and (
-            (source and Path(source).exists()) or source.lower().endswith(FORMATS)
-        )
-        if not is_file and not is_hub(source):
+        if not is_file_name(source) and not is_hub(source):
             return [Row(source, "INPUT")]
-        rows = [
-            row
-            for _, chunk in TextSource("INPUT", source, [self.recipe.form.column]).chunks(whole)
-            for row in chunk.rows
-        ]
+        opened = TextSource("INPUT", source, [self.recipe.form.column], options=options)
+        rows = [row for _, chunk in opened.chunks(whole) for row in chunk.rows]
         if not rows:
             raise UsageError(f"{source} is empty. Give a file with one text a line, or a text.")
         if whole and all(isinstance(row.values, str) for row in rows):

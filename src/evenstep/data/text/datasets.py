@@ -12,7 +12,7 @@ from evenstep.data.batches import Indices, Settled
 from evenstep.data.streams import Reading, Stream
 from evenstep.data.text.corpus import Corpus
 from evenstep.data.text.recipe import Collator, Recipe, Sample, class_of
-from evenstep.data.text.records import Chunk, seeks_cheaply
+from evenstep.data.text.records import Chunk
 from evenstep.data.text.source import TextSource
 from evenstep.seeding import derive_seed
 
@@ -108,7 +108,7 @@ class FileStream(_ScannedSplit, Stream):
 
     @cached_property
     def _jumps(self) -> bool:
-        return all(map(seeks_cheaply, self._corpus.source.files))
+        return self._corpus.source.seeks_cheaply()
 
     def _from(self, sample: int) -> Iterator[Sample]:
         corpus, position = self._corpus, sample * self._unit
