@@ -1,18 +1,20 @@
 """What is handed to a process that is to train."""
 
+import re
 from dataclasses import dataclass
 
 from evenstep.config.identity import Fingerprints
 from evenstep.config.plan import Plan
 from evenstep.config.settings import PLACEMENT, Settings
 from evenstep.config.user_code import Snapshot
+from evenstep.config.wording import counted
 
 
 @dataclass(frozen=True)
 class Predecessor:
     """The stored run that a new one supersedes: it has the same settings, and other inputs."""
 
-    folder: str
+    run_id: str
     state: str
     """Such as `is paused at step 3`."""
     changes: str
@@ -20,14 +22,16 @@ class Predecessor:
 
     def explain(self, others: int = 0) -> str:
         """Returns the message for it, and for so many `others` that have seen the same changes."""
-        more = f" So do {others:,} more of the sweep's runs." * bool(others)
-        more = " So does 1 more of the sweep's runs." if others == 1 else more
-        new, it = ("These are new runs", "those") if others else ("This is a new run", "that one")
-        remedy = f" To keep {it} instead, with the new code, add accept_edits=true."
-        return (
-            f"The run in {self.folder} {self.state}, and has the same settings.{more} Since then, "
-            f"{self.changes}. {new}.{remedy * self.is_only_edited}"
-        )
+        changes = re.sub("^the ", "The ", self.changes)
+        text = f"{changes} since run {self.run_id}, which has the same settings and {self.state}."
+        if others:
+            text += f" The same holds for {counted(others, 'other run')}. These are new runs."
+        else:
+            text += " This is a new run."
+        if self.is_only_edited:
+            stored = "the stored runs" if others else "the stored run"
+            text += f" To keep {stored} instead, with the new code, add accept_edits=true."
+        return text
 
 
 @dataclass(frozen=True)

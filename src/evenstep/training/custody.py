@@ -51,14 +51,14 @@ class Custody:
             folder.write_settings(settings, self._experiment.run_id)
             if has_inputs(self._experiment):
                 self.record = self._finder.record_for(self._experiment, folder)
-                write_record(folder, self.record)
+                write_record(settings, folder, self.record)
         place_checkpoints(folder.checkpoints, settings.checkpoint.folder)
         return None
 
     def update_record(self) -> None:
         """Adds what has been read since, before a checkpoint or a result can depend on it."""
         if TRACER.collect():
-            write_record(self.folder, TRACER.current)
+            write_record(self._settings, self.folder, TRACER.current)
 
     @contextmanager
     def _discarding_if_refused(self) -> Iterator[None]:

@@ -26,7 +26,7 @@ from evenstep.inputs.tracing import TRACER
 from evenstep.runs.claim import folder_of
 from evenstep.runs.folder import RunFolder, shown
 from evenstep.runs.lock import Lock, LockedError, holder_of
-from evenstep.runs.result import Result, now
+from evenstep.runs.result import Result, Status, now
 from evenstep.runs.versions import Version
 from evenstep.training.experiment import Experiment
 from evenstep.training.inputs import ENCODING, encoding_of, first_record, write_record
@@ -195,7 +195,7 @@ class Finder:
         try:
             result = folder.read_result()
             if result and (edits or not folder.inputs.exists()) and has_inputs(experiment):
-                write_record(folder, self.record_for(experiment, folder))
+                write_record(experiment.settings, folder, self.record_for(experiment, folder))
             if result and edits:
                 result.settings_id = settings_id(experiment.settings)
                 result.code_fingerprint, result.is_revision = experiment.fingerprints.code, True
@@ -280,11 +280,11 @@ def _predecessor(
         is_own = _are_edits(changes) or version.reads_from(experiment.settings, str(Path.cwd()))
         if changes and is_own and version.folder.holds_work():
             result = version.result
-            state = "has finished" if result.status.is_final else f"stands at step {result.step:,}"
-            state = "is paused" + state[6:] if result.status == "paused" else state
-            return Predecessor(
-                version.folder.shown(), state, in_words(changes), _are_edits(changes)
-            )
+            state = f"has {result.status}"
+            if not result.status.is_final:
+                verb = "is paused" if result.status is Status.PAUSED else "stands"
+                state = f"{verb} at step {result.step:,}"
+            return Predecessor(result.run_id, state, in_words(changes), _are_edits(changes))
     return None
 
 

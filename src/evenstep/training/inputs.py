@@ -4,6 +4,7 @@ import glob
 import json
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from evenstep.config.fields import Section, Target
@@ -93,7 +94,7 @@ def first_record(settings: Settings, known: Inputs, digests: Digests) -> Inputs:
                 record.files.setdefault(path, stamp_of(status))
         elif os.path.isdir(path) or (glob.has_magic(text) and _has_matches(text, path)):
             # A folder round the project holds its runs and reports too.
-            holds_project = here.startswith(path.rstrip(os.sep) + os.sep)
+            holds_project = here.startswith(path.rstrip(os.sep) + os.sep) or path == settings.root
             record.folders[path] = None if holds_project else digests.folder(path)
     return with_digests(record, digests)
 
@@ -117,5 +118,13 @@ def _arguments_of(settings: Settings) -> Iterator[str]:
                 yield value
 
 
-def write_record(folder: RunFolder, record: Inputs) -> None:
-    write_text(folder.inputs, record.without_outputs().dumps())
+def write_record(settings: Settings, folder: RunFolder, record: Inputs) -> None:
+    """Writes inputs.json. What lies among the experiment's runs changes with this very run."""
+    record, among_runs = record.without_outputs(), os.path.join(settings.root, settings.name, "")
+    listings = {
+        path: names
+        for path, names in record.listings.items()
+        if not (path + os.sep).startswith(among_runs)
+        and (path != settings.root or path == record.workdir)
+    }
+    write_text(folder.inputs, replace(record, listings=listings).dumps())
