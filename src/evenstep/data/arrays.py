@@ -1,6 +1,7 @@
 """Data that sits in memory, and is indexed a whole batch at a time."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import TensorDataset
+
+from evenstep.data.digests import Digested
 
 
 @dataclass
@@ -17,6 +20,8 @@ class Arrays:
     num_classes: int | None = None
     divisor: float | None = None
     """Scales each batch on its way out, so that pixels can stay bytes in memory."""
+    digested: Callable[[], Digested] | None = field(default=None, repr=False)
+    """Hashes the samples as they were before encoding. By default the tensors are hashed."""
 
     def __len__(self) -> int:
         return len(self.inputs)

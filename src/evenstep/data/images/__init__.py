@@ -41,7 +41,9 @@ def load(settings: Images, wishes: Wishes, codec: Codec | None = None) -> Loaded
     size, channels = settings.size, settings.channels
     augment = {"train": settings.augment}
     splits = {
-        split: ImageFiles(chosen, size, channels, len(labels), augment.get(split, ()))
+        split: ImageFiles(
+            chosen, size, channels, len(labels), augment.get(split, ()), split not in folders
+        )
         for split, chosen in samples.items()
         if chosen
     }

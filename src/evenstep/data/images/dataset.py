@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from evenstep.config.images import Augmentation
+from evenstep.data.digests import Digested, of_texts, paired
 from evenstep.data.images.decoding import decode, open_image
 from evenstep.data.images.transforms import to_square
 
@@ -32,6 +33,8 @@ class ImageFiles:
     channels: int
     num_classes: int
     augment: Sequence[Augmentation] = ()
+    is_holdout: bool = False
+    """Whether these were taken out of the training folder."""
 
     def __len__(self) -> int:
         return len(self.samples)
@@ -43,6 +46,11 @@ class ImageFiles:
             image = decode(opened, self.channels, least_side=2 * self.size)
         pixels = np.atleast_3d(np.array(to_square(image, self.size, self.augment), np.float32))
         return torch.from_numpy(pixels / 127.5 - 1).permute(2, 0, 1).contiguous(), sample.label
+
+    def digested(self) -> Digested:
+        parts = [sample.identity.rpartition("/") for sample in self.samples]
+        contents = np.array([int(digest[:16], 16) for _, _, digest in parts], np.uint64)
+        return Digested("images", paired(contents, of_texts(name for name, _, _ in parts)))
 
     @cached_property
     def fingerprint(self) -> str:

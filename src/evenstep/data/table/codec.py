@@ -1,11 +1,14 @@
 """What a run remembers of its table."""
 
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from pydantic import BaseModel, ValidationError
 
 from evenstep.config.files import ReadOptions
@@ -13,7 +16,9 @@ from evenstep.config.tables import DecimalMark, Missing
 from evenstep.config.wording import counted
 from evenstep.data.arrays import Arrays
 from evenstep.data.codec import Inputs, Targets
-from evenstep.data.columns import find_column
+from evenstep.data.columns import find_column, plain
+from evenstep.data.digests import Digested, of_rows, paired
+from evenstep.data.labels import following_labels
 from evenstep.data.table.encoders import Categories, Encoder, Numbers
 from evenstep.data.table.parsing import Parser
 from evenstep.data.table.reading import read_table
@@ -84,9 +89,50 @@ class Codec(BaseModel, frozen=True):
 
     def encode(self, rows: Rows, notes: list[str]) -> Arrays:
         inputs = _side_by_side(self.inputs, rows, notes)
+        digested = partial(self._digested, rows.values)
         if isinstance(self.outputs, Categories):
-            return Arrays(inputs, torch.from_numpy(self.outputs.classes(rows)), self.outputs.width)
-        return Arrays(inputs, _side_by_side(self.outputs, rows, notes).squeeze(1))
+            classes = torch.from_numpy(self.outputs.classes(rows))
+            return Arrays(inputs, classes, self.outputs.width, digested=digested)
+        targets = _side_by_side(self.outputs, rows, notes).squeeze(1)
+        return Arrays(inputs, targets, digested=digested)
+
+    def _digested(self, values: Mapping[str, NDArray[Any]]) -> Digested:
+        inputs = sorted(self.inputs, key=lambda encoder: plain(encoder.name))
+        cells = np.stack([e.digests(values[e.name]).astype(np.uint32) for e in inputs], axis=1)
+        targets = np.stack([e.digests(values[e.name]) for e in self.target_encoders], axis=1)
+        scheme = json.dumps([f"{plain(encoder.name)} ({encoder.kind})" for encoder in inputs])
+        return Digested(scheme, paired(of_rows(cells), of_rows(targets)), cells)
+
+    def following(self, earlier: Self, extends: bool, keeps_scales: bool) -> Self:
+        """Returns this encoding, with the scales, categories and order of an earlier run's.
+
+        If it `extends` that one, it also keeps the categories that this table lacks.
+        """
+
+        def follow(new: Encoder, old: Encoder | None) -> Encoder:
+            if isinstance(new, Categories) and isinstance(old, Categories):
+                labels = tuple(dict.fromkeys(old.labels + new.labels))
+                is_kept = extends or set(old.labels) == set(new.labels)
+                return new.model_copy(update={"labels": labels}) if is_kept else new
+            if isinstance(new, Numbers) and isinstance(old, Numbers) and keeps_scales:
+                return old.model_copy(update={"name": new.name}) if old.width == new.width else new
+            return new
+
+        def all_of(news: Sequence[Encoder], olds: Sequence[Encoder]) -> tuple[Any, ...]:
+            places = {old.name: place for place, old in enumerate(olds)}
+            found = {new.name: places.get(find_column(new.name, places) or "", -1) for new in news}
+            if -1 not in found.values():
+                news = sorted(news, key=lambda new: found[new.name])
+            return tuple(follow(new, (*olds, None)[found[new.name]]) for new in news)
+
+        outputs = self.outputs
+        if isinstance(outputs, Categories):
+            labels = following_labels(outputs.labels, earlier.targets.labels, extends)
+            outputs = outputs.model_copy(update={"labels": labels})
+        else:
+            outputs = all_of(outputs, earlier.target_encoders)
+        inputs = all_of(self.inputs, earlier.inputs)
+        return self.model_copy(update={"inputs": inputs, "outputs": outputs})
 
 
 def parse_like(encoders: Iterable[Encoder], parser: Parser) -> Rows:

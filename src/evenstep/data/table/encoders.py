@@ -10,6 +10,9 @@ from pydantic import BaseModel, Field
 from evenstep.config.tables import Scaling
 from evenstep.config.wording import counted
 from evenstep.data.batches import Indices
+from evenstep.data.columns import plain
+from evenstep.data.digests import Digests, of_rows, of_texts
+from evenstep.data.labels import Meaning
 from evenstep.data.table.parsing import Floats, Parser
 from evenstep.data.table.raw import quoted
 from evenstep.data.table.rows import Rows
@@ -68,6 +71,17 @@ class Numbers(BaseModel, frozen=True):
         # Adding zero turns -0.0, which only some formats keep, into 0.0.
         return np.asarray((values - self.shift) / self.scale + 0.0, dtype=np.float32)
 
+    def meanings(self) -> list[Meaning]:
+        """Says what each place in the tensor holds."""
+        names = [f"{self.name}[{place}]" for place in range(self.width)]
+        places = zip(names if self.width > 1 else [self.name], self.shift, self.scale, strict=True)
+        return [Meaning(plain(name), (shift, scale)) for name, shift, scale in places]
+
+    def digests(self, values: Floats) -> Digests:
+        # Rounded to about ten digits, since pandas and Excel change the last ones when they save.
+        bits = np.where(np.isnan(values), np.inf, values + 0.0).view(np.uint64)
+        return of_rows((bits + np.uint64(2**19)) >> np.uint64(20))
+
 
 class Categories(BaseModel, frozen=True):
     kind: Literal["categories"] = "categories"
@@ -106,6 +120,14 @@ class Categories(BaseModel, frozen=True):
                 f"{rows.first(unseen)}."
             )
         return np.asarray(codes[:, None] == np.arange(self.width))
+
+    def meanings(self) -> list[Meaning]:
+        return [Meaning(f"{plain(self.name)}={label}") for label in self.labels]
+
+    def digests(self, values: NDArray[Any]) -> Digests:
+        labels = values.tolist()
+        numbers = {label: number for number, label in enumerate(set(labels))}
+        return of_texts(numbers)[np.fromiter(map(numbers.get, labels), np.int64, len(labels))]
 
     def classes(self, rows: Rows) -> Indices:
         codes = self._codes(rows)

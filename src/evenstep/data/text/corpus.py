@@ -11,13 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evenstep.cache import cached
+from evenstep.data.digests import Digests, Passages
+from evenstep.data.text.passages import PassageCutter, placed
 from evenstep.data.text.recipe import Document, Recipe
 from evenstep.data.text.source import TextSource
 from evenstep.errors import UsageError
 
 log = logging.getLogger(__name__)
 
-_FORMAT = 1
+_FORMAT = 2
 _MOST_LABELS = 10_000
 
 
@@ -32,6 +34,8 @@ class Census:
     """Numbered as they first appear."""
     notes: list[str] = field(default_factory=list)
     digest: str = ""
+    thinning: int = 0
+    """As in `Passages`."""
 
 
 @dataclass(frozen=True)
@@ -64,6 +68,15 @@ class Corpus:
     def starts(self) -> NDArray[np.int64]:
         """For each chunk, how many come before it: tokens if packed, and otherwise rows."""
         return self._mapped("starts", np.int64)
+
+    def row_digests(self) -> Digests:
+        """Empty if the text is packed."""
+        return self._mapped("rows", np.uint64)
+
+    def passages(self) -> Passages:
+        found = self._mapped("passages", np.int64).reshape(-1, 3)
+        context = self.recipe.context if self.recipe.pack else None
+        return placed(np.asarray(found), self.census.thinning, context)
 
     def notes(self) -> Iterator[str]:
         census, name = self.census, self.source.name
@@ -104,7 +117,8 @@ def scan(source: TextSource, recipe: Recipe, keeps_tokens: bool) -> Corpus:
 
 
 def _write(source: TextSource, recipe: Recipe, folder: Path, keeps_tokens: bool) -> Census:
-    census, names = Census(), ("tokens", "ends", "targets", "places", "starts")
+    census, names = Census(), ("tokens", "ends", "targets", "places", "starts", "rows")
+    cutter = PassageCutter(recipe.tokenizer)
     digests = {name: hashlib.sha256() for name in names[: 1 if recipe.pack else 3]}
     files = {name: (folder / name).open("wb") for name in names}
     try:
@@ -125,6 +139,11 @@ def _write(source: TextSource, recipe: Recipe, folder: Path, keeps_tokens: bool)
                 digest.update(arrays[name].data)
             for name in digests if keeps_tokens else ("places", "starts"):
                 files[name].write(arrays[name].data)
+            if not recipe.pack:
+                files["rows"].write(recipe.digests(chunk).data)
+            if not recipe.form.is_labelled:
+                start = census.tokens if recipe.pack else census.rows
+                cutter.add(tokens, lengths, start, by_row=not recipe.pack)
             census.tokens, census.rows = census.tokens + len(tokens), census.rows + len(documents)
             census.cut += sum(document.is_cut for document in documents)
             if not recipe.pack and not recipe.form.is_labelled:
@@ -132,6 +151,8 @@ def _write(source: TextSource, recipe: Recipe, folder: Path, keeps_tokens: bool)
     finally:
         for file in files.values():
             file.close()
+    cutter.found().tofile(folder / "passages")
+    census.thinning = cutter.thinning
     parts = [*(digest.hexdigest() for digest in digests.values()), *census.labels]
     census.digest = hashlib.sha256(repr(parts).encode()).hexdigest()
     return census

@@ -2,13 +2,16 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from evenstep.data.batches import Indices, Settled
+from evenstep.data.digests import Digested, mix, of_texts
 from evenstep.data.streams import Reading, Stream
 from evenstep.data.text.corpus import Corpus
 from evenstep.data.text.recipe import Collator, Recipe, Sample, class_of
@@ -31,12 +34,40 @@ class _TextSplit:
 
 
 class _ScannedSplit(_TextSplit):
+    _chosen: range | Indices
+
     def __init__(self, corpus: Corpus, collator: Collator, labels: Sequence[str] | None) -> None:
         super().__init__(collator, labels)
         self._corpus = corpus
         self.fingerprint = f"{corpus.census.digest} {self.num_classes}"
         where = corpus.source.setting
         self._class_by_number = [class_of(x, self._classes, where) for x in corpus.census.labels]
+
+    def digested(self, as_one: bool = False) -> Digested:
+        """`as_one` takes the whole split for one sample, so that a long stream needs no memory."""
+        corpus, chosen, passages = self._corpus, self._chosen, self._corpus.passages()
+        scheme = "labelled texts" if self._recipe.form.is_labelled else "texts"
+        if isinstance(chosen, range):
+            first = (passages.first - chosen.start).clip(0, len(chosen))
+            stop = (passages.last + 1 - chosen.start).clip(0, len(chosen))
+        else:
+            first, stop = (
+                chosen.searchsorted(passages.first),
+                chosen.searchsorted(passages.last + 1),
+            )
+        passages = replace(passages, first=first, last=stop - 1).take(stop > first)
+        if as_one:
+            passages = replace(passages, first=0 * passages.first, last=0 * passages.last)
+            return Digested(scheme, np.zeros(1, np.uint64), None, passages, is_packed=True)
+        numbers = self._numbers()
+        if self._recipe.pack:
+            text = of_texts([f"{corpus.census.digest} {self._recipe.context}"])
+            return Digested(scheme, mix(numbers.astype(np.uint64) + text), None, passages, True)
+        return Digested(scheme, np.asarray(corpus.row_digests()[numbers]), None, passages)
+
+    def _numbers(self) -> Indices:
+        chosen = self._chosen
+        return np.arange(chosen.start, chosen.stop) if isinstance(chosen, range) else chosen
 
 
 class Cached(_ScannedSplit, Settled):
@@ -62,6 +93,12 @@ class Cached(_ScannedSplit, Settled):
         target = float(targets[number])
         return own, self._class_by_number[int(target)] if self._classes else target
 
+    def picked(self, parts: Sequence[Self], indices: Indices) -> Self:
+        """Returns the samples at `indices` of `parts`, which are splits of the same corpus."""
+        picked = copy(self)
+        picked._chosen = np.concatenate([part._numbers() for part in parts])[indices]
+        return picked
+
     @cached_property
     def _arrays(self) -> tuple[NDArray[Any], ...]:
         corpus = self._corpus
@@ -76,6 +113,7 @@ class FileStream(_ScannedSplit, Stream):
     """A window's samples come from blocks all over the files, so that sorted files mix too."""
 
     seeks = True
+    _chosen: range
 
     def __init__(
         self, corpus: Corpus, collator: Collator, labels: Sequence[str] | None, chosen: range

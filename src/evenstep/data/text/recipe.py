@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from evenstep.data.digests import Digests, of_texts, paired
 from evenstep.data.text.forms import Form, Span
-from evenstep.data.text.records import Chunk
+from evenstep.data.text.records import Chunk, Row
 from evenstep.data.text.tokenizers import Tokenizer, Tokens
 from evenstep.errors import UsageError
 from evenstep.protocols import IGNORED_TARGET
@@ -49,6 +50,21 @@ class Recipe:
             tokenizer.encode_joined([group for spans in rows for group in _groups(spans)])
         )
         return [self._joined([(span, next(encoded)) for span in spans], chunk) for spans in rows]
+
+    def digests(self, chunk: Chunk) -> Digests:
+        """Hashes the rows as they are written, whatever the tokenizer and the context."""
+        pairs = [self._input_and_target(row) for row in chunk.rows]
+        return paired(of_texts(pair[0] for pair in pairs), of_texts(pair[1] for pair in pairs))
+
+    def _input_and_target(self, row: Row) -> tuple[str, str]:
+        form = self.form
+        if form.is_labelled:
+            return form.text_of(row), str(form.target_of(row))
+        if form.kind == "chat":
+            turns = [(turn["role"], turn["content"]) for turn in form.messages_of(row)]
+            return repr([turn for turn in turns if turn[0] != "assistant"]), repr(turns)
+        first, *others = form.spans(row, self.tokenizer)
+        return first.text, "".join(span.text for span in others)
 
     def opening(self) -> Tokens:
         """A chat template writes its own."""

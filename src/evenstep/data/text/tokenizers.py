@@ -17,6 +17,8 @@ from evenstep.errors import UsageError
 Tokens = NDArray[np.int32]
 Message = dict[str, Any]
 
+_END = "<end>"
+
 
 class Tokenizer(ABC):
     size: int
@@ -40,6 +42,11 @@ class Tokenizer(ABC):
     @property
     @abstractmethod
     def digest(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def names(self) -> list[str]:
+        """The text of each token, in the order of their ids."""
 
     def encode_joined(self, groups: list[list[str]]) -> list[Tokens]:
         """For each text, its share of the tokens that its group gives when it is joined."""
@@ -92,6 +99,14 @@ class Characters(Tokenizer):
     def digest(self) -> str:
         return hashlib.sha256(self._codes.tobytes()).hexdigest()
 
+    @property
+    def names(self) -> list[str]:
+        return [*self._alphabet, _END][: self.size]
+
+    def extended_by(self, other: "Characters") -> "Characters":
+        alphabet = "".join(sorted({*self._alphabet, *other._alphabet}))
+        return Characters(alphabet, has_end=self.end is not None)
+
 
 class Bytes(Tokenizer):
     size, end, padding = 257, 256, 256
@@ -109,6 +124,10 @@ class Bytes(Tokenizer):
     @property
     def digest(self) -> str:
         return "bytes"
+
+    @property
+    def names(self) -> list[str]:
+        return [chr(byte) if byte < 128 else f"<0x{byte:X}>" for byte in range(256)] + [_END]
 
 
 class Pretrained(Tokenizer):
@@ -175,6 +194,10 @@ class Pretrained(Tokenizer):
         rules = backend.to_str() if backend else sorted(self.own.get_vocab().items())
         described = [rules, self.own.chat_template, self.start, self.end, self.padding]
         return hashlib.sha256(json.dumps(described).encode()).hexdigest()
+
+    @property
+    def names(self) -> list[str]:
+        return list(map(str, self.own.convert_ids_to_tokens(list(range(self.size)))))
 
     def _forget_truncation(self) -> None:
         """The last call's options stay in the backend, and would be saved."""
