@@ -51,6 +51,18 @@ def find_origin(setting: str, path: Path, needs_checkpoint: bool) -> Origin:
     )
 
 
+def run_folder_of(path: Path) -> RunFolder | None:
+    """Returns the run or the export that these weights belong to, or that `path` is."""
+    for place in (path, path.resolve()):
+        if place.parent.name == "checkpoints":
+            place = place.parent.parent
+        elif place == RunFolder(place.parent).weights:
+            place = place.parent
+        if RunFolder(place).preprocessing.is_dir():
+            return RunFolder(place)
+    return None
+
+
 def _final_weights(run: RunFolder) -> Path | None:
     if not run.weights.is_file():
         return None

@@ -47,15 +47,17 @@ def _plan_run(app: "App", with_memory: bool) -> tuple[Any, str]:
     from evenstep.engine.memory.capacity import capacity_of
     from evenstep.training.finding import Finder
     from evenstep.training.forecast import Forecast, fitted
+    from evenstep.training.inheritance import inherit
     from evenstep.training.preparing import Preparer
 
     experiment = Preparer().prepare(job.settings)
     experiment.check_model()
     forecast = Forecast(experiment, capacity_of(job.settings.hardware)) if with_memory else None
     experiment = experiment.laid_out(forecast.chosen()) if forecast else fitted(experiment)
-    notes = [*job.notes, *experiment.cautions()]
     found = Finder().find(experiment)
     folder = found.folder
+    experiment = inherit(experiment, None if job.settings.fresh else folder)
+    notes = [*job.notes, *experiment.cautions()]
     notes += [found.predecessor.explain()] if found.predecessor else []
     raise_objections((*job.objections, *experiment.objections), folder)
     result = folder.read_result()

@@ -57,6 +57,7 @@ def _send_identified(
 
     from evenstep.training.finding import Finder
     from evenstep.training.forecast import fitted
+    from evenstep.training.inheritance import inherit
     from evenstep.training.preparing import Preparer
     from evenstep.training.summary import report_edits
 
@@ -66,6 +67,7 @@ def _send_identified(
     torch.set_num_threads(1)
     preparer, finder, edits, is_harmless = Preparer(), Finder(), list[str](), watch_for_hazards()
     found: dict[int, Identified] = {}
+    objections: dict[str, tuple[str, ...]] = {"": ()}
     # Those that share their data follow each other, so that it is loaded once.
     for index, job in sorted(enumerate(jobs), key=lambda pair: repr(pair[1].settings.data)):
         if code := known.get(targets_of(job.settings)):
@@ -78,6 +80,12 @@ def _send_identified(
                 fitted(experiment)
             run = finder.find(experiment)
             edits += [] if is_preview else finder.renew(experiment, run)
+            # These depend only on the data and the weights, which most jobs share.
+            shared = repr((reading_of(job), job.settings.init, job.settings.model))
+            if not job.settings.fresh and run.folder.holds_work():
+                shared = ""
+            elif shared not in objections:
+                objections[shared] = inherit(experiment, None).objections
         except UsageError as error:
             found[index] = error
         except (Exception, SystemExit):
@@ -95,7 +103,9 @@ def _send_identified(
                 survives_fork,
             )
             found[index] = replace(
-                job, submission=submission, objections=(*job.objections, *experiment.objections)
+                job,
+                submission=submission,
+                objections=(*job.objections, *experiment.objections, *objections[shared]),
             )
     report_edits(list(dict.fromkeys(edits)))
     sys.stdout.flush()

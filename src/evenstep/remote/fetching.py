@@ -40,6 +40,10 @@ def _needed(names: list[str], needs_checkpoint: bool) -> list[str]:
     if MANIFEST in names:
         return names
     checkpoints = resumable(names)
+    # These say what the weights mean, and what they were trained on.
+    described = (_RUN.result.name, _RUN.config.name, _RUN.preprocessing.name)
+    descriptions = [name for name in names if name.partition("/")[0] in described]
     if _RUN.weights.name in names and not (needs_checkpoint and checkpoints):
-        return [name for name in names if name in (_RUN.weights.name, _RUN.result.name)]
-    return [n for n in names if checkpoints and checkpoint_of(n) == checkpoints[max(checkpoints)]]
+        return [_RUN.weights.name, *descriptions]
+    newest = [n for n in names if checkpoints and checkpoint_of(n) == checkpoints[max(checkpoints)]]
+    return newest and newest + descriptions

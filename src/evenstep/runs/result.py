@@ -102,6 +102,8 @@ class Result(_Record):
     data_fingerprint: str
     code_fingerprint: str | None = None
     init_fingerprint: str | None = None
+    inherits: bool = False
+    """Whether its encoding and its splits follow those of the run at `init.path`."""
     model_fingerprint: str | None = None
     settings_id: str | None = None
     is_revision: bool = False

@@ -18,6 +18,7 @@ from evenstep.tracking.tensorboard_mirror import TensorBoardMirror
 from evenstep.training import summary
 from evenstep.training.experiment import Experiment
 from evenstep.training.finding import Finder, has_inputs
+from evenstep.training.inheritance import inherit
 from evenstep.training.inputs import write_record
 from evenstep.training.preprocessing import Preprocessing, write_preprocessing
 
@@ -79,4 +80,4 @@ class Custody:
         try:
             Preprocessing.read(folder.preprocessing)
         except UsageError:
-            write_preprocessing(folder.preprocessing, experiment.data, experiment.model)
+            write_preprocessing(folder.preprocessing, inherit(experiment, folder))

@@ -40,6 +40,7 @@ from evenstep.optim.groups import freeze, group_names
 from evenstep.protocols import Stored, Task
 from evenstep.runs.folder import RunFolder
 from evenstep.seeding import seed_all
+from evenstep.training.inheritance import Inheritance
 from evenstep.training.progress import Progress
 
 
@@ -57,6 +58,7 @@ class Experiment:
     """What is known to be read before training begins."""
     objections: tuple[str, ...] = ()
     """Reasons to refuse a run that has not begun. A stored run goes on in spite of them."""
+    inheritance: Inheritance | None = None
 
     found_id: str | None = None
 
@@ -89,6 +91,7 @@ class Experiment:
 
     def cautions(self) -> Iterator[str]:
         yield from self.data.notes
+        yield from self.inheritance.notes() if self.inheritance else ()
         yield from cautions(self.settings, self.plan)
         if not self.data.is_repeatable:
             yield (

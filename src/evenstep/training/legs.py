@@ -48,6 +48,9 @@ def begin_leg(
         data_fingerprint=fingerprints.data,
         code_fingerprint=fingerprints.code,
         init_fingerprint=fingerprints.init,
+        inherits=bool(
+            fingerprints.init and experiment.inheritance and experiment.inheritance.earlier
+        ),
         model_fingerprint=fingerprints.model,
         settings_id=settings_id(job.settings),
         is_revision=experiment.run_id != experiment.key,

@@ -12,6 +12,7 @@ from evenstep.errors import UsageError
 from evenstep.inputs.changes import changed_values
 from evenstep.inputs.record import Inputs
 from evenstep.inputs.tracing import TRACER
+from evenstep.runs.claim import raise_objections
 from evenstep.runs.damage import check_record
 from evenstep.runs.folder import RunFolder
 from evenstep.runs.result import PEER_FAILED, Ending, Status
@@ -23,6 +24,7 @@ from evenstep.training.experiment import Experiment
 from evenstep.training.failures import report_failure
 from evenstep.training.finding import Finder
 from evenstep.training.forecast import fitted
+from evenstep.training.inheritance import inherit
 from evenstep.training.inspection import Inspector
 from evenstep.training.legs import begin_leg
 from evenstep.training.loop import Loop
@@ -79,9 +81,10 @@ class Run:
                     self._custody.remotes.finish()
                 return earlier_ending
             cleanup.enter_context(log_to_file(folder.log, self._world.rank))
-            if self._experiment.has_targets:
-                cleanup.enter_context(TRACER.recording(folder.path, record))
             try:
+                self._inherit(folder)
+                if self._experiment.has_targets:
+                    cleanup.enter_context(TRACER.recording(folder.path, record))
                 ending = self._train(folder)
             except UsageError as error:
                 self._refuse(error)
@@ -108,6 +111,11 @@ class Run:
         ending = custody.prepare((*self._job.objections, *experiment.objections))
         return run_id, custody.folder, custody.record, ending
 
+    def _inherit(self, folder: RunFolder) -> None:
+        self._experiment = inherit(self._experiment, folder)
+        raise_objections(self._experiment.objections, folder)
+        self._world.anyone(False)  # Every rank has read preprocessing/ before it is written anew.
+
     def _train(self, folder: RunFolder) -> Ending:
         experiment, world, settings = self._experiment, self._world, self._job.settings
         store = CheckpointStore(folder.checkpoints, settings.checkpoint.prefix)
@@ -122,7 +130,7 @@ class Run:
             summary.report_lost_leg(folder)
             result = begin_leg(self._job, experiment, world, folder, progress.step, loader.workers)
             self._recorder = MainRecorder(experiment, folder, result, progress, remotes.saved)
-            write_preprocessing(folder.preprocessing, experiment.data, experiment.model)
+            write_preprocessing(folder.preprocessing, experiment)
             summary.announce(self._job, experiment, folder, result, self._predecessor)
             remotes.start()
 

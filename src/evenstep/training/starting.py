@@ -39,12 +39,14 @@ def restore(experiment: Experiment, engine: Engine, checkpoint: Checkpoint | Non
         engine.load_weights(checkpoint.weights())
         engine.load_optimizer_state(checkpoint.optimizer(), with_weights=True)
     elif origin and init.load != ("progress",):
-        offered = origin.weights()
-        weights = _fitting(init, offered, engine)
+        assert experiment.inheritance
+        offered, matching = origin.weights(), experiment.inheritance.matching
+        weights = _fitting(init, matching.apply(offered), engine)
         if "model" in init.load:
             engine.load_weights(weights)
         if origin.checkpoint and "optimizer" in init.load:
-            saved = state.without(origin.checkpoint.optimizer(), offered.keys() - weights.keys())
+            stale = offered.keys() - weights.keys() | matching.moves.keys()
+            saved = state.without(origin.checkpoint.optimizer(), stale)
             engine.load_optimizer_state(saved, with_weights="model" in init.load)
 
 
