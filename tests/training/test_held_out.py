@@ -205,14 +205,20 @@ def test_the_banner_counts_images_that_are_in_two_splits(lab):
 
 @pytest.mark.parametrize(
     "place",
-    ["test_path=rows.csv", "val_path=./rows.csv", "test_path=copy.csv.gz", "val_path=r*.csv"],
+    ["test_path=rows.csv", "test_path=./rows.csv", "test_path=copy.csv.gz", "test_path=r*.csv"],
 )
-def test_the_training_file_is_no_val_or_test_data(lab, place):
+def test_the_training_file_is_no_test_data(lab, place):
     save(lab, noise(20))
     lab.write("copy.csv.gz", gzip.compress(noise(20)[::-1].to_csv(index=False).encode()))
     message = lab.refused("run", TABLE, STILL, f"data.holdout=null data.{place}")
     assert f"data.{place.partition('=')[0]}=" in message
     assert "the training data" in message
+
+
+def test_validating_on_the_training_file_is_pointed_out(lab):
+    save(lab, noise(20))
+    run = lab.train(TABLE, STILL, "data.holdout=null data.val_path=rows.csv")
+    assert "20 of the 20 val samples are also in train" in run.log
 
 
 OWN = """

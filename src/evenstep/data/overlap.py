@@ -7,29 +7,30 @@ from pathlib import Path
 
 import numpy as np
 
-from evenstep.config.files import FileData, setting_of
+from evenstep.config.files import FileData
 from evenstep.data.samples import AllSamples, Members
 from evenstep.data.seen import shared_between
 from evenstep.data.splits import size_of
 
 
 def copies_of_train(samples: AllSamples) -> Iterator[str]:
-    """Yields an objection to each val_path or test_path that is the training data, or a copy."""
+    """Yields an objection to a test_path that is the training data, or a copy of it.
+
+    To validate on the training data is a way to see whether a model can fit it at all.
+    """
     settings, splits = samples.settings, samples.data.splits
-    if not isinstance(settings, FileData):
+    if not isinstance(settings, FileData) or not settings.test_path or "test" not in splits:
         return
-    whole = ["train"] + ["val"] * ("val" in splits and not settings.val_path)
-    for split, source in settings.sources.items():
-        if split == "train" or split not in splits:
-            continue
-        is_same = source == settings.path or _places(source) == _places(settings.path) != set()
-        if is_same or any(_is_copy(samples, split, of) for of in (["train"], whole)):
-            fix = "Name other data, or leave it out"
-            yield (
-                f"{setting_of(split)}={source} is {'' if is_same else 'a copy of '}the training "
-                f"data, so its scores would not be held out. {fix}"
-                + (" to hold out a part of data.path." if split == "val" else ".")
-            )
+    source, whole = (
+        settings.test_path,
+        ["train"] + ["val"] * ("val" in splits and not settings.val_path),
+    )
+    is_same = source == settings.path or _places(source) == _places(settings.path) != set()
+    if is_same or any(_is_copy(samples, "test", of) for of in (["train"], whole)):
+        yield (
+            f"data.test_path={source} is {'' if is_same else 'a copy of '}the training data, so "
+            "its scores would not be held out. Name other data, or leave it out."
+        )
 
 
 def overlaps(samples: AllSamples, members: Members) -> Iterator[str]:

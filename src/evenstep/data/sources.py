@@ -116,7 +116,7 @@ def _check_is_one_split(key: str, folder: Path, files: list[Path]) -> None:
 
 
 def check_are_apart(sources: Mapping[str, str]) -> None:
-    """By setting. To name the very same files twice is taken to be on purpose."""
+    """By setting. The very same files as train and val are taken to be on purpose."""
     files = {key: {match.resolve() for match in _matches(at)} for key, at in sources.items()}
     trained = files.pop("data.path")
     for key, others in files.items():
