@@ -117,8 +117,12 @@ class Checkpoint:
         return self._state("progress", {})
 
     def weights_checksum(self) -> str:
+        return self.checksum("model")
+
+    def checksum(self, kind: str) -> str:
+        """Returns one checksum for all the files of the `model` or of the `optimizer`."""
         checksums = self._checksums()
-        sums = [checksums[name] for name in _of_kind("model", checksums)]
+        sums = [checksums[name] for name in _of_kind(kind, checksums)]
         return sums[0] if len(sums) == 1 else hashlib.sha256("".join(sums).encode()).hexdigest()
 
     def export_weights(self, path: Path) -> None:

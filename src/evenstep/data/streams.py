@@ -30,6 +30,11 @@ class Stream(ABC):
     seeks = False
     """Whether it can start in the middle without reading what comes before."""
 
+    @property
+    def arrangement(self) -> str | None:
+        """What its shuffled order depends on besides its samples, such as how they are stored."""
+        return None
+
     @abstractmethod
     def read(self, reading: Reading, start: int = 0) -> Iterator[Any]:
         """The same samples for the same `reading`, from number `start` on."""

@@ -12,6 +12,7 @@ from evenstep.config.user_code import take_snapshot, targets_of
 from evenstep.engine.parallel import initial
 from evenstep.engine.parallel.surgery import bare_name
 from evenstep.engine.precision import Numerics
+from evenstep.inputs.changes import edits_since, in_words
 from evenstep.models import model_factory
 from evenstep.runs.reopening import reopen
 from evenstep.training.preprocessing import Preprocessing
@@ -26,6 +27,8 @@ class TrainedRun:
         self.origin = find_origin(str(source), source, needs_checkpoint=False)
         if self.result and self.result.status != "finished" and source == self.folder.path:
             log.warning("The run is %s. Using %s.", self.result.status, self.origin.path.name)
+        if edits := edits_since(self.folder.inputs):
+            log.warning("Since the run was trained, %s.", in_words(edits))
 
     @cached_property
     def preprocessing(self) -> Preprocessing:

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -45,7 +46,7 @@ class Checker:
         text = file.read_bytes()
         body = hashlib.sha256(text.partition(b"\n")[2]).digest()
         if body not in self._verdicts:
-            self._verdicts[body] = list(self._on_disk(Inputs.loads(text, file), now))
+            self._verdicts[body] = list(self.on_disk(Inputs.loads(text, file), now))
         values = Inputs.loads(text, file, head_only=True).values
         return [*changed_values(values, now.values), *self._verdicts[body]]
 
@@ -61,7 +62,7 @@ class Checker:
                 del here.modules[path]
         return here
 
-    def _on_disk(self, record: Inputs, now: Inputs) -> Iterator[Change]:
+    def on_disk(self, record: Inputs, now: Inputs) -> Iterator[Change]:
         places = _Places(record, now, self._search_path)
         for path, module in record.modules.items():
             for place in places.of(path):
@@ -84,6 +85,15 @@ class Checker:
                 if (found := self.digests.folder(place)) != digest and not is_told:
                     yield Change(f"the files in {shown(Path(place))} have changed", found or "")
         yield from _changed_listings(record, places)
+
+
+def edits_since(record: Path) -> list[Change]:
+    """Returns how the user's code differs from what a run was trained with."""
+    stored, now = Inputs.read(record), Inputs()
+    if stored is None:
+        return []
+    code = Inputs(workdir=stored.workdir, modules=stored.modules)
+    return list(Checker(sys.path).on_disk(code, now))
 
 
 def changed_values(before: dict[str, str], now: dict[str, str]) -> Iterator[Change]:
@@ -124,7 +134,7 @@ def _changed_listings(record: Inputs, places: "_Places") -> Iterator[Change]:
     for path in (*record.files, *record.modules):
         folder, _, name = path.rpartition(os.sep)
         if folder != record.workdir or path in record.files:
-            kinds.setdefault(folder, set()).add(os.path.splitext(name)[1])
+            kinds.setdefault(folder, set()).add(_suffix_of(name))
     above = {str(up) for folder in (*kinds, *record.listings) for up in Path(folder).parents}
     with_outputs = {record.workdir, *map(os.path.dirname, record.written)}
     for folder, names in record.listings.items():
@@ -134,7 +144,7 @@ def _changed_listings(record: Inputs, places: "_Places") -> Iterator[Change]:
             for name in sorted(before ^ present):
                 if is_hidden(name) or os.path.join(folder, name) in record.written:
                     continue
-                suffix = os.path.splitext(name)[1]
+                suffix = _suffix_of(name)
                 is_folder = os.path.isdir(os.path.join(place, name)) or not suffix
                 is_unused = folder not in kinds and folder not in above
                 is_used = is_unused or (is_folder and folder in above)
@@ -144,6 +154,10 @@ def _changed_listings(record: Inputs, places: "_Places") -> Iterator[Change]:
                 if some := [name for name in found if name in among]:
                     phrase = f"{shown(Path(place))} {verb} holds {listing(some, 3)}"
                     yield Change(phrase, digest_text(ascii(some)))
+
+
+def _suffix_of(name: str) -> str:
+    return name[name.rfind(".") :].lower() if "." in name else ""
 
 
 class _Places:

@@ -8,7 +8,7 @@ import stat
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from functools import cache, partial
 
 from evenstep.cache import cached
 from evenstep.config.size import in_bytes
@@ -53,11 +53,14 @@ class Digests:
     def __init__(self) -> None:
         self._files: dict[str, str | None] = {}
         self._folders: dict[str, str | None] = {}
+        self._status_of = cache(status_of)
+        self.has_read = False
 
     def file(self, path: str, earlier: str | None = None) -> str | None:
         """Returns an entry for `Inputs.files`. If the `earlier` one's stamp holds, so does it."""
         if path not in self._files:
-            self._files[path] = entry_for(path, earlier)
+            entry = self._files[path] = entry_for(path, self._status_of(path), earlier)
+            self.has_read |= entry != earlier
         return self._files[path]
 
     def folder(self, path: str) -> str | None:
@@ -69,7 +72,7 @@ class Digests:
     def _digest_folder(self, path: str) -> str | None:
         found, size = dict[str, os.stat_result](), 0
         for file in _files_in(path):
-            if status := status_of(file):
+            if status := self._status_of(file):
                 found[file], size = status, size + status.st_size
                 if size > _FOLDER_BYTES or len(found) > _FOLDER_FILES:
                     return None
@@ -86,26 +89,27 @@ class Digests:
         return remembered(stamps, read)
 
 
-def entry_for(path: str, earlier: str | None = None) -> str | None:
-    if not (status := status_of(path)):
+def entry_for(path: str, status: os.stat_result | None, earlier: str | None = None) -> str | None:
+    if not status:
         return None
     stamp = stamp_of(status) if _is_settled(status) else UNKNOWN
     if earlier and stamp != UNKNOWN and earlier.endswith(stamp):
         return earlier
+    if status.st_size < _LARGE or stamp == UNKNOWN:
+        return f"{_read(path, status.st_size)} {stamp}"
+    return f"{remembered([path, stamp], partial(_read, path, status.st_size))} {stamp}"
 
-    def read() -> str:
-        if status.st_size > _HUGE:
-            log.info("Taking the checksum of %s (%s), once.", path, in_bytes(status.st_size))
-        with suppress(OSError), open(path, "rb", buffering=0) as file:
-            is_small = status.st_size < _LARGE
-            digest = (
-                hashlib.sha256(file.read()) if is_small else hashlib.file_digest(file, "sha256")
-            )
-            return digest.hexdigest()[:16]
+
+def _read(path: str, size: int) -> str:
+    if size > _HUGE:
+        log.info("Taking the checksum of %s (%s), once.", path, in_bytes(size))
+    try:
+        with open(path, "rb", buffering=0) as file:
+            if size < _LARGE:  # The other way takes longer to allocate its buffer.
+                return hashlib.sha256(file.read(size)).hexdigest()[:16]
+            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    except OSError:
         return "unreadable"
-
-    is_worth_keeping = status.st_size >= _LARGE and stamp != UNKNOWN
-    return f"{remembered([path, stamp], read) if is_worth_keeping else read()} {stamp}"
 
 
 def with_digests(inputs: Inputs, digests: Digests) -> Inputs:

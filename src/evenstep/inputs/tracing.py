@@ -150,8 +150,8 @@ class Tracer:
             self._read_module(path, inputs)
         elif self._journal:
             self._journal.read_own(self.current)  # Another process may have taken its digest.
-            if path not in self.current.files and ((entry := entry_for(path)) or _is_absent(path)):
-                self._note("files", path, entry)
+            if path not in self.current.files and ((status := status_of(path)) or _is_absent(path)):
+                self._note("files", path, entry_for(path, status))
         elif (status := status_of(path)) or _is_absent(path):
             # Only a stamp for now, since the run may turn out to have finished.
             inputs.files.setdefault(path, status and stamp_of(status))
@@ -197,7 +197,7 @@ class Tracer:
     def _on_import(self, _name: str, file: object, *_: object) -> None:
         """Only a compiled extension comes with its file."""
         if (path := _absolute(file)) and self._concerned(path, _COMPILERS):
-            self._note("files", path, entry_for(path), self.imported)
+            self._note("files", path, entry_for(path, status_of(path)), self.imported)
 
     def _read_module(self, path: str, inputs: Inputs) -> None:
         with suppress(OSError):

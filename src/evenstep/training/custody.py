@@ -45,6 +45,11 @@ class Custody:
             raise_objections(objections, folder)
         if result := folder.final_result():
             self._mend_descriptions()
+            if self._finder.has_read_files and folder.inputs.exists():
+                with suppress(OSError):  # With new stamps, the next check need not read them.
+                    write_record(
+                        settings, folder, self._finder.record_for(self._experiment, folder)
+                    )
             TensorBoardMirror(settings, folder, result.run_id).close()
             summary.report_skip(settings, folder, result)
             return Ending(result.status, result.reason)

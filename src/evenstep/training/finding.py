@@ -160,6 +160,11 @@ class Finder:
             recorded = [_unrecorded_edit(experiment, result), *recorded]
         return [*found, *recorded]
 
+    @property
+    def has_read_files(self) -> bool:
+        """Whether a record's stamps were out of date, so that its files had to be read."""
+        return self._checker.digests.has_read
+
     def changes_since(self, experiment: Experiment, record: Path) -> list[Change]:
         return self._checker.changes(record, experiment.inputs)
 
@@ -186,7 +191,7 @@ class Finder:
         if stored is None:
             return first_record(experiment.settings, experiment.inputs, self._checker.digests)
         record = self._checker.brought_here(stored, experiment.inputs)
-        record.key, record.values = experiment.key, experiment.inputs.values
+        record.key, record.values = experiment.key, record.values | experiment.inputs.values
         record.modules |= experiment.inputs.modules
         return record
 

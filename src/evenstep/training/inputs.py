@@ -7,13 +7,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from evenstep.checkpoint.origin import Origin
 from evenstep.config.fields import Section, Target
 from evenstep.config.settings import Settings
 from evenstep.config.user_code import LIBRARY_FOLDERS, Snapshot, take_snapshot, targets_of
 from evenstep.data.codec import Codec
 from evenstep.data.contents import contents_of, large_arrays_of, value_digest
 from evenstep.data.splits import Data
-from evenstep.data.streams import OwnStream
+from evenstep.data.streams import OwnStream, Stream
 from evenstep.inputs import modules
 from evenstep.inputs.digests import Digests, digest_text, stamp_of, status_of, with_digests
 from evenstep.inputs.interactive import Definitions
@@ -21,6 +22,7 @@ from evenstep.inputs.record import Inputs
 from evenstep.inputs.tracing import TRACER
 from evenstep.runs.files import write_text
 from evenstep.runs.folder import RunFolder
+from evenstep.training.matching import meanings_of
 
 ENCODING = "the data's encoding (scales, classes or vocabulary)"
 CONTENTS = "the data"
@@ -39,17 +41,24 @@ def values_of(settings: Section, data: Data) -> dict[str, str]:
 
 def encoding_of(codec: Codec) -> str:
     # To ten digits, since another machine may add up a column in another order.
-    rounded = json.loads(json.dumps(_meaning(codec)), parse_float=lambda text: f"{float(text):.9e}")
+    rounded = json.loads(
+        json.dumps(meanings_of(codec)), parse_float=lambda text: f"{float(text):.9e}"
+    )
     return digest_text(json.dumps(rounded, sort_keys=True))
 
 
-def _meaning(codec):
-    recipe = getattr(codec, "recipe", None)
-    return [
-        vars(codec.targets),
-        [e.model_dump() for e in getattr(codec, "inputs", ())],
-        recipe and recipe.tokenizer.digest,
-    ]
+def values_of_start(settings: Settings, data: Data, origin: Origin | None) -> dict[str, str]:
+    """Returns digests of what else decides the first step, and differs between runs on one data."""
+    values, train = {}, data.splits["train"]
+    if isinstance(train, Stream) and train.arrangement and settings.train.shuffle:
+        values["the packing of the stream's files, and so its order,"] = train.arrangement
+    if origin and origin.checkpoint and "progress" in settings.init.load:
+        progress = origin.checkpoint.progress()
+        position = [progress["step"], progress["samples"], progress["cursor"]["offset"]]
+        values["the progress at init.path"] = digest_text(str(position))
+    if origin and origin.checkpoint and "optimizer" in settings.init.load:
+        values["the optimizer's state at init.path"] = origin.checkpoint.checksum("optimizer")[:16]
+    return values
 
 
 def known_inputs(settings: Settings, code: Snapshot, is_queued: bool) -> Inputs:

@@ -27,7 +27,7 @@ from evenstep.remote.origin import is_available, local_path
 from evenstep.runs.folder import RunFolder
 from evenstep.tasks import build_task
 from evenstep.training.experiment import Experiment
-from evenstep.training.inputs import known_inputs, values_of
+from evenstep.training.inputs import known_inputs, values_of, values_of_start
 from evenstep.training.preprocessing import Preprocessing
 
 
@@ -90,7 +90,8 @@ class Preparer:
             known = self._inputs[targets] = known_inputs(settings, code, is_queued)
             known.add(loaded.reads)
             known.values |= loaded.values
-        inputs = replace(self._inputs[targets], key=run_id(settings, fingerprints))
+        values = self._inputs[targets].values | values_of_start(settings, data, origin)
+        inputs = replace(self._inputs[targets], key=run_id(settings, fingerprints), values=values)
         objections = data.objections
         return Experiment(
             settings, data, plan, task, model, origin, code, fingerprints, inputs, objections

@@ -1,6 +1,7 @@
 """Samples of text: from the cache's tokens, or straight from the source."""
 
 import itertools
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
@@ -131,6 +132,10 @@ class FileStream(_ScannedSplit, Stream):
             stop = int(edges[order[turn] + 1])
             first = max(int(edges[order[turn]]), stop - int(reached[turn] - start))
             yield from itertools.islice(self._from(first), stop - first)
+
+    @property
+    def arrangement(self) -> str:
+        return "blocks" if self._jumps else f"files {zlib.crc32(self._edges(window=2).tobytes())}"
 
     def _edges(self, window: int) -> Indices:
         first, stop, corpus = self._chosen.start, self._chosen.stop, self._corpus
