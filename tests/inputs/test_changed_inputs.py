@@ -1,5 +1,6 @@
 """If anything that a run read has changed, the same command is another run, and otherwise not."""
 
+import gzip
 import json
 import os
 import shutil
@@ -11,6 +12,8 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
+
+from tests.support import toys
 
 HEAD = """
 import importlib, json, os, pathlib, sqlite3, subprocess, tempfile
@@ -493,3 +496,44 @@ def test_a_damaged_record_is_named(lab):
     lab.evenstep("run", MODEL)
     (lab.runs()[0].path / "inputs.json").write_text("{")
     assert "inputs.json is damaged" in lab.refused("run", MODEL)
+
+
+def test_a_search_on_changed_files_draws_as_a_new_search_would(lab):
+    code = """
+        def Own(x):
+            from tests.support.toys import Scripted
+            return Scripted([(x - float(pathlib.Path("best.txt").read_text())) ** 2] * 100)
+    """
+    write_code(lab, code)
+    space = "{model.x: {from: -10.0, to: 10.0}}"
+    lab.write("sweeps/s.yaml", f"search: {{trials: 5, round: 2, space: {space}}}")
+    search = f"run -m +sweep=s {toys.IDS} train.duration=1 model._target_=own.Own"
+    for best, root in (("-8", "runs"), ("8", "runs"), ("8", "new")):
+        lab.write("best.txt", best)
+        lab.evenstep(search, f"root={root}")
+
+    def current(root):
+        rows = (row for row in lab.status(root) if not row["superseded_by"])
+        return {lab.run(row["run_dir"]).config["model"]["x"] for row in rows}
+
+    assert len(list((lab.path / "runs").rglob("*.journal"))) == 2
+    assert current("new") <= current("runs")
+
+
+def test_a_stream_that_is_packed_later_is_not_resumed_in_another_order(lab):
+    text = "".join(f"line {number}\n" for number in range(400)).encode()
+    command = "model=gpt model.layers=1 model.width=8 model.heads=1 data=text data.path=t.txt "
+    command += "data.context=4 data.stream=true task=causal_lm train.batch_size=2 train.duration=4"
+    lab.write("t.txt", text)
+    lab.train(command, "train.stop_after=2")
+    lab.write("t.txt", gzip.compress(text))
+    assert "packing" in lab.refused("run", command, "run_dir=run")
+
+
+def test_the_same_weights_at_another_step_start_another_run(lab):
+    still = f"{toys.IDS} optimizer=sgd optimizer.lr=0"
+    command = f"{toys.IDS} optimizer=sgd init.path=parent init.load=[model,progress]"
+    for _ in range(2):
+        lab.train(still, "train.stop_after=2", into="parent")
+        lab.evenstep("run", command)
+    assert sorted(run.result["legs"][0]["first_step"] for run in lab.runs()) == [0, 2, 4]

@@ -3,6 +3,7 @@
 import csv
 import shutil
 
+import numpy as np
 import pytest
 
 import evenstep
@@ -81,6 +82,11 @@ def test_an_edit_that_the_weights_do_not_fit_is_refused_and_changes_nothing(lab,
     assert paused.result == before
 
 
+def test_an_edit_that_changes_the_data_is_not_accepted(lab, paused):
+    lab.write("own.py", (lab.path / "own.py").read_text().replace(".sin()", ".cos()"))
+    assert "the data has changed" in lab.refused("run", COMMAND, "accept_edits=true")
+
+
 def test_a_sweep_keeps_its_finished_and_its_paused_runs(lab):
     write_code(lab, NET.format(1))
     lab.evenstep("run -m seed=0", COMMAND)
@@ -133,7 +139,7 @@ def test_a_stored_run_without_a_record_is_named_and_goes_on_after_an_edit(lab):
     command = [a for a in run.result["arguments"] if "stop_after" not in a]
     lab.write("project.py", (lab.path / "project.py").read_text() + PLOT)
     said = lab.evenstep("run", command, "train.stop_after=1").text
-    assert run.path.name in said and "the code in project.py has changed" in said
+    assert run.path.name in said and "The code in project.py has changed" in said
     assert superseded(lab) == {str(run.path)}
     lab.evenstep("run", command, "accept_edits=true")
     assert [leg["first_step"] for leg in run.result["legs"]] == [0, 3]
@@ -144,3 +150,8 @@ def test_a_stored_run_without_a_record_is_told_from_one_with_other_classes(lab):
     lab.write("points.csv", (lab.path / "points.csv").read_text().replace("left", "links"))
     arguments = lab.run("finished").result["arguments"]
     assert "encoding" in lab.refused("run", arguments, "run_dir=finished")
+
+
+def test_predict_names_an_edit_since_training(lab, paused):
+    np.save(lab.path / "new.npy", np.zeros((1, 2), np.float32))
+    assert "own.py has changed (plot added)" in lab.evenstep("predict", paused.path, "new.npy").err

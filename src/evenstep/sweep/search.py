@@ -4,6 +4,7 @@ A journal holds the trials that were drawn. Each start goes through all of their
 costs nothing where the runs are done, and then draws more.
 """
 
+import itertools
 import logging
 import math
 import os
@@ -64,6 +65,14 @@ class Study:
         self._settings, self._space, self._higher_is_better = settings, space, higher_is_better
 
     def run(self, journal: Path, race: Race) -> None:
+        """Runs the search. If its runs' inputs have changed, it does so in a further journal."""
+        further = (journal.with_stem(f"{journal.stem}-{number}") for number in itertools.count(2))
+        for path in itertools.chain([journal], further):
+            if self._replay(path, race):
+                return
+
+    def _replay(self, journal: Path, race: Race) -> bool:
+        """Returns False if a trial's runs no longer have the score that the journal has for it."""
         with self._open(journal) as study:
             for number, trials in enumerate(self._rounds(study), start=1):
                 first, last = (trial.user_attrs["index"] + 1 for trial in (trials[0], trials[-1]))
@@ -75,6 +84,9 @@ class Study:
                 for trial, choice in zip(trials, choices, strict=True):
                     if not trial.state.is_finished():
                         self._tell(study, trial, *reached[choice])
+                    elif _is_outdated(trial, *reached[choice]):
+                        return False
+        return True
 
     @contextmanager
     def _open(self, journal: Path) -> Iterator[Any]:
@@ -145,6 +157,13 @@ class Study:
             live = self._optuna.Trial(study, trial._trial_id)
             live.report(statistics.fmean(values), step=int(share * 1000))
             study.tell(trial.number, state=states.PRUNED)
+
+
+def _is_outdated(trial: Any, share: Fraction, scores: Scores) -> bool:
+    values = [value for value in scores.values if value is not None]
+    if scores.has_failed or len(values) < len(scores.values) or trial.state.name != "COMPLETE":
+        return False
+    return share == WHOLE and not math.isclose(trial.value, statistics.fmean(values))
 
 
 def _suggest(trial: Any, key: str, span: Range | list[str]) -> str:

@@ -95,10 +95,13 @@ class Finder:
         versions = self._neighbours(folder_of(settings, key).path.parent).with_settings(experiment)
         compared = [(v, self.changes(experiment, v.folder, v.result)) for v in versions]
         if not (chosen := _choose(compared, settings.accept_edits)):
-            run_id = self._unused_id(experiment)
-            return Found(
-                run_id, folder_of(settings, run_id), (), False, _predecessor(experiment, compared)
-            )
+            run_id, predecessor = self._unused_id(experiment), _predecessor(experiment, compared)
+            if predecessor and settings.accept_edits:
+                raise UsageError(
+                    f"accept_edits=true keeps a run only through edits of its code. Since run "
+                    f"{predecessor.run_id}, {predecessor.changes}. Leave it out, to start anew."
+                )
+            return Found(run_id, folder_of(settings, run_id), predecessor=predecessor)
         run_id, name = chosen.result.run_id, chosen.folder.path.name.partition("-")[0]
         stored = tuple(v.folder for v in versions if v.result.run_id == run_id)
         is_superseded = versions[0].result.run_id != run_id

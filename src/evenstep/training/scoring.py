@@ -15,6 +15,8 @@ from evenstep.data.samples import AllSamples
 from evenstep.data.splits import Data
 from evenstep.engine.world import World
 from evenstep.errors import UsageError
+from evenstep.inputs.changes import Checker, in_words
+from evenstep.inputs.tracing import TRACER
 from evenstep.runs.metrics import Row
 from evenstep.runs.reopening import Reopened
 from evenstep.training.evaluation import evaluate
@@ -41,7 +43,12 @@ def score(settings: Settings, run: Reopened, sources: list[Path], world: World) 
     _check_meanings(experiment.data, saved or Preprocessing.read(run.folder.preprocessing))
     experiment = replace(experiment, data=_held_out(experiment, run))
     splits = [split for split in experiment.data.splits if split != "train"]
-    if run.result and run.result.code_fingerprint != experiment.fingerprints.code:
+    if run.folder.inputs.exists():
+        # What the data holds may differ on purpose, and has its own warning.
+        now = replace(experiment.inputs, values={})
+        if changed := Checker(TRACER.search_path).changes(run.folder.inputs, now):
+            log.warning("Since the run was trained, %s.", in_words(changed))
+    elif run.result and run.result.code_fingerprint != experiment.fingerprints.code:
         log.warning("The code of a _target_ has changed since the run was trained.")
     for note in experiment.data.notes:
         log.info("Note: %s", note)
