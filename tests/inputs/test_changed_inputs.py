@@ -347,7 +347,12 @@ def test_a_file_that_joins_a_listed_folder(lab):
 )
 def test_what_an_argument_names_counts_although_no_read_is_seen(lab, argument, file, named):
     write_code(lab, "Own = Plain")
-    assert_follows(lab, f"{MODEL} {argument}", lambda y: lab.write(file, str(y)), named)
+
+    def write(labels):
+        lab.write(file, str(labels))
+        lab.write("teacher/lock.mdb", str(time.time()))
+
+    assert_follows(lab, f"{MODEL} {argument}", write, named)
 
 
 @pytest.mark.parametrize(

@@ -22,8 +22,10 @@ class Predecessor:
 
     def explain(self, others: int = 0) -> str:
         """Returns the message for it, and for so many `others` that have seen the same changes."""
-        changes = re.sub("^the ", "The ", self.changes)
-        text = f"{changes} since run {self.run_id}, which has the same settings and {self.state}."
+        run = f"run {self.run_id}, which has the same settings and {self.state}"
+        text = f"{re.sub('^the ', 'The ', self.changes)} since {run}."
+        if "; " in self.changes:
+            text = f"Since {run}: {self.changes}."
         if others:
             text += f" The same holds for {counted(others, 'other run')}. These are new runs."
         else:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from evenstep.errors import listing
 from evenstep.inputs import modules
-from evenstep.inputs.digests import UNKNOWN, Digests, digest_in, digest_text, is_hidden
+from evenstep.inputs.digests import UNKNOWN, Digests, digest_in, digest_text, is_litter
 from evenstep.inputs.record import Inputs
 from evenstep.runs.folder import shown
 
@@ -142,7 +142,7 @@ def _changed_listings(record: Inputs, places: "_Places") -> Iterator[Change]:
             before, present = set(names), set(os.listdir(place) if os.path.isdir(place) else ())
             found = []
             for name in sorted(before ^ present):
-                if is_hidden(name) or os.path.join(folder, name) in record.written:
+                if is_litter(name) or os.path.join(folder, name) in record.written:
                     continue
                 suffix = _suffix_of(name)
                 is_folder = os.path.isdir(os.path.join(place, name)) or not suffix

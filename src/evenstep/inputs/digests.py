@@ -22,6 +22,7 @@ UNKNOWN = "?"
 
 _LARGE = 2**20
 """From this size on, a file's digest is kept in the cache, for all runs and jobs."""
+_LITTER = ("__pycache__", "~", ".lock", "lock.mdb", "-shm", "Thumbs.db", "desktop.ini")
 _HUGE = 2**30
 _FOLDER_BYTES, _FOLDER_FILES = 4 * 2**30, 200_000
 
@@ -141,8 +142,9 @@ def is_run_folder(path: str) -> bool:
     return all(os.path.exists(os.path.join(path, name)) for name in ("config.yaml", "log.txt"))
 
 
-def is_hidden(name: str) -> bool:
-    return name.startswith(".") or name == "__pycache__"
+def is_litter(name: str) -> bool:
+    """Whether a name in a folder is one that systems, editors and databases make by themselves."""
+    return name.startswith((".", "~$")) or name.endswith(_LITTER)
 
 
 def _files_in(path: str) -> Iterator[str]:
@@ -157,5 +159,5 @@ def _files_in(path: str) -> Iterator[str]:
             # A run's log and result change without its weights doing so.
             names = ["model.safetensors"] * (folder == path)
         seen.add(real)
-        subfolders[:] = sorted(name for name in subfolders if not is_hidden(name))
-        yield from (f"{folder}/{n}" for n in names if not is_hidden(n) and not n.endswith(".py"))
+        subfolders[:] = sorted(name for name in subfolders if not is_litter(name))
+        yield from (f"{folder}/{n}" for n in names if not is_litter(n) and not n.endswith(".py"))
