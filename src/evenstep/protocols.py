@@ -114,6 +114,9 @@ class Updater(Protocol):
         self, lr: float, divisor: Tensor | None = None, skip: Tensor | None = None
     ) -> None: ...
 
+    def restart(self) -> None:
+        """Starts from the tensors' present values, in case it has copied earlier ones."""
+
     def evaluation_weights(self) -> AbstractContextManager[None]: ...
 
     def state(self) -> dict[str, Any]: ...

@@ -9,11 +9,13 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from evenstep.config.settings import Settings
 from evenstep.engine import state
 from evenstep.engine.compiling import Compiler
 from evenstep.engine.parallel.arrangement import arrange
+from evenstep.engine.parallel.batch_norm import batch_norms
 from evenstep.engine.parallel.grid import Grid
 from evenstep.engine.parallel.holdings import piece_of
 from evenstep.engine.parallel.parts import Parts
@@ -25,7 +27,7 @@ from evenstep.engine.stepping import PendingResult, Stepper
 from evenstep.engine.tally import Tally, merged
 from evenstep.engine.trained import TrainedTensors
 from evenstep.protocols import MicroBatch, Piece, Region, Stored, Task, UpdaterFactory
-from evenstep.seeding import derive_seed, seed_all
+from evenstep.seeding import derive_seed, preserving_randomness, seed_all
 
 
 class Engine:
@@ -45,6 +47,7 @@ class Engine:
         """`usual_weight` is a guess at a step's weight, and must be the same on any layout."""
         self._task, self._settings, self._usual_weight = task, settings, usual_weight
         self._grid, self.world, precision = grid, grid.world, settings.precision
+        self.module = model
         self.shapes = {bare_name(name): t.shape for name, t in model.state_dict().items()}
         """Of the bare module's whole state."""
         self.parameter_count = sum(p.numel() for p in model.parameters())
@@ -59,9 +62,13 @@ class Engine:
         self._trained = TrainedTensors(
             self._model.holdings, grid, updaters.needs_whole, has_masters
         )
-        self._updater = updaters.build(self._trained.tensors)
+        with preserving_randomness(self.world.device):  # So that a restart draws the same.
+            self._updater = updaters.build(self._trained.tensors)
         (self._has_evaluation_weights,) = self.world.anyone(self._updater.has_evaluation_weights)
         self._has_own_weights = has_masters or self._has_evaluation_weights
+        (has_norms,) = self.world.anyone(bool(self._training_norms()))
+        self.has_stale_batch_norm = has_norms and self._has_evaluation_weights
+        """Whether its running statistics are those of other weights than the evaluated ones."""
         self._stepper = Stepper(self._model.holdings, self._trained, self._updater, settings, grid)
         self._loss_scale = self._stepper.loss_scale
         self.runs_ahead = self._stepper.runs_ahead
@@ -107,6 +114,26 @@ class Engine:
         with statistics.watching(self._model.module):
             self._forward(batches)
         self._model.align_buffers()
+
+    def recompute_batch_norm(self, batches: Iterable[MicroBatch]) -> None:
+        """Sets the running statistics to their mean over these batches, at the evaluated weights.
+
+        Training does not read them, so they need not be put back.
+        """
+        self._seed("batch norm")
+        momenta = {norm: norm.momentum for norm in self._training_norms()}
+        with self._evaluation_weights(), _eval_mode(self._model.module):
+            for norm in momenta:
+                norm.reset_running_stats()
+                norm.training, norm.momentum = True, None
+            self._forward(batches)
+        for norm, momentum in momenta.items():
+            norm.momentum = momentum
+        self._model.align_buffers()
+
+    def _training_norms(self) -> list[_BatchNorm]:
+        norms = batch_norms(self._model.module).values()
+        return [norm for norm in norms if norm.training and norm.track_running_stats]
 
     @torch.no_grad()
     def _forward(self, batches: Iterable[MicroBatch]) -> Tally:
@@ -164,6 +191,16 @@ class Engine:
     def load_weights(self, weights: Mapping[str, Stored]) -> None:
         self._model.load_state(weights)
         self._trained.copy_from_model()
+
+    def start_from(self, weights: Mapping[str, Stored]) -> None:
+        """Takes other initial weights. An optimizer such as Lookahead has copied the first."""
+        self.load_weights(weights)
+        self._updater.restart()
+
+    def end_with(self, weights: Mapping[str, Stored]) -> None:
+        """Takes weights that are evaluated as they are. Training cannot go on afterwards."""
+        self._model.load_state(weights)
+        self._has_evaluation_weights = self.has_stale_batch_norm = False
 
     def load_optimizer_state(self, saved: dict[str, Any], with_weights: bool) -> None:
         pieces = self._trained.pieces

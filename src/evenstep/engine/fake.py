@@ -36,4 +36,7 @@ def make_fake(model: nn.Module, dtype: torch.dtype) -> nn.Module:
 
 def _fake_like(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     fake = torch.empty(tensor.shape, dtype=dtype if tensor.is_floating_point() else tensor.dtype)
-    return nn.Parameter(fake, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else fake
+    if isinstance(tensor, nn.Parameter):
+        fake = nn.Parameter(fake, tensor.requires_grad)
+        vars(fake).update(vars(tensor) | vars(fake))  # An optimizer may read them, as muP's do.
+    return fake

@@ -1,7 +1,6 @@
 """From the `optimizer` settings to torch optimizers."""
 
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -12,6 +11,7 @@ from evenstep.config import optimizers
 from evenstep.config.targets import bind
 from evenstep.config.wording import kind_name
 from evenstep.errors import UsageError, choices
+from evenstep.optim import custom
 from evenstep.optim.adam import FusedAdam, UncorrectedAdam
 from evenstep.optim.groups import GroupKey, group_names
 from evenstep.optim.lion import Lion
@@ -53,8 +53,12 @@ _FACTORIES: dict[str, Factory] = {
 class Updaters:
     """Groups are made on the whole model, of which a rank may then update only a part."""
 
-    def __init__(self, settings: optimizers.Optimizer, model: nn.Module) -> None:
-        self._settings, self._members = settings, group_names(model, settings)
+    def __init__(
+        self, settings: optimizers.Optimizer, model: nn.Module, checks: bool = True
+    ) -> None:
+        """With `checks`, a new run's first update refuses an optimizer that cannot be saved."""
+        self._settings, self._checks = settings, checks
+        self._members = group_names(model, settings)
         # Of a custom optimizer nothing is known, so it is given whole tensors too.
         takes_matrices = isinstance(settings, optimizers.Adafactor | optimizers.CustomOptimizer)
         self.needs_whole = {
@@ -63,26 +67,64 @@ class Updaters:
             for name in names
             if takes_matrices or key.orthogonalised
         }
+        parameters = (
+            model.named_parameters() if isinstance(settings, optimizers.CustomOptimizer) else ()
+        )
+        self._stand_ins = {name: custom.stand_in(p) for name, p in parameters if p.requires_grad}
 
     def build(self, tensors: Mapping[str, Tensor]) -> TorchUpdater:
         settings, built, groups = self._settings, [], []
-        members = {key: [n for n in names if n in tensors] for key, names in self._members.items()}
+        if tensors and isinstance(settings, optimizers.CustomOptimizer):
+            return self._build_custom(tensors)
         for orthogonalised, factory in _factories(settings).items():
-            keys = [key for key in members if members[key] and key.orthogonalised == orthogonalised]
-            if not keys:
-                continue
-            options = [
-                {"params": [tensors[name] for name in members[key]]}
-                | _group_arguments(key, settings)
-                for key in keys
-            ]
-            optimizer = _construct(factory, options, settings)
-            for key, live in zip(keys, optimizer.param_groups, strict=True):
-                groups.append(Group(str(key), members[key], live, _rate_factor(key, settings)))
-            built.append(optimizer)
-        if built and isinstance(settings, optimizers.CustomOptimizer):
-            _check_group_arguments(settings, known=list(built[0].defaults))
+            members = self._held(tensors, orthogonalised)
+            if members:
+                built.append(optimizer := self._construct(factory, tensors, members))
+                for (key, names), live in zip(members.items(), optimizer.param_groups, strict=True):
+                    groups.append(Group(str(key), names, live, _rate_factor(key, settings)))
         return TorchUpdater(kind_name(settings), built, groups)
+
+    def _build_custom(self, tensors: Mapping[str, Tensor]) -> TorchUpdater:
+        settings, factory = self._settings, _factories(self._settings)[False]
+        for name, tensor in tensors.items():  # A master or a gathered copy lacks muP's `infshape`.
+            vars(tensor).update(vars(self._stand_ins[name]) | vars(tensor))
+
+        def call(some: Mapping[str, Tensor]) -> tuple[Any, list[list[str]]]:
+            members = self._held(some, orthogonalised=False)
+            optimizer = self._construct(factory, some, members)
+            if hasattr(optimizer, "defaults"):
+                _check_group_arguments(settings, known=list(optimizer.defaults))
+            return optimizer, list(members.values())
+
+        requests: dict[str, custom.Request] = {}
+        for key, names in self._members.items():
+            arguments = {} if key.index is None else settings.groups[key.index].arguments
+            request = custom.Request(str(key), _rate_factor(key, settings), arguments)
+            requests |= dict.fromkeys(names, request)
+        target = custom.Target(kind_name(settings), settings.lr, call, requests, self._stand_ins)
+        return custom.CustomUpdater(target, tensors, self._checks)
+
+    def _held(self, names: Collection[str], orthogonalised: bool) -> dict[GroupKey, list[str]]:
+        """Returns the groups of one optimizer that have any of these names, with only those."""
+        return {
+            key: held
+            for key, members in self._members.items()
+            if key.orthogonalised == orthogonalised and (held := [n for n in members if n in names])
+        }
+
+    def _construct(
+        self, factory: Factory, tensors: Mapping[str, Tensor], members: dict[GroupKey, list[str]]
+    ) -> torch.optim.Optimizer:
+        settings = self._settings
+        groups = [
+            {"params": [tensors[name] for name in names]} | _group_arguments(key, settings)
+            for key, names in members.items()
+        ]
+        try:
+            return factory(groups, lr=settings.lr)
+        except ValueError as error:  # How torch's optimizers refuse an argument.
+            problem = f"optimizer={kind_name(settings)}: {str(error).rstrip('.')}"
+            raise UsageError(f"{problem}. Check its arguments.") from None
 
 
 def check_target(settings: optimizers.Optimizer) -> None:
@@ -103,22 +145,6 @@ def _factories(settings: optimizers.Optimizer) -> dict[bool, Factory]:
     if isinstance(settings, optimizers.Adam) and not settings.bias_correction:
         return {False: partial(UncorrectedAdam, is_decoupled=settings.name == "adamw", **arguments)}
     return {False: partial(_FACTORIES[settings.name], **arguments)}
-
-
-def _construct(
-    factory: Factory, groups: list[dict[str, Any]], settings: optimizers.Optimizer
-) -> torch.optim.Optimizer:
-    setting = f"optimizer={kind_name(settings)}"
-    try:
-        optimizer = factory(groups, lr=settings.lr)
-    except ValueError as error:  # How torch's optimizers refuse an argument.
-        raise UsageError(f"{setting}: {str(error).rstrip('.')}. Check its arguments.") from None
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise UsageError(f"{setting} gave {type(optimizer).__name__}. Name a torch Optimizer.")
-    closure = inspect.signature(optimizer.step).parameters.get("closure")
-    if closure and closure.default is closure.empty:
-        raise UsageError(f"{setting} needs a closure. Choose one that steps on a single gradient.")
-    return optimizer
 
 
 def _group_arguments(key: GroupKey, settings: optimizers.Optimizer) -> dict[str, Any]:

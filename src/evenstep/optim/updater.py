@@ -7,15 +7,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map, tree_map_only
 
 from evenstep.errors import UsageError
 from evenstep.optim.adam import FusedAdam
+
+NAME = "evenstep_name"
+"""The key in a group for the name under which its state is saved."""
 
 
 @dataclass(frozen=True)
 class Group:
     name: str
-    parameter_names: list[str]
+    members: list[str]
+    """The names of its parameters."""
     live: dict[str, Any]
     """The optimizer's own parameter group."""
     rate_factor: float
@@ -30,7 +35,7 @@ class TorchUpdater:
         self._names = {
             tensor: name
             for group in groups
-            for tensor, name in zip(group.live["params"], group.parameter_names, strict=True)
+            for tensor, name in zip(group.live["params"], group.members, strict=False)
         }
         # Schedule-free optimizers keep one set of weights for updates and another for use.
         self._modal: list[Any] = [
@@ -43,13 +48,16 @@ class TorchUpdater:
         for optimizer in self._modal:
             optimizer.train()
         for group in groups:
-            group.live["evenstep_name"] = group.name
+            group.live[NAME] = group.name
         self._configured = {group.name: dict(group.live) for group in groups}
+
+    def restart(self) -> None:
+        """The built-in optimizers read no weight before their first step."""
 
     def step(self, lr: float, divisor: Tensor | None = None, skip: Tensor | None = None) -> None:
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
-                group["lr"] = lr * self._factors[group["evenstep_name"]]
+                group["lr"] = lr * self._factors[group[NAME]]
             if isinstance(optimizer, FusedAdam):
                 optimizer.step(divisor, skip)
             else:
@@ -73,10 +81,10 @@ class TorchUpdater:
         parameters, groups, extras = {}, {}, dict[str, Any]()
         for optimizer in self._optimizers:
             saved, tensors = dict(optimizer.state_dict()), _tensors_of(optimizer)
-            for index, state in saved.pop("state").items():
+            for index, state in tree_map_only(Tensor, _packed, saved.pop("state")).items():
                 parameters[self._names[tensors[index]] if type(index) is int else index] = state
             for group in saved.pop("param_groups"):
-                groups[group["evenstep_name"]] = self._learnt(group)
+                groups[group[NAME]] = self._learnt(group)
             extras |= saved
         dtypes = {name: str(tensor.dtype) for tensor, name in self._names.items()}
         return {
@@ -93,14 +101,14 @@ class TorchUpdater:
                 f"init.load: the checkpoint holds the state of {state['kind']}, and this run uses "
                 f"{self._kind}. Leave the optimizer out, as in init.load=[model,progress]."
             )
-        saved = state["parameters"]
+        saved = tree_map(_unpacked, state["parameters"], is_leaf=_is_packed)
         for optimizer in self._optimizers:
             names = [self._names[tensor] for tensor in _tensors_of(optimizer)]
             whole = optimizer.state_dict() | state["extras"]
             whole["state"] |= {key: saved[key] for key in saved.keys() - state["dtypes"].keys()}
             whole["state"] |= {i: saved[name] for i, name in enumerate(names) if name in saved}
             for group in whole["param_groups"]:
-                group.update(state["groups"].get(group["evenstep_name"], {}))
+                group.update(state["groups"].get(group[NAME], {}))
             optimizer.load_state_dict(whole)
             for name, tensor in zip(names, _tensors_of(optimizer), strict=True):
                 if name in saved and state["dtypes"][name] == str(tensor.dtype):
@@ -108,7 +116,7 @@ class TorchUpdater:
 
     def _learnt(self, group: dict[str, Any]) -> dict[str, Any]:
         """What the optimizer itself has changed in a group. The rest comes from the settings."""
-        configured = self._configured[group["evenstep_name"]]
+        configured = self._configured[group[NAME]]
         return {
             key: value
             for key, value in group.items()
@@ -121,10 +129,33 @@ def _tensors_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [tensor for group in optimizer.param_groups for tensor in group["params"]]
 
 
+def _packed(tensor: Tensor) -> Any:
+    """SGD's momentum is sparse if the gradient is, and a file holds only dense tensors."""
+    if not tensor.is_sparse:
+        return tensor
+    return {"sparse": [tensor._indices(), tensor._values(), [*tensor.shape], tensor.is_coalesced()]}
+
+
+def _is_packed(value: Any) -> bool:
+    return isinstance(value, dict) and isinstance(value.get("sparse"), list)
+
+
+def _unpacked(value: Any) -> Any:
+    if not _is_packed(value):
+        return value
+    *parts, is_coalesced = value["sparse"]
+    return torch.sparse_coo_tensor(*parts, is_coalesced=is_coalesced, check_invariants=True)
+
+
 def _undo_casts(loaded: dict[str, Any], saved: dict[str, Any], parameter: Tensor) -> None:
     """torch casts all loaded state to the parameter's type, and a file forgets memory formats."""
     for key, value in saved.items():
-        if isinstance(value, Tensor) and value.ndim and value.shape == parameter.shape:
+        if (
+            isinstance(value, Tensor)
+            and value.ndim
+            and value.shape == parameter.shape
+            and not value.is_sparse
+        ):
             loaded[key] = torch.empty_like(parameter, dtype=value.dtype).copy_(value)
         elif isinstance(value, Tensor):
             loaded[key] = value.to(loaded[key].device)

@@ -150,7 +150,7 @@ def _complexity(parallel: Parallel) -> tuple[int, ...]:
 def _optimizer_cost(experiment: Experiment, model: nn.Module) -> OptimizerCost:
     """From one real update of tiny stand-ins for the parameters."""
     settings = experiment.settings
-    updaters = Updaters(settings.optimizer, model)
+    updaters = Updaters(settings.optimizer, model, checks=False)
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     tiny = {name: torch.ones([2] * p.ndim, requires_grad=True) for name, p in trained.items()}
     for tensor in tiny.values():

@@ -20,7 +20,7 @@ from evenstep.engine.parallel.model import ParallelModel
 from evenstep.engine.parallel.parts import Modules, Parts, parameters_of
 from evenstep.engine.parallel.sequence import split_sequences
 from evenstep.engine.parallel.sums import GradientSums
-from evenstep.engine.parallel.surgery import first_names, tie_again
+from evenstep.engine.parallel.surgery import first_names, keep_attributes, tie_again
 from evenstep.engine.precision import Numerics
 
 if TYPE_CHECKING:
@@ -35,6 +35,8 @@ def arrange(
     if world.size > 1 and not grid.layout.uses_ddp and not initial.draws_its_own(model):
         initial.make_equal(model, world)
     numerics.cast_model(model)
+    if grid.layout.uses_fsdp or parallel.needs_plan:
+        keep_attributes(model)
     arrangement = _Arrangement(model, parts, grid)
 
     if grid.sequence:

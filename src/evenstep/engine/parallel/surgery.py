@@ -30,3 +30,25 @@ def tie_again(model: nn.Module, firsts: Mapping[str, str]) -> None:
         if (first := kept.setdefault(firsts[name], parameter)) is not parameter:
             owner, _, attribute = name.rpartition(".")
             setattr(model.get_submodule(owner), attribute, first)
+
+
+def keep_attributes(model: nn.Module) -> None:
+    """Gives the parameters that a layout swaps in the attributes of the model's own.
+
+    muP's output layer reads them in its forward pass.
+    """
+
+    def restore(kept: list[tuple[nn.Module, str, dict[str, Any]]], *_: object) -> None:
+        for owner, name, attributes in kept:
+            if (parameter := owner._parameters.get(name)) is not None:
+                vars(parameter).update(attributes | vars(parameter))
+
+    for module in model.modules():
+        kept = [
+            (owner, name, public)
+            for owner in module.modules()
+            for name, parameter in owner.named_parameters(recurse=False)
+            if (public := {k: v for k, v in vars(parameter).items() if not k.startswith("_")})
+        ]
+        if kept:
+            module.register_forward_pre_hook(partial(restore, kept))

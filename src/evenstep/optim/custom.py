@@ -1,0 +1,264 @@
+"""A user's own optimizer: the groups that its target makes, and all of its state."""
+
+import hashlib
+import inspect
+import math
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils._pytree import tree_leaves
+
+from evenstep.errors import UsageError, listing
+from evenstep.optim import objects
+from evenstep.optim.objects import Description, ObjectGraph, Restoration
+from evenstep.optim.updater import NAME, Group, TorchUpdater
+
+_SHARE = "evenstep_share"
+"""The key in a group for its rate over `optimizer.lr`, as the optimizer itself has set it."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the settings ask for one parameter."""
+
+    group: str
+    rate_factor: float
+    arguments: dict[str, Any]
+    """Those from `optimizer.groups`."""
+
+
+@dataclass(frozen=True)
+class Target:
+    kind: str
+    lr: float
+    call: Callable[[Mapping[str, Tensor]], tuple[Any, list[list[str]]]]
+    """Returns the optimizer for these tensors, and the names in each group that it was given."""
+    requests: Mapping[str, Request]
+    stand_ins: Mapping[str, Tensor]
+    """For all trained parameters, without values."""
+
+    def build(self, tensors: Mapping[str, Tensor]) -> tuple[Optimizer, list[Group]]:
+        optimizer, groups = self._build(tensors)
+        if tensors.keys() != self.stand_ins.keys():
+            groups = self._as_on_one_device(groups)
+        for group in groups:
+            rate = group.live.get("lr")
+            group.live[_SHARE] = float(rate) / self.lr if self.lr and rate is not None else 1.0
+        return optimizer, groups
+
+    def _build(self, tensors: Mapping[str, Tensor]) -> tuple[Optimizer, list[Group]]:
+        with self.refusing("when it is built"):
+            optimizer, given = self.call(tensors)
+        if not hasattr(optimizer, "param_groups") or not hasattr(optimizer, "step"):
+            raise self.error(f"gave {type(optimizer).__name__}. Name a torch Optimizer.")
+        closure = inspect.signature(optimizer.step).parameters.get("closure")
+        if closure and closure.default is closure.empty:
+            raise self.error("needs a closure. Choose one that steps on a single gradient.")
+        names, live = {tensor: name for name, tensor in tensors.items()}, optimizer.param_groups
+        members = [[names[t] for t in group["params"] if t in names] for group in live]
+        if not any(members) and [len(g["params"]) for g in live] == [*map(len, given)]:
+            members = given  # It updates copies of the parameters.
+        if left_out := tensors.keys() - {name for own in members for name in own}:
+            raise self.error(
+                f"leaves {listing(sorted(left_out), 4)} out of its groups. Pass them on, or list "
+                "them in optimizer.freeze."
+            )
+        defaults, groups = getattr(optimizer, "defaults", {}), list[Group]()
+        for own, group in zip(members, live, strict=True):
+            requests = [self.requests[name] for name in own] or [Request("empty", 1.0, {})]
+            self._check_requests(requests, group, defaults)
+            name = _unused_name(requests[0].group, groups)
+            groups.append(Group(name, own, group, requests[0].rate_factor))
+        return optimizer, groups
+
+    def _check_requests(
+        self, requests: list[Request], group: dict[str, Any], defaults: dict[str, Any]
+    ) -> None:
+        lost = {"lr" for request in requests if request.rate_factor != requests[0].rate_factor}
+        for request in requests:
+            for key, value in request.arguments.items():
+                if key in defaults and group.get(key) == defaults[key] != value:
+                    lost.add(key)
+        if lost:
+            raise self.error(
+                f"makes groups of its own, which lose the {listing(sorted(lost))} from "
+                "optimizer.groups or optimizer.layer_decay. Let it keep the groups that it is "
+                "given apart, with their keys, or remove those settings."
+            )
+
+    def _as_on_one_device(self, groups: list[Group]) -> list[Group]:
+        """A target may go by a group's position or by other parameters, which this rank lacks."""
+        try:
+            whole = {n: group for group in self._build(self.stand_ins)[1] for n in group.members}
+        except Exception:  # It needs values.
+            return groups
+        renamed: list[Group] = []
+        for group in groups:
+            name, options = group.name, [_numbers(whole[n].live) for n in group.members]
+            if options:
+                if any(other != options[0] for other in options):
+                    raise self.error("groups a device's parameters otherwise. Use parallel=ddp.")
+                group.live.update(options[0])
+                name = whole[group.members[0]].name
+            name = _unused_name(name, renamed)
+            renamed.append(Group(name, group.members, group.live, group.rate_factor))
+        return renamed
+
+    @contextmanager
+    def refusing(self, when: str) -> Iterator[None]:
+        """Many optimizers show only by failing that they need a model, a closure or a Hessian."""
+        try:
+            yield
+        except (UsageError, MemoryError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            raise self.error(
+                f"fails {when}, at {place.filename}:{place.lineno} ({type(error).__name__}: "
+                f"{error}). It must take parameter groups and lr, and step on a single gradient "
+                "without a closure."
+            ) from error
+
+    def error(self, problem: str) -> UsageError:
+        return UsageError(f"optimizer={self.kind} {problem}")
+
+
+class CustomUpdater(TorchUpdater):
+    def __init__(self, target: Target, tensors: Mapping[str, Tensor], checks: bool) -> None:
+        self._target, self._tensors = target, tensors
+        self._build()
+        self._as_built = objects.without_values(Description(self._graph).tree)
+        self._is_checked = not checks
+        self._key = hashlib.sha256(" ".join(sorted(tensors)).encode()).hexdigest()[:12]
+        """Tells this rank's optimizer from those that update other parameters."""
+
+    def _build(self) -> None:
+        self._optimizer, groups = self._target.build(self._tensors)
+        super().__init__(self._target.kind, [self._optimizer], groups)
+        self._graph = ObjectGraph(self._root(), self._tensors)
+
+    def _root(self) -> dict[str, Any]:
+        groups = {group[NAME]: group for group in self._optimizer.param_groups}
+        attributes = {tensor: vars(tensor) for tensor in self._tensors.values()}
+        return {"groups": groups, "optimizer": self._optimizer, "attributes": attributes}
+
+    def restart(self) -> None:
+        self._build()
+
+    def step(self, lr: float, divisor: Tensor | None = None, skip: Tensor | None = None) -> None:
+        groups = [(g, lr * self._factors[g[NAME]]) for g in self._optimizer.param_groups]
+        for group, rate in groups:
+            group["lr"] = rate * group[_SHARE]
+        with nullcontext() if self._is_checked else self._target.refusing("in its first update"):
+            self._optimizer.step()
+        for group, rate in groups:
+            if rate and (own := float(group["lr"])) != rate * group[_SHARE] and math.isfinite(own):
+                group[_SHARE] = own / rate
+        if not self._is_checked:
+            self._check()
+
+    def _check(self) -> None:
+        """Optimizers make their state in the first update, so this is as early as it shows."""
+        self._is_checked, now = True, Description(self._graph)
+        for path, kind in objects.unsaveable(objects.changes(now.tree, self._as_built)):
+            raise self._target.error(
+                f"keeps {kind} in {_shown(path)}, which cannot be saved. Keep state in tensors, "
+                "numbers, strings, and containers or plain objects of them."
+            )
+        has_scheduler = hasattr(self._optimizer.step, "_wrapped_by_lr_sched")
+        schedulers = (found for found in now.objects.values() if isinstance(found, LRScheduler))
+        if has_scheduler and not any(scheduler.last_epoch > 0 for scheduler in schedulers):
+            raise self._target.error(
+                "makes a torch scheduler, which nothing steps. Remove it, and choose the "
+                "schedule with scheduler=NAME."
+            )
+
+    def state(self) -> dict[str, Any]:
+        self._graph.root = self._root()
+        now, anchors = Description(self._graph), self._graph.anchors
+        own = {
+            "changes": objects.changes(now.tree, self._as_built),
+            "trained": {name: anchors[name] for name in anchors.keys() - self._tensors.keys()},
+            "extras": self._extras(),
+        }
+        return {
+            "kind": self._kind,
+            "dtypes": {name: str(tensor.dtype) for name, tensor in self._tensors.items()},
+            "parameters": now.tensors,
+            "groups": {},
+            "extras": {},
+            "objects": {self._key: own},
+        }
+
+    def _extras(self) -> dict[str, Any]:
+        """Returns what it adds to torch's `state_dict`, which may lie outside the object."""
+        saved = dict(getattr(self._optimizer, "state_dict", dict)())
+        is_torchs = None not in (saved.pop("state", None), saved.pop("param_groups", None))
+        is_plain = all(isinstance(x, Tensor | int | float | str | None) for x in tree_leaves(saved))
+        return saved if is_torchs and is_plain else {}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self._is_checked = True
+        if "objects" not in state or state["kind"] != self._kind:
+            super().load_state(state)
+            for group in self._optimizer.param_groups if self._target.lr else ():
+                if "initial_lr" in group:  # Left by a torch scheduler, which this run has ignored.
+                    group[_SHARE] = group["initial_lr"] / self._target.lr
+            return
+        saved, tensors = state["objects"], state["parameters"]
+        is_same = self._key in saved and tensors.keys() == self._tensors.keys()
+        own = saved[self._key] if is_same else reduce(_merged, saved.values())
+        retyped = {state["dtypes"][name]: self._tensors[name].dtype for name in tensors}
+        if own["extras"]:
+            self._optimizer.load_state_dict(self._optimizer.state_dict() | own["extras"])
+            self._graph.root = self._root()
+        try:
+            for name, values in own["trained"].items():
+                if not is_same or name not in self._graph.anchors:
+                    raise objects.UnrestorableError(name)
+                self._graph.anchors[name].detach().copy_(values)
+            Restoration(self._graph, tensors, retyped, is_same).apply(own["changes"])
+        except objects.UnrestorableError as error:
+            fix = "Keep state in tensors, numbers, strings, and containers or objects of them"
+            if not is_same:
+                fix = "It is not kept by parameter, so use the layout and parameters that saved it"
+            raise self._target.error(
+                f"cannot get back its {_shown(str(error))}. {fix}, or go on without the "
+                "optimizer's state, with init.path and init.load=[model,progress]."
+            ) from None
+
+
+def stand_in(parameter: Tensor) -> Tensor:
+    """Returns a parameter without values that has the shape and the attributes of this one."""
+    empty = torch.nn.Parameter(torch.empty(parameter.shape, dtype=parameter.dtype, device="meta"))
+    vars(empty).update(vars(parameter))
+    return empty
+
+
+def _unused_name(name: str, groups: list[Group]) -> str:
+    taken = {group.name for group in groups}
+    while name in taken:
+        name += "+"
+    return name
+
+
+def _numbers(group: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in group.items() if isinstance(value, int | float)}
+
+
+def _merged(first: Any, second: Any) -> Any:
+    if not isinstance(first, dict) or not isinstance(second, dict):
+        return first
+    return second | {key: _merged(value, second.get(key)) for key, value in first.items()}
+
+
+def _shown(path: str) -> str:
+    return path.strip("/").removeprefix("optimizer/").replace("/", ".")
