@@ -41,6 +41,10 @@ def _length(settings: Settings, plan: Plan) -> str:
         return f"{duration.in_words()} at batch {epoch.batch:,}, in as many steps as they take"
     steps = counted(plan.steps, "step")
     result = f"at batch {epoch.batch:,} = {steps}"
+    if first := epoch.start.step:
+        earlier = f"{counted(first, 'step')} with {counted(epoch.start.samples, 'sample')}"
+        later = f"{max(0, plan.steps - first):,} at batch {epoch.batch:,}"
+        return f"{duration.in_words()} = {earlier} from init.path + {later}"
     if duration.unit is Unit.EPOCHS and plan.data.train and not epoch.fixed_steps:
         return f"{counted(plan.data.train, 'sample')} × {duration.in_words()} {result}"
     if duration.unit is Unit.TOKENS:

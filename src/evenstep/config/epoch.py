@@ -1,12 +1,30 @@
 """An epoch, and the steps that a duration in any unit comes to."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import cached_property
 
 from evenstep.config.duration import Duration, Unit
 from evenstep.config.settings import Settings
 from evenstep.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Start:
+    """What the run that this one goes on from had done, perhaps at another batch or context."""
+
+    step: int = 0
+    samples: int = 0
+    tokens: int | None = 0
+    """None if they were not counted."""
+    passes: int = 0
+    offset: int = 0
+    """Samples into the pass that was under way."""
+    skipped_passes: float = 0.0
+    """How far `train.skip` had moved that position."""
+    epochs: float | None = None
+    """Only where an epoch was not one pass."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +39,9 @@ class Epoch:
     """The length of an epoch, where that is not one pass."""
     restart_every: int | None = None
     """After so many steps, the rest of a pass is left out."""
+    start: Start = Start()
+    first_offset: int = 0
+    """Samples into a pass at which this run's first step begins."""
 
     @property
     def pass_steps(self) -> int | None:
@@ -35,7 +56,7 @@ class Epoch:
         return min(self.batch, self.samples or self.batch)
 
     def count_steps(self, key: str, duration: Duration, run_steps: int | None = None) -> int:
-        """The fewest steps, from the start of the run, that cover `duration`."""
+        """Returns the fewest of this run's steps that cover `duration`, from a pass's start."""
         match duration.unit:
             case Unit.STEPS:
                 return math.ceil(duration.amount)
@@ -53,6 +74,78 @@ class Epoch:
             f"{key}={duration}: the samples of this data are not token sequences of one length. "
             "Use steps, epochs or samples."
         )
+
+    def step_after(
+        self, key: str, duration: Duration, run_steps: int | None = None, since: int = 0
+    ) -> int:
+        """Returns the step at which `duration` has passed, counted from step `since`.
+
+        The steps before `start` count for what they held when they were taken.
+        """
+        length, first = self.count_steps(key, duration, run_steps), self.start.step
+        if since >= first or (done := self.done(duration.unit)) is None:
+            return since + length
+        wanted = done * since / first + duration.amount
+        if wanted <= done:
+            return math.ceil(first * wanted / done) if wanted else 0
+        if duration.unit is Unit.EPOCHS:
+            return first + self.count_steps(key, replace(duration, amount=wanted - done))
+        each = self.tokens_per_sample if duration.unit is Unit.TOKENS else 1
+        return first + self._further_steps((wanted - done) / (each or 1))
+
+    def done(self, unit: Unit) -> Fraction | None:
+        """Returns how much was done before `start`, or None if its steps were like this run's."""
+        start, alike = self.start, self.samples_in(self.start.step)
+        if unit is Unit.EPOCHS and self.steps and self.lead:
+            return Fraction(start.step + self.lead, self.steps)
+        if unit is Unit.SAMPLES and start.samples != alike:
+            return Fraction(start.samples)
+        is_counted = unit is Unit.TOKENS and start.tokens is not None
+        if is_counted and start.tokens != alike * (self.tokens_per_sample or 0):
+            return Fraction(start.tokens or 0)
+        return None
+
+    @cached_property
+    def lead(self) -> int:
+        """How many more of this run's steps the epochs before `start` would have taken."""
+        start = self.start
+        if self.fixed_steps and start.epochs is not None:
+            return round(start.epochs * self.fixed_steps) - start.step
+        if self.fixed_steps or not self.pass_steps:
+            return 0
+        passes = self.passes_at(start.passes, start.offset) - start.skipped_passes
+        return round(passes * self.pass_steps) - start.step
+
+    def passes_at(self, passes: int, offset: int) -> float:
+        """Returns a position in the data as passes, in each of which every step weighs the same."""
+        if not self.samples or not self.pass_steps:
+            return passes
+        return passes + 1 - max(0, -(-(self.samples - offset) // self.batch)) / self.pass_steps
+
+    def _further_steps(self, samples: Fraction) -> int:
+        """Returns the fewest steps after `start` that hold so many samples."""
+        steps, offset = 0, self.first_offset
+        if self.restart_every:  # The epoch that is under way is cut short.
+            for steps in range(1, (-(self.start.step + self.lead) % self.restart_every) + 1):
+                size = min(self.batch, self.samples - offset) if self.samples else self.batch
+                samples, offset = samples - size, (offset + size) % (self.samples or 1)
+                if samples <= 0:
+                    return steps
+        elif offset and self.samples:
+            rest = min(samples, Fraction(self.samples - offset))
+            steps, samples = math.ceil(rest / self.batch), samples - rest
+        return steps + self._steps_to_see(samples)
+
+    def samples_to_reach(self, duration: Duration) -> int | None:
+        """Returns the run's samples, if short batches of an uncounted stream may add steps."""
+        if self.samples or duration.unit not in (Unit.SAMPLES, Unit.TOKENS):
+            return None
+        if duration.unit is Unit.SAMPLES:
+            return math.ceil(duration.amount)
+        if self.start.tokens is None or not self.tokens_per_sample:
+            return None
+        rest = (duration.amount - self.start.tokens) / self.tokens_per_sample
+        return self.start.samples + math.ceil(rest)
 
     def open_ended(self, duration: Duration) -> int | None:
         """The epochs, if they are whole and their steps cannot be counted."""

@@ -32,9 +32,12 @@ def schedule_steps(
     def count(key: str, duration: Duration) -> int:
         return epoch.count_steps(f"scheduler.{key}", duration, steps)
 
+    def count_from(step: int, key: str, duration: Duration) -> int:
+        return epoch.step_after(f"scheduler.{key}", duration, steps, since=step) - step
+
     match scheduler:
         case InverseSqrt(timescale=timescale):
-            hold = count("hold", scheduler.hold) if scheduler.hold else 0
+            hold = count_from(warmup, "hold", scheduler.hold) if scheduler.hold else 0
             return count("timescale", timescale) if timescale else warmup or 10_000, hold
         case WarmupStableDecay():
             decay = count("decay", scheduler.decay)
@@ -49,9 +52,11 @@ def schedule_steps(
             return (count("every", every),)
         case Step():
             milestones = scheduler.milestones or map(Duration.parse, ("50%", "75%"))
-            return tuple(sorted(count("milestones", milestone) for milestone in milestones))
+            return tuple(sorted(count_from(0, "milestones", each) for each in milestones))
         case Phases():
-            lengths = [count("phases", p.duration) for p in scheduler.phases if p.duration]
+            lengths: list[int] = []
+            for duration in filter(None, (phase.duration for phase in scheduler.phases)):
+                lengths.append(count_from(warmup + sum(lengths), "phases", duration))
             if steps and len(lengths) < len(scheduler.phases):
                 lengths.append(max(1, steps - warmup - sum(lengths)))
             return tuple(lengths)

@@ -1,11 +1,12 @@
 """From indices to one micro-batch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, Self, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_collate
 
 from evenstep.data.arrays import Arrays, rows_of
@@ -67,11 +68,41 @@ def load_sample(dataset: Indexed, index: int, seed: int) -> Any:
 
 
 def load_batch(dataset: Indexed, indices: Indices, seed: int) -> tuple[Any, Any]:
+    return load_measured(dataset, indices, seed)[0]
+
+
+def load_measured(
+    dataset: Indexed, indices: Indices, seed: int
+) -> tuple[tuple[Any, Any], int | None]:
+    """Returns a batch, and the number of tokens in each of its samples if all have the same."""
     if is_in_memory(dataset):
-        return _pair(_take(dataset, indices))
+        return _pair(_take(dataset, indices)), None
     if isinstance(dataset, Settled):
-        return collate(dataset, [dataset[index] for index in indices.tolist()])
-    return collate(dataset, [load_sample(dataset, index, seed) for index in indices.tolist()])
+        samples = [dataset[index] for index in indices.tolist()]
+    else:
+        samples = [load_sample(dataset, index, seed) for index in indices.tolist()]
+    batch = collate(dataset, samples)
+    length = token_count(batch[0])
+    is_even = length and len({filled_length(sample, length) for sample in samples}) == 1
+    return batch, length if is_even else None
+
+
+def token_count(inputs: object) -> int | None:
+    """Returns the length of a batch's sequences, or None if the input is not token ids."""
+    ids = inputs.get("input_ids") if isinstance(inputs, Mapping) else inputs
+    if isinstance(ids, Tensor) and ids.ndim == 2 and not ids.is_floating_point():
+        return ids.shape[1]
+    return None
+
+
+def filled_length(sample: Any, length: int) -> int:
+    """Returns how many of `length` positions a sample fills before a collator pads or cuts it."""
+    if isinstance(sample, Mapping):
+        return filled_length(sample.get("input_ids", next(iter(sample.values()), None)), length)
+    if not isinstance(sample, tuple | list):
+        return min(len(sample), length) if getattr(sample, "shape", None) else length
+    is_ids = not sample or isinstance(sample[0], int | np.integer)
+    return min(len(sample), length) if is_ids else filled_length(sample[0], length)
 
 
 def _take(dataset: Any, indices: Indices) -> object:

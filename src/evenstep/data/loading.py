@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from evenstep.config.layout import Layout
 from evenstep.data.arrays import on_device
-from evenstep.data.batches import Indexed, Indices, Samples, load_batch
+from evenstep.data.batches import Indexed, Indices, Samples, load_batch, load_measured
 from evenstep.data.order import Cursor, GlobalBatch
 from evenstep.data.splits import Split
 from evenstep.data.streams import Reading, Stream, once_round
@@ -42,6 +42,8 @@ class StepBatch:
     global_size: int
     end: Cursor
     """Travels with the batch, so that prefetching cannot move the saved position."""
+    lengths: frozenset[int | None]
+    """In tokens, of this rank's samples. None stands for those that differ or are not measured."""
 
 
 @dataclass(frozen=True)
@@ -116,8 +118,9 @@ class Loader:
         own = batch.indices[first:last]
         parts = np.array_split(own, count) if count > 1 else [own]
         spare = batch.indices[: layout.micro_batch]
-        micro_batches = [_load_micro_batch(dataset, part, batch.seed, spare) for part in parts]
-        return StepBatch(micro_batches, size, batch.end)
+        loaded = [load_measured(dataset, p if len(p) else spare, batch.seed) for p in parts]
+        micro_batches = [MicroBatch(*x[0], len(p)) for x, p in zip(loaded, parts, strict=True)]
+        return StepBatch(micro_batches, size, batch.end, frozenset(x[1] for x in loaded))
 
     def _load(
         self, dataset: Split, load: Callable[[Request], Loaded], requests: Iterable[Request]

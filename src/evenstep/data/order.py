@@ -49,7 +49,7 @@ def global_batches(
     batches, restart_every = _passes(data, plan, settings, start), plan.epoch.restart_every
     for step in itertools.count(steps_done + 1):
         batch = next(batches)
-        if restart_every and step % restart_every == 0 and batch.end.offset:
+        if restart_every and (step + plan.epoch.lead) % restart_every == 0 and batch.end.offset:
             batch = replace(batch, end=Cursor(batch.end.epoch + 1))
             batches = _passes(data, plan, settings, batch.end)
         yield batch

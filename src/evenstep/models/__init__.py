@@ -13,6 +13,7 @@ from evenstep.config import problem
 from evenstep.config.fields import BuiltIn, Section, Target
 from evenstep.config.targets import bind, locate, missing_arguments
 from evenstep.errors import UsageError
+from evenstep.models import foreign
 from evenstep.models.cnn import CNN
 from evenstep.models.deferred import on_meta
 from evenstep.models.gpt import GPT
@@ -25,6 +26,8 @@ from evenstep.protocols import SampleSpec
 class ModelFactory:
     build: Callable[[], nn.Module]
     pretrained: Pretrained | None = None
+    objections: tuple[str, ...] = ()
+    """Those that show without building it."""
 
     def sketch(self) -> nn.Module:
         """The model on the meta device."""
@@ -51,7 +54,9 @@ def model_factory(
         return ModelFactory(pretrained, pretrained)
     if isinstance(settings, Target):
         make = _deferred(bind("model", _with_sizes(settings, task, spec)))
-        return ModelFactory(lambda: _checked(make(), settings))
+        target = locate("model._target_", settings.target)
+        objections = tuple(foreign.objections(target)) if isinstance(target, type) else ()
+        return ModelFactory(lambda: _checked(make(), settings), objections=objections)
     return ModelFactory(_built_in(settings, task, spec))
 
 

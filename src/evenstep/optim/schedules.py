@@ -63,8 +63,9 @@ class Schedule:
         return _REMAINING["linear"](elapsed / length)
 
     def _drops(self, settings: schedulers.Step, step: int) -> int:
-        lengths = self.plan.schedule_steps
-        return step // lengths[0] if settings.every else bisect.bisect_right(lengths, step)
+        if settings.every:
+            return self.plan.drop_every.count_in(step, seconds=0, epoch=0)
+        return bisect.bisect_right(self.plan.schedule_steps, step)
 
     def _in_phases(self, settings: schedulers.Phases, elapsed: int) -> float:
         end = self.peak

@@ -4,6 +4,7 @@ import math
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
+from evenstep.config.epoch import Epoch, Start
 from evenstep.config.schedulers import Plateau
 from evenstep.config.settings import Settings
 from evenstep.data.order import Cursor
@@ -24,6 +25,8 @@ class Progress:
     judged_validations: int = 0
     best_step: int | None = None
     best_value: float | None = None
+    best_metrics: Row = field(default_factory=dict)
+    """All of the best validation."""
     bar: float | None = None
     """The cost that early stopping needs to see beaten."""
     stale_validations: int = 0
@@ -34,6 +37,14 @@ class Progress:
     """The last value of each."""
     record: Digest | None = None
     """Of metrics.jsonl so far. Only the main rank keeps it up."""
+    start: Start | None = None
+    """What the plan counts on from. None in checkpoints from before it was kept."""
+    tokens: int | None = 0
+    """None if they cannot be counted."""
+    skipped_passes: float = 0.0
+    """How far the cursor is ahead of the passes that were trained."""
+    epochs: float | None = None
+    """Only where an epoch is not one pass."""
 
     @classmethod
     def from_saved(cls, saved: dict[str, Any]) -> Self:
@@ -41,7 +52,22 @@ class Progress:
         progress.cursor = Cursor(**saved["cursor"])
         progress.plateau = PlateauState(**saved["plateau"])
         progress.record = Digest(**saved["record"]) if saved.get("record") else None
+        progress.start = Start(**saved["start"]) if saved.get("start") else None
+        if "tokens" not in saved and progress.step:
+            progress.tokens = saved["metrics"].get("tokens")
         return progress
+
+    def as_start(self) -> Start:
+        """Returns what a run that goes on from here counts on from."""
+        position = self.cursor.epoch, self.cursor.offset, self.skipped_passes
+        return Start(self.step, self.samples, self.tokens, *position, self.epochs)
+
+    def begin(self, epoch: Epoch) -> None:
+        """Notes where a new run starts."""
+        self.start, self.tokens = epoch.start, epoch.start.tokens
+        if epoch.pass_steps and not epoch.fixed_steps:
+            trained = (self.step + epoch.lead) / epoch.pass_steps
+            self.skipped_passes = epoch.passes_at(self.cursor.epoch, self.cursor.offset) - trained
 
     @property
     def ended_epoch(self) -> int | None:
@@ -58,19 +84,22 @@ class Progress:
             self.step, self.step, self.samples, self.seconds, cursor, plateau=self.plateau
         )
 
-    def advance(self, samples: int, cursor: Cursor, seconds: float) -> None:
+    def advance(self, samples: int, length: int | None, cursor: Cursor, seconds: float) -> None:
+        """`length` is each sample's number of tokens, if all have the same."""
         self.step += 1
         self.samples += samples
+        self.tokens = self.tokens + samples * length if length and self.tokens is not None else None
         self.seconds += seconds
         self.cursor = cursor
 
-    def judge(self, value: float, settings: Settings) -> None:
-        """Take in this step's value of `eval.metric`."""
+    def judge(self, metrics: Row, settings: Settings) -> None:
+        """Takes in this step's validation."""
+        value = metrics[settings.eval.metric]
         self.judged_validations += 1
         sign = -1 if settings.eval.higher_is_better else 1
         cost = sign * value if math.isfinite(value) else math.inf
         if cost < (math.inf if self.best_value is None else sign * self.best_value):
-            self.best_step, self.best_value = self.step, value
+            self.best_step, self.best_value, self.best_metrics = self.step, value, metrics
         if cost < (math.inf if self.bar is None else self.bar):
             self.bar, self.stale_validations = cost - settings.eval.min_delta, 0
         else:
