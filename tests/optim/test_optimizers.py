@@ -180,3 +180,20 @@ def test_the_rate_scales_with_the_batch_and_smoothing_leaves_evaluation_alone(la
     )
     assert run.series("train/loss") == pytest.approx(losses, rel=1e-10)
     assert run.series("val/loss") == pytest.approx([plain_metrics(model, "val")["val/loss"]])
+
+
+def test_schedule_free_has_batch_norms_statistics_of_its_averaged_weights(lab):
+    command = f"{toys.NOISY} +model.batch_norm=true data._target_=mine.load train.batch_size=10"
+    command += " optimizer=schedule_free_adamw optimizer.lr=0.1 precision=fp64 eval.every=5"
+    lab.write(
+        "mine.py",
+        "import torch\nx = torch.linspace(0, 9, 120).sin().reshape(30, 4)\n"
+        "def load(): return {'train': [*zip(x, x[:, :3].argmax(1))], 'val': [(-x[0], 0)]}\n",
+    )
+    lab.train(command, "train.stop_after=7")
+    run = lab.train(command)
+    inputs, weights = torch.linspace(0, 9, 120).sin().reshape(30, 4).double(), run.weights
+    mean = inputs.mean(0) @ weights["layers.0.weight"].T + weights["layers.0.bias"]
+    torch.testing.assert_close(weights["layers.1.running_mean"], mean)
+    run.assert_identical_to(lab.train(command, into="unbroken"))
+    run.assert_weights_match(lab.train(command, "eval.every=null", into="unwatched"))

@@ -3,11 +3,16 @@
 import itertools
 from collections.abc import Callable
 from contextlib import closing
+from dataclasses import replace
 
 from evenstep.data.loading import Loader
 from evenstep.engine.engine import Engine
 from evenstep.runs.metrics import Row
 from evenstep.training.experiment import Experiment
+from evenstep.training.progress import Progress
+
+_NORM_STEPS = 50
+"""As many as the authors of schedule-free optimizers advise."""
 
 
 def evaluate(
@@ -33,6 +38,16 @@ def evaluate(
     if engine.world.anyone(stopped)[0]:
         return None
     return {f"{split}/{name}": value for name, value in metrics.items()}
+
+
+def recompute_batch_norm(experiment: Experiment, engine: Engine, loader: Loader) -> None:
+    """Takes batch norm's statistics anew, from the batches that a run begins with."""
+    steps = min(_NORM_STEPS, experiment.plan.epoch.pass_steps or _NORM_STEPS)
+    layout = loader.layout
+    layout = replace(layout, micro_batch=min(layout.micro_batch, layout.eval_micro_batch))
+    with closing(experiment.batches(replace(loader, layout=layout), Progress())) as batches:
+        some = itertools.islice(batches, steps)
+        engine.recompute_batch_norm(batch for step in some for batch in step.micro_batches)
 
 
 def rehearse_custom_task(experiment: Experiment, engine: Engine, loader: Loader) -> None:

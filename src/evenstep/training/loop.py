@@ -1,5 +1,6 @@
 """The training loop. Every rank runs it, and every decision in it is the same on all ranks."""
 
+import logging
 import math
 import time
 from collections.abc import Iterator
@@ -7,19 +8,25 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from evenstep.config.plan import token_budget
+from evenstep.data import tokens
 from evenstep.data.loading import Loader, StepBatch
+from evenstep.data.streams import Stream
 from evenstep.engine.engine import Engine
 from evenstep.engine.stepping import PendingResult
+from evenstep.errors import UsageError
 from evenstep.optim.schedules import Schedule
 from evenstep.runs.metrics import Row
 from evenstep.runs.result import DRY_RUN, Ending, Status
-from evenstep.training.evaluation import evaluate
+from evenstep.training.evaluation import evaluate, recompute_batch_norm
 from evenstep.training.experiment import Experiment
 from evenstep.training.inspection import Inspector
 from evenstep.training.progress import Progress
 from evenstep.training.recorder import Recorder
 from evenstep.training.saving import Saver
 from evenstep.training.timing import Timing
+
+log = logging.getLogger(__name__)
 
 
 class _Step(NamedTuple):
@@ -45,6 +52,11 @@ class Loop:
         self.settings, self.plan = self.experiment.settings, self.experiment.plan
         self.schedule = Schedule(self.settings.scheduler, self.settings.peak_lr, self.plan)
         self.under_way: list[_Step] = []
+        self.could_be_ragged = tokens.could_be_ragged(self.settings, self.experiment.data)
+        self.token_budget = token_budget(self.settings)
+        self.norms_step = self.progress.first_step
+        if self.progress.step == self.progress.first_step:
+            self.progress.begin(self.plan.epoch)
 
     def run(self) -> Ending:
         ending = self.train()
@@ -73,6 +85,7 @@ class Loop:
                 if pause or save or self.must_save():
                     if divergence := self.record_steps():
                         return divergence
+                    self.refresh_batch_norm()
                     self.saver.save(progress)
                 self.saver.poll()
                 if self.is_complete():
@@ -90,14 +103,28 @@ class Loop:
         with self.inspector.step(progress) as statistics:
             batch = next(batches)
             result = self.engine.train_step(batch.micro_batches, progress.step, lr, statistics)
-        progress.advance(batch.global_size, batch.end, time.perf_counter() - started)
+        length = self.length_of(batch)
+        progress.advance(batch.global_size, length, batch.end, time.perf_counter() - started)
 
         row = {"step": progress.step, "train/lr": lr, "samples": progress.samples}
-        if tokens := self.plan.data.tokens_per_sample:
-            row["tokens"] = progress.samples * tokens
+        if progress.tokens is not None:
+            row["tokens"] = progress.tokens
         row["epoch"] = self.epochs_done()
+        progress.epochs = row["epoch"] if self.plan.epoch.fixed_steps else None
         must_keep = self.is_at_end() or self.timing.log_is_due(progress) or self.may_stop_early()
         self.under_way.append(_Step(result, row, must_keep))
+
+    def length_of(self, batch: StepBatch) -> int | None:
+        """Returns the tokens in each of a step's samples, or None if they are not the plan's."""
+        length, progress = self.plan.data.tokens_per_sample, self.progress
+        if not self.could_be_ragged or progress.tokens is None:
+            return length
+        if not self.engine.world.anyone(batch.lengths != {length})[0]:
+            return length
+        is_stream = isinstance(self.experiment.data.splits["train"], Stream)
+        if self.token_budget and is_stream and progress.start:  # Only its start was checked.
+            raise UsageError(tokens.ragged_message(self.token_budget))
+        return None
 
     def record_steps(self, but_the_last: bool = False) -> Ending | None:
         """Waits for their results. If one has diverged, the run ends there."""
@@ -124,7 +151,7 @@ class Loop:
     def epochs_done(self) -> float:
         epoch, cursor = self.plan.epoch, self.progress.cursor
         if epoch.fixed_steps:
-            return self.progress.step / epoch.fixed_steps
+            return (self.progress.step + epoch.lead) / epoch.fixed_steps
         return cursor.epoch + cursor.offset / (epoch.samples or math.inf)
 
     def must_save(self) -> bool:
@@ -153,15 +180,22 @@ class Loop:
 
     def validate(self) -> None:
         """If a signal cuts it short, it stays due, and the resumed run starts with it."""
+        self.refresh_batch_norm()
         turn = self.progress.judged_validations if self.settings.eval.rotate else 0
         if metrics := self.evaluate("val", turn):
             self.progress.validated_step = self.progress.step
             if self.is_judged():
-                self.progress.judge(metrics[self.settings.eval.metric], self.settings)
+                self.progress.judge(metrics, self.settings)
             self.recorder.evaluation(self.progress, "val", metrics)
 
     def evaluate(self, split: str, turn: int = 0) -> Row | None:
         return evaluate(self.experiment, self.engine, self.loader, split, self.timing.signal, turn)
+
+    def refresh_batch_norm(self) -> None:
+        """A schedule-free optimizer hands out other weights than those that batch norm has seen."""
+        if self.engine.has_stale_batch_norm and self.norms_step != self.progress.step:
+            self.norms_step = self.progress.step
+            recompute_batch_norm(self.experiment, self.engine, self.loader)
 
     def may_stop_early(self) -> bool:
         """Whether the validation that comes next could be the last."""
@@ -172,7 +206,8 @@ class Loop:
         return self.progress.stale_validations == self.settings.eval.patience
 
     def is_at_end(self) -> bool:
-        return self.plan.is_over(self.progress.step, self.progress.cursor.epoch)
+        progress = self.progress
+        return self.plan.is_over(progress.step, progress.cursor.epoch, progress.samples)
 
     def is_complete(self) -> bool:
         return (self.is_at_end() and not self.validation_is_due()) or self.has_stopped_early()
@@ -183,11 +218,20 @@ class Loop:
             return Ending(Status.DIVERGED, "the final weights are not finite")
         if not math.isfinite(loss := self.progress.metrics.get("val/loss", 0.0)):
             return Ending(Status.DIVERGED, f"the final validation loss is {loss}")
+        progress = self.progress
+        step = progress.best_step if self.settings.eval.patience else None
+        step, val = step or progress.step, {}
+        if step != progress.step:
+            log.info("Going back to the best weights, those of step %s.", f"{step:,}")
+            self.engine.end_with(self.saver.weights_at(step))
+            if not (val := progress.best_metrics or self.evaluate("val") or {}):
+                return Ending(Status.PAUSED, self.timing.agree(progress).pause)
         if self.plan.data.test != 0:
             if not (metrics := self.evaluate("test")):
-                return Ending(Status.PAUSED, self.timing.agree(self.progress).pause)
-            self.recorder.evaluation(self.progress, "test", metrics)
-        self.recorder.save_final_weights(self.progress.step)
+                return Ending(Status.PAUSED, self.timing.agree(progress).pause)
+            self.recorder.evaluation(progress, "test", metrics)
+        self.recorder.save_final_weights(step)
+        progress.metrics.update(val)
         if self.has_stopped_early():
             metric, patience = self.settings.eval.metric, self.settings.eval.patience
             return Ending(Status.FINISHED, f"no better {metric} within eval.patience={patience}")

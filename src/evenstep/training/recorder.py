@@ -25,6 +25,8 @@ class Recorder:
     """Every rank remembers the last metrics. Only the main rank's recorder writes."""
 
     def step(self, progress: Progress, row: Row, must_keep: bool, overflowed: bool) -> None:
+        if "tokens" not in row:
+            progress.metrics.pop("tokens", None)
         progress.metrics.update(row)
 
     def evaluation(self, progress: Progress, split: str, metrics: Row) -> None:
@@ -95,6 +97,7 @@ class MainRecorder(Recorder):
         """From the step's checkpoint, so that no rank has to hold the whole model."""
         with replacing(self._folder.weights) as draft:
             CheckpointStore(self._folder.checkpoints).at(step).export_weights(draft)
+        self._result.weights_step = step
         self._result.weights_sha256 = sha256(self._folder.weights)
         self._result.weights_size = self._folder.weights.stat().st_size
 
@@ -125,6 +128,7 @@ class MainRecorder(Recorder):
     def _write_result(self, progress: Progress) -> None:
         result = self._result
         result.step = result.legs[-1].last_step = progress.step
+        result.steps = result.steps and max(result.steps, progress.step)
         result.legs[-1].peak_memory = self._meters.peak_memory()
         result.metrics = {key: value for key, value in progress.metrics.items() if key != "step"}
         result.best = None

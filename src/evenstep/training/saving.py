@@ -1,14 +1,16 @@
 """Saving, in which every rank takes part, now or in the background."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from copy import deepcopy
 
-from evenstep.checkpoint.checkpoint import Receipt, Share
+from evenstep.checkpoint.checkpoint import Checkpoint, Receipt, Share
 from evenstep.checkpoint.store import CheckpointStore
 from evenstep.engine.engine import Engine
 from evenstep.engine.memory.capacity import host_memory
+from evenstep.errors import UsageError
+from evenstep.protocols import Stored
 from evenstep.tracking.logs import timed
 from evenstep.training.experiment import Experiment
 from evenstep.training.progress import Progress
@@ -76,6 +78,20 @@ class Saver:
         if self._pending:
             (writing, progress), self._pending = self._pending, None
             self._commit(writing.result(), progress)
+
+    def weights_at(self, step: int) -> Mapping[str, Stored]:
+        """Returns the weights of the best checkpoint, which is never pruned."""
+        checkpoint = self._world.ask_main(lambda: self._intact(step))
+        return checkpoint.weights()
+
+    def _intact(self, step: int) -> Checkpoint:
+        if damage := (checkpoint := self._store.at(step)).damage():
+            raise UsageError(
+                f"The best checkpoint, {checkpoint.path}, is this run's result under "
+                f"eval.patience, and {damage}. Put back an intact copy, or remove the run's "
+                "checkpoints to train it again."
+            )
+        return checkpoint
 
     def close(self) -> None:
         """After a failure, takes away what was not finished."""
