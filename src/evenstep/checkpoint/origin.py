@@ -39,7 +39,7 @@ def find_origin(setting: str, path: Path, needs_checkpoint: bool) -> Origin:
     weights = path if path.is_file() else _final_weights(run)
     if weights and not needs_checkpoint:
         return Origin(weights, None)
-    if checkpoint := CheckpointStore(run.checkpoints).newest():
+    if checkpoint := _result_checkpoint(run) or CheckpointStore(run.checkpoints).newest():
         return Origin(checkpoint.path, checkpoint)
     if weights:
         raise UsageError(
@@ -61,6 +61,17 @@ def run_folder_of(path: Path) -> RunFolder | None:
         if RunFolder(place).preprocessing.is_dir():
             return RunFolder(place)
     return None
+
+
+def _result_checkpoint(run: RunFolder) -> Checkpoint | None:
+    """Returns the best checkpoint of a run that has it as its result."""
+    result = run.read_result()
+    if not result or not result.weights_step or result.weights_step == result.step:
+        return None
+    checkpoint = CheckpointStore(run.checkpoints).at(result.weights_step)
+    if damage := checkpoint.damage():
+        raise UsageError(f"{checkpoint.path} is the run's result, and {damage}. Name another.")
+    return checkpoint
 
 
 def _final_weights(run: RunFolder) -> Path | None:

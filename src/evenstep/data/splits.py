@@ -3,14 +3,21 @@
 import hashlib
 import itertools
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from evenstep.config.plan import DataSize
-from evenstep.data.batches import Indexed, collate, load_batch, load_sample, own_attribute
+from evenstep.data.batches import (
+    Indexed,
+    collate,
+    load_batch,
+    load_sample,
+    own_attribute,
+    token_count,
+)
 from evenstep.data.codec import Loaded, Targets
 from evenstep.data.fingerprint import digest_of, fingerprint
 from evenstep.data.streams import OwnStream, Reading, Stream, require_samples
@@ -49,7 +56,7 @@ class Data:
             digest.update(fingerprint(holder, sizes[split], seen))
         self.fingerprint = digest.hexdigest()[:16]
 
-        lengths = {_token_count(inputs) for inputs, _ in examples}
+        lengths = {token_count(inputs) for inputs, _ in examples}
         is_even = len(lengths) == 1 and not own_attribute(train, "varies_in_length")
         self.size = DataSize(**sizes, tokens_per_sample=lengths.pop() if is_even else None)
 
@@ -59,7 +66,7 @@ class Data:
         inputs, targets = examples[0]
         self.spec = SampleSpec(
             input_shape=_sample_shape(inputs),
-            input_is_tokens=_token_count(inputs) is not None,
+            input_is_tokens=token_count(inputs) is not None,
             target_shape=_sample_shape(targets),
             target_is_integer=isinstance(targets, Tensor) and not targets.is_floating_point(),
             count_classes=self._count_classes_once,
@@ -135,10 +142,3 @@ def _probe(dataset: Split) -> list[Any]:
 
 def _sample_shape(batch: object) -> tuple[int, ...] | None:
     return tuple(batch.shape[1:]) if isinstance(batch, Tensor) else None
-
-
-def _token_count(inputs: object) -> int | None:
-    ids = inputs.get("input_ids") if isinstance(inputs, Mapping) else inputs
-    if isinstance(ids, Tensor) and ids.ndim == 2 and not ids.is_floating_point():
-        return ids.shape[1]
-    return None

@@ -1,6 +1,8 @@
 """Errand: downloads what `init.path` needs of a run, a checkpoint or a weights file."""
 
+import json
 import posixpath
+from contextlib import suppress
 from pathlib import Path
 
 from evenstep.cache import cached
@@ -19,7 +21,7 @@ _TURN_SECONDS = 24 * 3600
 def fetch(alive: Alive, url: str, needs_checkpoint: bool) -> str:
     """The path in the cache."""
     store, own_name = Store(url, alive), posixpath.basename(url)
-    names = [""] if store.is_file() else _needed(list(store.listing()), needs_checkpoint)
+    names = [""] if store.is_file() else _needed(store, needs_checkpoint)
     if not names:
         raise UsageError("it is no run that has saved, no checkpoint and no weights file")
 
@@ -36,7 +38,8 @@ def fetch(alive: Alive, url: str, needs_checkpoint: bool) -> str:
     return str(cached("origins", key, download)[0] / f"from-{own_name}")
 
 
-def _needed(names: list[str], needs_checkpoint: bool) -> list[str]:
+def _needed(store: Store, needs_checkpoint: bool) -> list[str]:
+    names = list(store.listing())
     if MANIFEST in names:
         return names
     checkpoints = resumable(names)
@@ -45,5 +48,8 @@ def _needed(names: list[str], needs_checkpoint: bool) -> list[str]:
     descriptions = [name for name in names if name.partition("/")[0] in described]
     if _RUN.weights.name in names and not (needs_checkpoint and checkpoints):
         return [_RUN.weights.name, *descriptions]
-    newest = [n for n in names if checkpoints and checkpoint_of(n) == checkpoints[max(checkpoints)]]
-    return newest and newest + descriptions
+    step = max(checkpoints, default=0)
+    with suppress(ValueError):  # Under early stopping, the run's result is its best checkpoint.
+        step = json.loads(store.read(_RUN.result.name) or b"").get("weights_step") or step
+    chosen = [n for n in names if step in checkpoints and checkpoint_of(n) == checkpoints[step]]
+    return chosen and chosen + descriptions

@@ -11,7 +11,7 @@ from evenstep.errors import listing
 from evenstep.inputs.conflicts import Contents, conflicts
 from evenstep.report.comparison import Comparison
 from evenstep.report.grouping import RATE, Configuration, spell
-from evenstep.runs.result import AT_RUNG
+from evenstep.runs.result import AT_RUNG, Status
 
 _SIGNIFICANT = 0.05
 
@@ -83,10 +83,12 @@ def _unlike(comparison: Comparison) -> Iterator[Caution]:
     for key in sorted({"task", "train.duration"} - {comparison.by}):
         if len(found := {spell(c.example.values.get(key)) for c in comparison.contenders}) > 1:
             yield Caution(f"Those that are compared differ in {key}: {listing(sorted(found), 5)}.")
-    if any(c.example.settings.eval.patience for c in comparison.contenders):
+    runs = [run for c in comparison.contenders for run in c.runs.values()]
+    results = [r.result for r in runs if r.settings.eval.patience and r.status is Status.FINISHED]
+    if any(result and result.weights_step is None for result in results):
         yield Caution(
-            "Runs that stopped early are scored by their last validation, which is worse than "
-            "their best. `evenstep eval RUN --best` scores the best."
+            "Runs that stopped early under Evenstep 0.1.0 are scored by their last validation, "
+            "which is worse than their best. `evenstep eval RUN --best` scores the best."
         )
 
 

@@ -95,6 +95,8 @@ class Result(_Record):
     """None for epochs of a stream whose length is unknown."""
     metrics: dict[str, float | None] = {}
     best: Best | None = None
+    weights_step: int | None = None
+    """Whose weights and validation are the result: the best under early stopping, or the last."""
     weights_sha256: str | None = None
     weights_size: int | None = None
     record: Digest | None = None

@@ -76,14 +76,14 @@ class Display:
         then, step, samples = self._marks[0]
         speed, unit = (row["samples"] - samples) / (now - then), "samples"
         busy = speed * (self._meters.busy_seconds or 0)
-        if tokens := self._plan.data.tokens_per_sample:
+        if "tokens" in row and (tokens := self._plan.data.tokens_per_sample):
             speed, unit = speed * tokens, "tokens"
         left = (
             ((self._plan.steps or row["step"]) - row["step"]) * (now - then) / (row["step"] - step)
         )
         parts = {
             f"{speed:,.{0 if speed >= 100 else 1}f} {unit}/s": True,
-            f"{clock(math.ceil(left))} left": left,
+            f"{clock(math.ceil(left))} left": left > 0,
             f"MFU {busy:.1%}": busy,
             f"peak {in_bytes(self._meters.peak_memory())}": True,
         }

@@ -7,14 +7,15 @@ from typing import Self
 
 from evenstep.checkpoint.origin import Origin, find_origin
 from evenstep.checkpoint.store import CheckpointStore
+from evenstep.config.epoch import Start
 from evenstep.config.fields import Section, Target
 from evenstep.config.identity import Fingerprints, run_id
-from evenstep.config.plan import Plan, make_plan
+from evenstep.config.plan import make_plan, objections_to_start
 from evenstep.config.problem import HuggingFace
 from evenstep.config.saving import Init
 from evenstep.config.settings import Settings, kind_of
 from evenstep.config.user_code import Snapshot, take_snapshot, targets_of
-from evenstep.data import load_data
+from evenstep.data import load_data, tokens
 from evenstep.data.codec import Codec, Wishes
 from evenstep.data.splits import Data
 from evenstep.data.streams import Stream
@@ -29,6 +30,7 @@ from evenstep.tasks import build_task
 from evenstep.training.experiment import Experiment
 from evenstep.training.inputs import known_inputs, values_of, values_of_start
 from evenstep.training.preprocessing import Preprocessing
+from evenstep.training.progress import Progress
 
 
 @dataclass(frozen=True)
@@ -75,14 +77,12 @@ class Preparer:
         loaded = self._load(settings.data, _wishes(settings, saved), saved.codec if saved else None)
         data = loaded.data
         _check_stream_settings(settings, data)
-        plan = make_plan(settings, data.size)
+        plan = make_plan(settings, data.size, _start(settings, origin))
         task = build_task(settings.task, data.spec)
         if task.metric_names:
             settings.eval.check_metric([f"val/{name}" for name in task.metric_names])
         spec, folder = (saved.spec, saved.folder) if saved else (data.spec, None)
         model = model_factory(settings.model, settings.task, spec, folder)
-        if origin and origin.checkpoint and "progress" in settings.init.load:
-            _check_steps_are_left(settings, plan, done=origin.checkpoint.progress()["step"])
         fingerprints = Fingerprints(
             data.fingerprint, code.fingerprint, weights_id, model.fingerprint
         )
@@ -92,7 +92,12 @@ class Preparer:
             known.values |= loaded.values
         values = self._inputs[targets].values | values_of_start(settings, data, origin)
         inputs = replace(self._inputs[targets], key=run_id(settings, fingerprints), values=values)
-        objections = data.objections
+        objections = (
+            *data.objections,
+            *model.objections,
+            *tokens.objections(settings, data),
+            *objections_to_start(settings, plan),
+        )
         return Experiment(
             settings, data, plan, task, model, origin, code, fingerprints, inputs, objections
         )
@@ -155,9 +160,11 @@ def _find_origin(init: Init) -> tuple[Origin | None, str | None]:
     return origin, origin.fingerprint()
 
 
-def _check_steps_are_left(settings: Settings, plan: Plan, done: int) -> None:
-    if plan.steps and done >= plan.steps:
-        raise UsageError(
-            f"train.duration={settings.train.duration} ends at step {plan.steps:,}, and init.path "
-            f"is at step {done:,} already. Give the total length, earlier steps included."
-        )
+def _start(settings: Settings, origin: Origin | None) -> Start | None:
+    """Returns what was done before this run, if it takes another's progress."""
+    if "progress" not in settings.init.load:
+        return None
+    if origin and origin.checkpoint:
+        return Progress.from_saved(origin.checkpoint.progress()).as_start()
+    own = CheckpointStore(RunFolder(Path(settings.run_dir or "")).checkpoints).newest()
+    return Progress.from_saved(own.progress()).start if own else None

@@ -12,6 +12,7 @@ from evenstep.errors import UsageError
 from evenstep.inputs.changes import changed_values
 from evenstep.inputs.record import Inputs
 from evenstep.inputs.tracing import TRACER
+from evenstep.models import foreign
 from evenstep.runs.claim import raise_objections
 from evenstep.runs.damage import check_record
 from evenstep.runs.folder import RunFolder
@@ -137,6 +138,8 @@ class Run:
         with closing(Inspector(experiment, world, folder.inspection, progress)) as inspector:
             with timed("Building the model"):
                 engine = experiment.build_engine(world, self._job.in_eval_mode, inspector.graphs)
+            if not checkpoint and (objection := next(foreign.objections(engine.module), None)):
+                raise UsageError(objection)
             with timed("Restoring"):
                 restore(experiment, engine, checkpoint)
             inspector.write_sharding(engine)

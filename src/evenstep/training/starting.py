@@ -43,7 +43,7 @@ def restore(experiment: Experiment, engine: Engine, checkpoint: Checkpoint | Non
         offered, matching = origin.weights(), experiment.inheritance.matching
         weights = _fitting(init, matching.apply(offered), engine)
         if "model" in init.load:
-            engine.load_weights(weights)
+            engine.start_from(weights)
         if origin.checkpoint and "optimizer" in init.load:
             stale = offered.keys() - weights.keys() | matching.moves.keys()
             saved = state.without(origin.checkpoint.optimizer(), stale)
