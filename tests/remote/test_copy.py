@@ -28,7 +28,7 @@ def test_a_run_outlives_an_s3_outage_and_the_loss_of_its_folder(lab, s3, single)
     # Step 4 arrives only in part.
     s3.fail("deny", "PUT .*step-[4-9]/optimizer")
     first = lab.train(command, "train.stop_after=2")
-    assert lab.train(command, "train.stop_after=2").state == ("paused", 4)
+    assert lab.train(command, "train.stop_after=2", code=1).state == ("paused", 4)
     assert "is incomplete: PermissionError: the store is closed" in first.log
     assert steps_in(s3.keys()) == [2, 4]
 
@@ -76,7 +76,7 @@ def test_a_run_with_a_checkpoint_does_without_its_store_and_completes_the_copy_l
     obstacle = lab.write("store", "no folder")
     assert "Not a directory" in lab.refused("run", command)
     lab.train(RUN, "train.stop_after=3")
-    run = lab.train(command)
+    run = lab.train(command, code=1)
     run.assert_identical_to(single(RUN))
     assert "goes on from its own folder" in lab.last.err
     assert "is incomplete: NotADirectoryError" in lab.last.err
@@ -136,3 +136,12 @@ def test_check_sends_and_mirrors_nothing():
     )
     tried = _local(settings, steps=2, ranks=2)
     assert (tried.checkpoint.copy_to, tried.hub.repo, tried.log.tensorboard) == (None, None, False)
+
+
+@pytest.mark.parametrize("part", ["", "/checkpoints/step-12", "/model.safetensors"])
+def test_a_url_brings_what_its_run_was_trained_on(lab, single, part):
+    source = single(RUN).path
+    lab.plan(RUN, f"init.path=file://{source}{part}")
+    (fetched,) = lab.path.parent.glob("cache/origins/*/from-*")
+    for file in (source / "config.yaml", *source.glob("preprocessing/*")):
+        assert (fetched / file.relative_to(source)).read_bytes() == file.read_bytes()

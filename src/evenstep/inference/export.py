@@ -13,6 +13,7 @@ from evenstep.data.text.tokenizers import Pretrained
 from evenstep.engine.precision import Numerics
 from evenstep.errors import UsageError
 from evenstep.inference.trained import TrainedRun
+from evenstep.remote.contents import public_preprocessing
 
 _FILES = (".safetensors", ".pt", ".pth")
 
@@ -24,7 +25,7 @@ def export(run: TrainedRun, out: Path, merge: bool) -> str:
         raise UsageError(
             "--merge is for a run with LoRA that is exported to a folder. Leave it out."
         )
-    if out.exists() and (not out.is_dir() or is_file or any(out.iterdir())):
+    if out.is_symlink() or (out.exists() and (not out.is_dir() or is_file or any(out.iterdir()))):
         raise UsageError(f"{out} exists already. Choose another name, or remove it.")
     draft = out.absolute().with_name(f".{uuid.uuid4().hex}{out.suffix}")
     try:
@@ -34,7 +35,10 @@ def export(run: TrainedRun, out: Path, merge: bool) -> str:
         elif isinstance(settings, HuggingFace):
             line = _pretrained(run, settings, draft, out, merge)
         else:
-            shutil.copytree(run.preprocessing.folder, draft / "preprocessing")
+            _ = run.preprocessing  # Refuses one that is damaged.
+            for name, file in public_preprocessing(run.folder).items():
+                (draft / name).parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, draft / name)
             (draft / run.folder.config.name).write_text(run.folder.shareable_config(), "utf-8")
             line = _weights(run, draft / run.folder.weights.name, out / run.folder.weights.name)
         draft.replace(out)

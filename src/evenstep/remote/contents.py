@@ -4,10 +4,12 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from evenstep.runs.checkpoints import MANIFEST, saved_in
+from evenstep.runs.checkpoints import MANIFEST, NAME, all_saved_in, prefixes_of, saved_in
 from evenstep.runs.folder import RunFolder
 
-_IN_CHECKPOINT = re.compile(r"(checkpoints/(?!\.|damaged-[0-9]+-)[^/]*step-([0-9]+)[^/]*)(/.+)?")
+_IN_CHECKPOINT = re.compile(rf"(?P<whole>checkpoints/{NAME.pattern})(?P<rest>/.+|\.partial)?")
+_TRAINED_SAMPLES = "seen.npz"
+"""Its digests would tell anyone whether a given sample is in the training data."""
 
 
 def files_in(path: Path, name: str) -> dict[str, Path]:
@@ -22,20 +24,35 @@ def files_in(path: Path, name: str) -> dict[str, Path]:
 
 
 def checkpoint_files(folder: RunFolder) -> dict[str, Path]:
-    path = folder.checkpoints
-    return files_in(path, path.name) if path.is_dir() else {}
+    """Returns the files of the run's checkpoints, and nothing else that lies beside them."""
+    found: dict[str, Path] = {}
+    for path in all_saved_in(folder.checkpoints):
+        found |= files_in(path, f"{folder.checkpoints.name}/{path.name}")
+    return found
+
+
+def public_preprocessing(folder: RunFolder) -> dict[str, Path]:
+    """Returns the files of `preprocessing/` that go with the model into an export or the Hub."""
+    files = files_in(folder.preprocessing, folder.preprocessing.name)
+    return {name: file for name, file in files.items() if file.name != _TRAINED_SAMPLES}
+
+
+def is_saved_by(folder: RunFolder, name: str) -> bool:
+    """Whether `name` is in a checkpoint with a prefix that the run has used."""
+    match, prefixes = _IN_CHECKPOINT.fullmatch(name), prefixes_of(folder.checkpoints)
+    return bool(match and (prefixes is None or match["prefix"] in prefixes))
 
 
 def checkpoint_of(name: str) -> str | None:
     """The folder or file directly in `checkpoints/` that `name` belongs to."""
     match = _IN_CHECKPOINT.fullmatch(name)
-    return match[1] if match else None
+    return match["whole"] if match else None
 
 
 def resumable(names: Iterable[str]) -> dict[int, str]:
     """The whole checkpoints among the files, by step."""
     matches = filter(None, map(_IN_CHECKPOINT.fullmatch, names))
-    return {int(match[2]): match[1] for match in matches if match[3] == f"/{MANIFEST}"}
+    return {int(m["step"]): m["whole"] for m in matches if m["rest"] == f"/{MANIFEST}"}
 
 
 def local_checkpoints(folder: RunFolder) -> dict[int, Path]:

@@ -8,9 +8,15 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from evenstep.errors import UsageError
-from evenstep.remote.contents import checkpoint_files, checkpoint_of, files_in, resumable
+from evenstep.remote.contents import (
+    checkpoint_files,
+    checkpoint_of,
+    files_in,
+    is_saved_by,
+    resumable,
+)
 from evenstep.remote.errands import Alive
-from evenstep.remote.index import Index
+from evenstep.remote.index import Index, check_destination
 from evenstep.remote.store import Store
 from evenstep.runs.checkpoints import MANIFEST
 from evenstep.runs.folder import RunFolder
@@ -26,13 +32,13 @@ class _Opened(NamedTuple):
 def upload(alive: Alive, url: str, path: str) -> None:
     """Adds the new files, then the index, and only then removes the old ones."""
     store, folder = Store(url, alive), RunFolder(Path(path))
+    check_destination(store, folder)
     before = Index.read(store)
     is_final = folder.final_result() is not None
     with ExitStack() as cleanup:
         opened = _snapshot(folder, cleanup)
         local = Index(is_final, {n: (o.size, _stamp(n, opened, alive)) for n, o in opened.items()})
-        if before.step > local.step and not is_final:
-            raise UsageError(f"it is at step {before.step:,}, ahead of this folder, and is kept")
+        _check_replaceable(before, local, folder.weights.name)
         kept = _irreplaceable(before, local)
         after = Index(is_final, {n: e for n, e in local.files.items() if not _is_in(n, kept)})
         for name, entry in after.files.items():
@@ -42,9 +48,20 @@ def upload(alive: Alive, url: str, path: str) -> None:
     after.files |= {name: entry for name, entry in before.files.items() if _is_in(name, kept)}
     if after != before:
         after.write(store)
-    obsolete = [name for name in store.listing() if checkpoint_of(name) and name not in after.files]
+    obsolete = [n for n in store.listing() if n not in after.files and is_saved_by(folder, n)]
     for name in sorted(obsolete, key=lambda name: not name.endswith(MANIFEST)):
         store.remove(name)
+
+
+def _check_replaceable(before: Index, local: Index, weights: str) -> None:
+    """Refuses to overwrite a copy that holds work which this folder lacks."""
+    if not local.is_final and (before.is_final or before.step > local.step):
+        raise UsageError(f"it is at step {before.step:,}, ahead of this folder, and is kept")
+    if before.is_final and before.stamp(weights) not in ("", local.stamp(weights)):
+        raise UsageError(
+            "it holds a finished run with other weights, and is kept. Choose another name or "
+            "checkpoint.copy_to"
+        )
 
 
 def _irreplaceable(before: Index, local: Index) -> list[str]:

@@ -2,6 +2,8 @@
 
 import json
 import posixpath
+import re
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,16 +16,25 @@ from evenstep.runs.checkpoints import MANIFEST
 from evenstep.runs.folder import RunFolder
 
 _RUN = RunFolder(Path())
+_SAMPLES = f"{_RUN.preprocessing.name}/samples.json"
+_IN_A_RUN = re.compile(r"(.+://.+)/(checkpoints/[^/]+|model\.safetensors)/?")
 _TURN_SECONDS = 24 * 3600
 """Another rank or job may be downloading the same, under its own time limit."""
 
 
 def fetch(alive: Alive, url: str, needs_checkpoint: bool) -> str:
     """The path in the cache."""
-    store, own_name = Store(url, alive), posixpath.basename(url)
+    store, own_name, part = Store(url, alive), posixpath.basename(url), ""
     names = [""] if store.is_file() else _needed(store, needs_checkpoint)
     if not names:
         raise UsageError("it is no run that has saved, no checkpoint and no weights file")
+    # What the run was trained on decides the meaning of its classes, and what may be held out.
+    if match := _IN_A_RUN.fullmatch(url):
+        with suppress(Exception):  # A server may offer the one file and no listing.
+            run = Store(match[1], alive)
+            if run.read(_SAMPLES) and (described := _descriptions(run.listing())):
+                store, part = run, match[2]
+                names = [f"{part}/{name}".rstrip("/") for name in names] + described
 
     def download(folder: Path) -> None:
         alive(0)
@@ -35,7 +46,7 @@ def fetch(alive: Alive, url: str, needs_checkpoint: bool) -> str:
 
     key = [url, {name: store.version(name) for name in names}]
     alive(_TURN_SECONDS)
-    return str(cached("origins", key, download)[0] / f"from-{own_name}")
+    return str(cached("origins", key, download)[0] / f"from-{own_name}" / part)
 
 
 def _needed(store: Store, needs_checkpoint: bool) -> list[str]:
@@ -43,13 +54,16 @@ def _needed(store: Store, needs_checkpoint: bool) -> list[str]:
     if MANIFEST in names:
         return names
     checkpoints = resumable(names)
-    # These say what the weights mean, and what they were trained on.
-    described = (_RUN.result.name, _RUN.config.name, _RUN.preprocessing.name)
-    descriptions = [name for name in names if name.partition("/")[0] in described]
     if _RUN.weights.name in names and not (needs_checkpoint and checkpoints):
-        return [_RUN.weights.name, *descriptions]
+        return [_RUN.weights.name, *_descriptions(names)]
     step = max(checkpoints, default=0)
     with suppress(ValueError):  # Under early stopping, the run's result is its best checkpoint.
         step = json.loads(store.read(_RUN.result.name) or b"").get("weights_step") or step
     chosen = [n for n in names if step in checkpoints and checkpoint_of(n) == checkpoints[step]]
-    return chosen and chosen + descriptions
+    return chosen and chosen + _descriptions(names)
+
+
+def _descriptions(names: Collection[str]) -> list[str]:
+    """Returns the files that say what a run's weights mean, and what they were trained on."""
+    described = (_RUN.result.name, _RUN.config.name, _RUN.preprocessing.name)
+    return [name for name in names if name.partition("/")[0] in described]

@@ -4,6 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
+from evenstep.runs.checkpoints import link_or_copy
 from evenstep.runs.folder import RunFolder
 
 _ENDING = ".held"
@@ -14,7 +15,7 @@ def hold(checkpoint: Path) -> Path:
     if not link.exists():
         draft = link.with_name(f"{link.name}-{os.getpid()}")
         try:
-            shutil.copytree(checkpoint, draft, copy_function=_link_or_copy, dirs_exist_ok=True)
+            shutil.copytree(checkpoint, draft, copy_function=link_or_copy, dirs_exist_ok=True)
             draft.rename(link)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
@@ -30,10 +31,3 @@ def held(folder: RunFolder) -> dict[str, Path]:
 def release(link: Path) -> None:
     # Renamed first, so that a kill cannot leave half a checkpoint to be pushed.
     shutil.rmtree(link.rename(link.with_name(f"{link.name}.partial")), ignore_errors=True)
-
-
-def _link_or_copy(source: str, target: str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copyfile(source, target)

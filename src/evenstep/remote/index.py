@@ -9,6 +9,7 @@ from typing import Self
 from evenstep.errors import UsageError
 from evenstep.remote.contents import checkpoint_of, resumable
 from evenstep.remote.store import Store
+from evenstep.runs.folder import RunFolder
 from evenstep.runs.result import check_format
 
 FORMAT = 1
@@ -53,6 +54,25 @@ class Index:
         }
         return cls(is_final and len(files) == len(listed), files)
 
+    def stamp(self, name: str) -> str:
+        """Returns a file's stamp, which is empty if the file is missing or damaged."""
+        return self.files.get(name, (0, ""))[1]
+
     def write(self, store: Store) -> None:
         text = json.dumps({"format": FORMAT, **asdict(self)}, indent=1).encode()
         store.replace(INDEX, io.BytesIO(text), len(text))
+
+
+def is_copy(folder: RunFolder) -> bool:
+    """Whether a local folder is a run's copy, in which nothing has been trained."""
+    return (folder.path / INDEX).exists() and not folder.lock.exists()
+
+
+def check_destination(store: Store, folder: RunFolder) -> None:
+    """Refuses to treat the folder in which a run trains as a copy."""
+    if not (path := store.local_path):
+        return
+    is_own = path.resolve() == folder.path.resolve()
+    if is_own or (RunFolder(path).lock.exists() and not (path / INDEX).exists()):
+        whose = "this run's own folder" if is_own else "another run's folder, and no copy"
+        raise UsageError(f"{path} is {whose}. Choose a checkpoint.copy_to outside of the runs")

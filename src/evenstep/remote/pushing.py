@@ -1,5 +1,7 @@
 """Errand: pushes a run's model and checkpoints to the Hugging Face Hub, in one commit."""
 
+import posixpath
+import re
 import shutil
 import subprocess
 import sys
@@ -9,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from evenstep.errors import UsageError, needs
-from evenstep.remote.contents import files_in, local_checkpoints
+from evenstep.remote.contents import files_in, local_checkpoints, public_preprocessing
 from evenstep.remote.courier import NoLoginError
 from evenstep.remote.errands import Alive
 from evenstep.remote.holding import held, hold, release
@@ -17,6 +19,8 @@ from evenstep.runs.checkpoints import MANIFEST
 from evenstep.runs.folder import RunFolder
 
 _LAST = "last-checkpoint"
+_CARD = "README.md"
+_SHARD = re.compile(r"(model|optimizer)(-[0-9]+)?\.safetensors")
 _SLOWEST_BYTES_A_SECOND = 2**20
 """The client reports no progress, so the time limit follows from the size."""
 _EXPORT_SECONDS = 3600
@@ -60,17 +64,20 @@ class _Repository:
             self._api.create_branch(self._id, branch=self._branch, exist_ok=True)
 
     def commit(self, files: dict[str, Path], message: str) -> None:
-        changes = [self._client.CommitOperationDelete(name) for name in self._stale(files)]
+        there = self._api.list_repo_files(self._id, revision=self._branch)
+        if _CARD in there:  # It may be the user's, and an adapter's export has only a blank one.
+            files = {name: file for name, file in files.items() if name != _CARD}
+        changes = [self._client.CommitOperationDelete(name) for name in _stale(there, files)]
         self._alive(sum(file.stat().st_size for file in files.values()) / _SLOWEST_BYTES_A_SECOND)
         changes += [self._client.CommitOperationAdd(name, file) for name, file in files.items()]
         self._api.create_commit(self._id, changes, commit_message=message, revision=self._branch)
 
-    def _stale(self, files: dict[str, Path]) -> list[str]:
-        """Shards of another layout would be left over."""
-        if f"{_LAST}/{MANIFEST}" not in files:
-            return []
-        there = self._api.list_repo_files(self._id, revision=self._branch)
-        return [name for name in there if name.startswith(f"{_LAST}/") and name not in files]
+
+def _stale(there: list[str], files: dict[str, Path]) -> list[str]:
+    """Returns the shards of another layout in the checkpoints that `files` replace."""
+    replaced = {posixpath.dirname(name) for name in files if name.endswith(f"/{MANIFEST}")}
+    shards = (name for name in there if _SHARD.fullmatch(posixpath.basename(name)))
+    return [name for name in shards if posixpath.dirname(name) in replaced and name not in files]
 
 
 def _hold_newest(folder: RunFolder) -> tuple[int, Path | None]:
@@ -98,7 +105,7 @@ def _model_files(
     is_shareable = folder.shareable_config() == folder.config.read_text(encoding="utf-8")
     if weights.exists() and not is_pretrained and is_shareable:
         files = {weights.name: weights, folder.config.name: folder.config}
-        return files | files_in(folder.preprocessing, folder.preprocessing.name)
+        return files | public_preprocessing(folder)
     out = folder.path / ".export.partial"
     shutil.rmtree(out, ignore_errors=True)
     cleanup.callback(shutil.rmtree, out, ignore_errors=True)

@@ -2,6 +2,7 @@
 
 import logging
 from functools import partial
+from typing import NamedTuple
 
 from evenstep.config.problem import HuggingFace
 from evenstep.config.settings import Settings
@@ -10,38 +11,66 @@ from evenstep.remote.contents import local_checkpoints
 from evenstep.remote.courier import Courier, RemoteError
 from evenstep.remote.holding import hold
 from evenstep.remote.sender import Sender
+from evenstep.runs import uploads
+from evenstep.runs.checkpoints import place_checkpoints
 from evenstep.runs.folder import RunFolder
-from evenstep.runs.naming import shared_name
+from evenstep.runs.uploads import Upload
 
 log = logging.getLogger(__name__)
+
+
+class Remote(NamedTuple):
+    """One place that a run is sent to, with the process and the thread that send it."""
+
+    upload: Upload
+    folder: RunFolder
+    courier: Courier
+    sender: Sender
+
+    @staticmethod
+    def open(upload: Upload, settings: Settings, folder: RunFolder) -> "Remote":
+        courier, path = Courier(), str(folder.path.absolute())
+        if upload.kind == "copy":
+            send = partial(courier.ask, "copying.upload", url=upload.to["url"], path=path)
+        else:
+            order = {"hub": upload.to, "is_pretrained": isinstance(settings.model, HuggingFace)}
+            send = partial(courier.ask, "pushing.push", path=path, **order)
+        return Remote(upload, folder, courier, Sender(upload.title, courier, send))
+
+    def finish(self) -> bool:
+        """Sends the run as it is now, notes the outcome in its folder, and says if it arrived."""
+        if not self.upload.has_content(self.folder):
+            return True
+        if uploads.has_arrived(self.folder, self.upload):  # An outage does not undo that.
+            return self.sender.finish() is None
+        uploads.note(self.folder, self.upload, uploads.CUT_SHORT)
+        uploads.note(self.folder, self.upload, problem := self.sender.finish())
+        return problem is None
+
+    def close(self) -> None:
+        self.sender.close()
 
 
 class Remotes:
     def __init__(self, settings: Settings, folder: RunFolder, run_id: str) -> None:
         self._settings, self._folder = settings, folder
-        self._copy: Sender | None = None
-        self._push: Sender | None = None
-        path = str(folder.path.absolute())
-        if place := settings.checkpoint.copy_to:
-            self._url, self._courier = f"{place}/{shared_name(settings, folder, run_id)}", Courier()
-            upload = partial(self._courier.ask, "copying.upload", url=self._url, path=path)
-            self._copy = Sender(f"The copy in {self._url}", self._courier, upload)
-        if settings.hub.repo:
-            courier, is_pretrained = Courier(), isinstance(settings.model, HuggingFace)
-            order = {"path": path, "hub": settings.hub.model_dump(), "is_pretrained": is_pretrained}
-            push = partial(courier.ask, "pushing.push", **order)
-            self._push = Sender(f"The push to hub.repo={settings.hub.repo}", courier, push)
+        wanted = uploads.uploads_of(settings, folder, run_id)
+        self._all = {upload.kind: Remote.open(upload, settings, folder) for upload in wanted}
+        self._copy, self._push = self._all.get("copy"), self._all.get("hub")
 
     def prepare(self) -> None:
         """Before the folder is read: fills it from the copy, if that is further on."""
+        checkpoint = self._settings.checkpoint
         if self._push:
             needs("huggingface_hub", "huggingface", "hub.repo")
         if not self._copy or self._folder.final_result():
             return
+        if self._folder.checkpoints.is_symlink():  # Nothing may land in another run's folder.
+            place_checkpoints(self._folder.checkpoints, checkpoint.folder, checkpoint.prefix)
         try:
-            self._restore()
+            self._restore(self._copy)
         except RemoteError as error:
-            problem = f"checkpoint.copy_to={self._settings.checkpoint.copy_to} cannot be used"
+            problem = f"checkpoint.copy_to={checkpoint.copy_to} cannot be used"
             if not local_checkpoints(self._folder):
                 raise UsageError(
                     f"{problem}: {error}. The run has no checkpoint here and may have one there, "
@@ -51,39 +80,42 @@ class Remotes:
             log.warning("%s: %s. The run goes on from its own folder.", problem, error)
 
     def start(self) -> None:
-        """Sends what an earlier start may have left unsent."""
+        """Notes the uploads as due, and sends what an earlier start may have left unsent."""
+        uploads.forget(self._folder)
+        for remote in self._all.values():
+            uploads.note(self._folder, remote.upload, uploads.CUT_SHORT)
         if self._copy and local_checkpoints(self._folder):
-            self._copy.request()
+            self._copy.sender.request()
         if self._push:
-            self._push.request()
+            self._push.sender.request()
 
     def saved(self) -> None:
         if self._copy:
-            self._copy.request()
+            self._copy.sender.request()
         if self._push and self._settings.hub.push != "end":
             if self._settings.hub.push == "all_checkpoints":
                 self._hold_newest()
-            self._push.request()
+            self._push.sender.request()
 
-    def finish(self) -> bool:
-        """Waits for each, and says whether all has arrived."""
-        has_model = self._settings.hub.push != "end" or self._folder.weights.exists()
-        senders = filter(None, (self._copy, self._push if has_model else None))
-        return all([sender.finish() for sender in senders])  # noqa: C419
+    def finish(self) -> None:
+        """Waits for each upload. `uploads.unsent` then tells of those that failed."""
+        for remote in self._all.values():
+            remote.finish()
 
     def close(self) -> None:
-        for sender in filter(None, (self._copy, self._push)):
-            sender.close()
+        for remote in self._all.values():
+            remote.close()
 
-    def _restore(self) -> None:
+    def _restore(self, copy: Remote) -> None:
+        url, path = copy.upload.to["url"], str(self._folder.path.absolute())
         if not self._settings.fresh:
-            path = str(self._folder.path.absolute())
-            step = self._courier.ask("restoring.restore", url=self._url, path=path)
+            step = copy.courier.ask("restoring.restore", url=url, path=path)
             if step is not None:
-                log.info("Took step %s from the copy in %s.", f"{step:,}", self._url)
-        elif self._courier.ask("restoring.exists", url=self._url):
+                uploads.forget(self._folder)  # What has arrived is an earlier step.
+                log.info("Took step %s from the copy in %s.", f"{step:,}", url)
+        elif copy.courier.ask("restoring.exists", url=url, path=path):
             raise UsageError(
-                f"fresh=true would overwrite the copy in {self._url}. Choose another name or "
+                f"fresh=true would overwrite the copy in {url}. Choose another name or "
                 "checkpoint.copy_to, or leave fresh out to go on from the copy."
             )
 

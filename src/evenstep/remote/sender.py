@@ -28,8 +28,8 @@ class Sender:
                     self._courier.wake()
                 threading.Thread(target=self._work, daemon=True, name="sender").start()
 
-    def finish(self) -> bool:
-        """Whether the run has arrived as it is now."""
+    def finish(self) -> str | None:
+        """Sends the run as it is now. Returns why that failed, if it did."""
         with self._changed:
             self._is_wanted = False
             self._changed.wait_for(lambda: not self._is_busy)
@@ -37,7 +37,7 @@ class Sender:
             self._send()
         except NoLoginError as error:
             self._ask_for_login(error)
-            return False
+            return str(error)
         except RemoteError as error:
             log.warning(
                 "%s is incomplete: %s. The run's folder is whole, and the same command or "
@@ -45,9 +45,9 @@ class Sender:
                 self._what,
                 error,
             )
-            return False
+            return str(error)
         log.info("%s is up to date.", self._what)
-        return True
+        return None
 
     def close(self) -> None:
         with self._changed:

@@ -23,6 +23,11 @@ class Store:
         self._alive = alive
         alive(0)
 
+    @property
+    def local_path(self) -> Path | None:
+        """The folder, if the store is this machine's file system."""
+        return Path(self._root) if getattr(self._system, "local_file", False) else None
+
     def is_file(self) -> bool:
         return bool(self._system.info(self._root)["type"] == "file")
 
