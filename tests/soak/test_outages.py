@@ -35,9 +35,9 @@ def test_wandb_is_down(lab, wandb_server, single, count, when):
         assert "W&B did not finish" in running.err
     else:
         assert ("W&B failed online" in running.err) == (when == "start")
-        lab.evenstep("sync run")
-        history = wandb_server.history(run.result["wandb_id"])
-        assert {row["step"] for row in history} == set(run.steps("step"))
+    lab.evenstep("sync run")
+    history = wandb_server.history(run.result["wandb_id"])
+    assert [row["step"] for row in history] == run.steps("step")
     count("W&B down", when)
 
 
@@ -59,7 +59,7 @@ def test_the_store_is_down(lab, s3, single, count, when):
             wait_until(lambda: any("step-10/manifest" in key for key in s3.keys()))  # noqa: SIM118
             s3.fail("deny", with_a_reason)
             lab.write("go", "")
-        assert "the store is closed" in running.wait().err
+        assert "the store is closed" in running.wait(int(when == "end")).err
         lab.run().assert_identical_to(single(SINGLE))
     s3.mend()
     shutil.rmtree(lab.train(command).path)

@@ -39,3 +39,12 @@ def test_a_finished_run_can_be_mirrored_into_a_shared_folder(lab):
     lab.train(RUN, "log.tensorboard=boards")
     assert_mirrors(EventAccumulator(str(lab.path / "boards/default" / run.result["run_id"])), run)
     assert not (run.path / "tensorboard").exists()
+
+
+def test_two_runs_with_one_id_keep_their_own_mirrors_in_a_shared_folder(lab):
+    first = lab.train(RUN, "log.tensorboard=boards", into="first")
+    for _ in range(2):
+        second = lab.train(RUN, "log.tensorboard=boards train.stop_after=2", into="second")
+    boards = sorted(lab.path.glob("boards/default/*"))
+    for board, run in zip(boards, (first, second), strict=True):
+        assert_mirrors(EventAccumulator(str(board)), run)

@@ -27,6 +27,13 @@ def steps(history):
     return [row["step"] for row in history if "train/loss" in row]
 
 
+def assert_mirrored(server, run):
+    """Each row once and in order, in a W&B run that has ended well."""
+    identifier = run.result["wandb_id"]
+    assert own_keys(server.history(identifier)) == run.rows()
+    assert (list(server.runs), server.runs[identifier]["exitcode"]) == ([identifier], 0)
+
+
 def waiting_run(lab, *arguments):
     command = lab.start("run", toys.IDS, *arguments, "run_dir=run", env={"FAULT": "wait:train:5:0"})
     command.wait_for(lambda: "W&B: " in command.out and (lab.path / "waiting").exists())
@@ -149,10 +156,53 @@ def test_a_server_that_goes_down_cannot_hold_the_run(lab, wandb_server):
     assert lab.run().state == ("finished", 20)
     assert_gone(children)
 
+    wandb_server.down = False
+    assert "Uploaded 1 run" in lab.evenstep("sync run").out
+    assert_mirrored(wandb_server, lab.run())
+    seen = len(wandb_server.seen)
+    assert "Uploaded 0 runs" in lab.evenstep("sync run").out
+    assert len(wandb_server.seen) == seen
+
+
+def test_rows_that_were_refused_come_before_a_later_offline_leg(lab, wandb_server):
+    """The client finishes without an error when the server refuses its rows."""
+    command = f"{toys.IDS} train.stop_after=7"
+    lab.train(command)
+    wandb_server.stream_error = 403
+    lab.train(command)
+    assert "has not confirmed every row" in lab.last.err
+    run = lab.train(command, "wandb=offline")
+    # The user's own program has logged there too.
+    (leg,) = run.path.glob("wandb/offline-run-*/*.wandb")
+    theirs = lab.write("run/wandb/offline-run-0-mine/run-mine.wandb", leg.read_bytes())
+
+    assert "W&B has not taken" in lab.evenstep("sync run", code=1).err
+    wandb_server.stream_error = None
+    lab.evenstep("sync run")
+    assert_mirrored(wandb_server, run)
+    assert list(theirs.parent.iterdir()) == [theirs]
+
+
+def test_an_online_leg_first_sends_what_earlier_legs_have_not(lab, wandb_server):
+    lab.train(toys.IDS, "wandb=offline train.stop_after=7")
+    run = lab.train(toys.IDS)
+    assert_mirrored(wandb_server, run)
+    assert "Uploaded 0 runs" in lab.evenstep("sync run").out
+
+
+def test_sync_completes_a_run_that_has_no_notes_of_its_rows(lab, wandb_server):
+    """As version 0.1.0 has left them."""
+    run = lab.train(toys.IDS)
+    for file in run.path.glob("wandb/evenstep-*"):
+        file.unlink()
+    del wandb_server.lines(run.result["wandb_id"], "history")[12:]
+    lab.evenstep("sync run")
+    assert_mirrored(wandb_server, run)
+
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 @pytest.mark.parametrize("victim", ["wandb-core", "everything"])
-def test_a_killed_client_cannot_end_the_run(lab, number, victim):
+def test_a_killed_client_cannot_end_the_run(lab, wandb_server, number, victim):
     command = waiting_run(lab, "wandb.timeout=15")
     children = command.descendants()
     victims = [child for child in children if victim in (child.name(), "everything")]
@@ -163,3 +213,6 @@ def test_a_killed_client_cannot_end_the_run(lab, number, victim):
     assert "Traceback" not in command.wait().text
     assert lab.run().state == ("finished", 20)
     assert_gone(children)
+    if number == signal.SIGKILL:
+        lab.evenstep("sync run")
+        assert_mirrored(wandb_server, lab.run())

@@ -19,17 +19,28 @@ log = logging.getLogger(__name__)
 _FILES = "events.out.tfevents.*.evenstep"
 
 
+def _own_folder(shared: Path, tag: str, owns_untagged: bool) -> Path:
+    """Returns `shared`, or a folder beside it if a run in another folder with this id has that."""
+    beside = shared.with_name(f"{shared.name}-{tag}")
+    tags = {file.name.split(".")[4] for file in shared.glob(_FILES)}
+    is_free = tag in tags or tags <= ({"evenstep"} if owns_untagged else set())
+    return shared if is_free and not beside.exists() else beside
+
+
 class TensorBoardMirror:
     def __init__(self, settings: Settings, folder: RunFolder, run_id: str) -> None:
         """Starts with the rows that the record holds."""
         self._file: BinaryIO | None = None
         if not (place := settings.log.tensorboard):
             return
-        self._folder = (
-            folder.path / "tensorboard"
-            if place is True
-            else Path(place, shared_name(settings, folder, run_id))
-        )
+        result = folder.read_result()
+        tag = result.wandb_id.rpartition("-")[2] if result else run_id
+        self._folder = folder.path / "tensorboard"
+        if place is not True:
+            # A file without a tag is from an earlier version, and so from an earlier start.
+            is_first_start = bool(result and len(result.legs) == 1 and not result.status.is_final)
+            shared = Path(place, shared_name(settings, folder, run_id))
+            self._folder = _own_folder(shared, tag, owns_untagged=not is_first_start)
         # The record has no dates. TensorBoard's relative time is the time of training.
         self._seconds = 0.0
         self._epoch = time.time() - (last_training_row(folder.metrics) or {}).get("seconds", 0)
@@ -37,7 +48,7 @@ class TensorBoardMirror:
             self._folder.mkdir(parents=True, exist_ok=True)
             for earlier in self._folder.glob(_FILES):
                 earlier.write_bytes(b"")  # A TensorBoard that is watching sticks at a removed file.
-            self._file = (self._folder / _FILES.replace("*", str(time.time_ns()))).open("wb")
+            self._file = (self._folder / _FILES.replace("*", f"{time.time_ns()}.{tag}")).open("wb")
             self._file.write(event_file.opening(self._epoch))
             self._file.writelines(map(self._encoded, read_rows(folder.metrics)))
             self._file.flush()

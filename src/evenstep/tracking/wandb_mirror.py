@@ -11,47 +11,61 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
-from typing import IO
+from typing import IO, Any
 
 from evenstep.config.credentials import shareable
 from evenstep.config.settings import Settings
 from evenstep.runs.files import strict_json
 from evenstep.runs.folder import RunFolder
 from evenstep.runs.result import Result, Status
+from evenstep.tracking.wandb_state import note_address
 
 log = logging.getLogger(__name__)
 
 
+def address_of(settings: Settings, result: Result) -> dict[str, Any]:
+    """Returns the arguments of `wandb.init` that name the run."""
+    wandb = settings.wandb
+    return {
+        "id": result.wandb_id,
+        "project": wandb.project or os.environ.get("WANDB_PROJECT") or "evenstep",
+        "entity": wandb.entity or os.environ.get("WANDB_ENTITY"),
+        "group": wandb.group,
+        "name": wandb.name or f"{settings.name}-{result.run_id}",
+        "tags": wandb.tags or None,
+    }
+
+
+def config_of(settings: Settings, result: Result) -> dict[str, Any]:
+    return shareable(settings.stored()) | {"run_id": result.run_id}
+
+
 class WandbMirror:
     def __init__(self, settings: Settings, folder: RunFolder, result: Result) -> None:
-        """Mirrors the rows that are written from now on."""
+        """Mirrors the rows that are written from now on, and any earlier ones that W&B lacks."""
         wandb = settings.wandb
         self._timeout = wandb.timeout
         mode = os.environ.get("WANDB_MODE", "auto") if wandb.mode == "auto" else wandb.mode
         self._is_wanted = mode != "disabled"
         self._relay: subprocess.Popen[str] | None = None
+        self._folder, self._address = folder, address_of(settings, result)
         self._order = {
             "mode": mode,
             "metrics": str(folder.metrics),
             "offset": folder.metrics.stat().st_size,
             "timeout": wandb.timeout,
             "pid": os.getpid(),
-            "init": {
-                "id": result.wandb_id,
-                "dir": str(folder.path),
-                "project": wandb.project or os.environ.get("WANDB_PROJECT") or "evenstep",
-                "entity": wandb.entity,
-                "group": wandb.group,
-                "name": wandb.name or f"{settings.name}-{result.run_id}",
-                "tags": wandb.tags or None,
-                "config": shareable(settings.stored()) | {"run_id": result.run_id},
-            },
+            "folder": str(folder.path),
+            "first_steps": [leg.first_step for leg in result.legs],
+            "address": self._address,
+            "config": config_of(settings, result),
         }
 
     def start(self) -> None:
         if not self._is_wanted:
             return
         self._is_wanted = False
+        note_address(self._folder.path, self._address)
         try:
             self._relay = subprocess.Popen(
                 [sys.executable, "-P", "-m", "evenstep.tracking.wandb_relay"],
@@ -76,11 +90,11 @@ class WandbMirror:
         self._send({"status": status})
         try:
             if self._relay.wait(self._timeout):
-                log.warning("W&B's process ended early. metrics.jsonl has the whole record.")
+                log.warning("W&B's process ended early. `evenstep sync` sends what is missing.")
         except subprocess.TimeoutExpired:
             log.warning(
                 "W&B did not finish within wandb.timeout=%g s, and may lack rows. "
-                "metrics.jsonl has the whole record.",
+                "`evenstep sync` sends them.",
                 self._timeout,
             )
         self.abandon()

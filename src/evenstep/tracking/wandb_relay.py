@@ -10,17 +10,21 @@ import os
 import signal
 import sys
 import threading
-from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import reduce
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from evenstep.processes import PAUSE_SIGNALS
+from evenstep.runs.files import Digest
+from evenstep.runs.metrics import Row
+from evenstep.tracking import wandb_state
+from evenstep.tracking.wandb_state import History, OfflineLeg
 
 _POLL_SECONDS = 0.2
 _CONNECT_SECONDS = 10
-_RESEND_SECONDS = 60
 
 
 class Relay:
@@ -28,8 +32,9 @@ class Relay:
         self._order = order
         # Opened at once: if the run is killed, its next start puts another file in this place.
         self._record = Path(order["metrics"]).open("rb")  # noqa: SIM115
-        self._record.seek(order["offset"])
-        self._marks: deque[int] = deque(maxlen=round(_RESEND_SECONDS / _POLL_SECONDS))
+        self._folder, self._address = Path(order["folder"]), order["address"]
+        self._next = self._record.read(order["offset"]).count(b"\n")
+        """The number of the row that is to be logged next."""
         self._status = "interrupted"
         self._run_has_ended = threading.Event()
         threading.Thread(target=self._await_end, daemon=True).start()
@@ -64,25 +69,60 @@ class Relay:
             init_timeout=min(_CONNECT_SECONDS, self._order["timeout"] / 3),
             x_stats_pid=self._order["pid"],
         )
-        run = wandb.init(**self._order["init"], mode=mode, resume="allow", settings=settings)
+        given = {**self._address, "dir": self._folder, "config": self._order["config"]}
+        run = wandb.init(**given, mode=mode, resume="allow", settings=settings)
         where = run.url if mode == "online" else "offline, in the run's wandb folder"
         _tell(logging.INFO, f"W&B: {where}")
+        if mode == "online":
+            self._address["entity"] = run.entity
+            wandb_state.note_address(self._folder, self._address)
+            for leg in wandb_state.unsynced_legs(self._folder, run.id):
+                leg.retire()
+            self._next = self._rows_held(wandb, self._next) if run.resumed else 0
+            self._log_all(run)
+            self._confirm(wandb)
+        else:
+            leg, start = OfflineLeg(Path(run.settings.sync_file)), self._next
+            leg.note_rows(start=start)
+            self._log_all(run)
+            leg.note_rows(start=start, end=self._next)
+
+    def _log_all(self, run: Any) -> None:
         # Not W&B's own step, which would drop the rows that a resumed run writes again.
         run.define_metric("*", step_metric="step")
-        for row in self._rows():
-            run.log(row)
+        for row in self._follow():
+            run.log(wandb_state.as_logged(row))
+            self._next += 1
         run.summary["status"] = self._status
-        run.finish(exit_code=int(self._status not in ("finished", "paused")))
+        run.finish(exit_code=wandb_state.exit_code(self._status))
 
-    def _rows(self) -> Iterator[dict[str, Any]]:
-        if self._marks:  # A client that died may have taken its latest rows with it.
-            self._record.seek(self._marks[0])
+    def _confirm(self, wandb: Any) -> None:
+        """Asks the server, since the client also finishes when its rows were refused."""
+        if self._rows_held(wandb, self._next) < self._next:
+            _tell(logging.WARNING, "W&B has not confirmed every row. `evenstep sync` sends them.")
+            return
+        self._record.seek(0)
+        wandb_state.confirm(self._folder, reduce(Digest.plus, self._record, Digest()))
+
+    def _rows_held(self, wandb: Any, most: int) -> int:
+        """Returns how many of the first `most` rows W&B has, or 0 if it does not say."""
+        try:
+            history = History.fetch(wandb.Api(), self._address, _CONNECT_SECONDS)
+        except Exception:
+            return 0
+        self._record.seek(0)
+        rows = map(json.loads, islice(self._record, most))
+        return history.rows_held(rows, self._order["first_steps"]) if history else 0
+
+    def _follow(self) -> Iterator[Row]:
+        """Yields the rows from `_next` on as they are written, until the run has ended."""
+        self._record.seek(0)
+        for _ in range(self._next):
+            self._record.readline()
         while True:
             is_last_look = self._run_has_ended.is_set()
-            if os.fstat(self._record.fileno()).st_size > self._record.tell():
-                self._marks.append(self._record.tell())
             while (line := self._record.readline()).endswith(b"\n"):
-                yield {key: value for key, value in json.loads(line).items() if value is not None}
+                yield json.loads(line)
             self._record.seek(-len(line), os.SEEK_CUR)
             if is_last_look:
                 return
