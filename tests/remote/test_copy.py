@@ -145,3 +145,21 @@ def test_a_url_brings_what_its_run_was_trained_on(lab, single, part):
     (fetched,) = lab.path.parent.glob("cache/origins/*/from-*")
     for file in (source / "config.yaml", *source.glob("preprocessing/*")):
         assert (fetched / file.relative_to(source)).read_bytes() == file.read_bytes()
+
+
+@pytest.mark.parametrize("place", ["run_dir", "root"])
+def test_a_copy_of_a_run_on_other_inputs_is_neither_taken_nor_overwritten(lab, place):
+    code = "import torch\ndef net():\n    with open('width.txt') as file:\n"
+    code += "        width = int(file.read())\n"
+    code += "    return torch.nn.Sequential(torch.nn.Linear(64, width), torch.nn.Linear(width, 10))"
+    lab.write("mine.py", code)
+    command = "run model=custom model._target_=mine.net data=digits train.batch_size=32"
+    command += " train.duration=2 checkpoint.copy_to=store"
+    for folder, width in (("a", 3), ("b", 4), ("c", 4)):
+        lab.write("width.txt", str(width))
+        out = lab.evenstep(command, f"{place}={folder}").out
+        (file,) = lab.path.glob(f"{folder}/**/result.json")
+        assert len(lab.run(file.parent).weights["0.bias"]) == width
+        assert ("nothing is trained" in out) == (folder == "c")
+    copies = map(lab.run, lab.path.glob("store/*/*"))
+    assert sorted(len(copy.weights["0.bias"]) for copy in copies) == [3, 4]

@@ -1,4 +1,4 @@
-"""Errand: downloads what `init.path` needs of a run, a checkpoint or a weights file."""
+"""Errands that download part of a run: what `init.path` needs, or what describes it."""
 
 import json
 import posixpath
@@ -24,7 +24,7 @@ _TURN_SECONDS = 24 * 3600
 
 def fetch(alive: Alive, url: str, needs_checkpoint: bool) -> str:
     """The path in the cache."""
-    store, own_name, part = Store(url, alive), posixpath.basename(url), ""
+    store, part = Store(url, alive), ""
     names = [""] if store.is_file() else _needed(store, needs_checkpoint)
     if not names:
         raise UsageError("it is no run that has saved, no checkpoint and no weights file")
@@ -35,6 +35,23 @@ def fetch(alive: Alive, url: str, needs_checkpoint: bool) -> str:
             if run.read(_SAMPLES) and (described := _descriptions(run.listing())):
                 store, part = run, match[2]
                 names = [f"{part}/{name}".rstrip("/") for name in names] + described
+    return str(_cached(alive, store, url, names) / part)
+
+
+def children(alive: Alive, url: str) -> list[str]:
+    return Store(url, alive).children()
+
+
+def describe(alive: Alive, url: str) -> str:
+    """Returns a folder in the cache with the files that say what a copy's run has read."""
+    store = Store(url, alive)
+    there = store.listing()
+    names = [_RUN.inputs.name] if _RUN.inputs.name in there else _descriptions(there)
+    return str(_cached(alive, store, url, names))
+
+
+def _cached(alive: Alive, store: Store, url: str, names: list[str]) -> Path:
+    own_name = posixpath.basename(url)
 
     def download(folder: Path) -> None:
         alive(0)
@@ -46,7 +63,7 @@ def fetch(alive: Alive, url: str, needs_checkpoint: bool) -> str:
 
     key = [url, {name: store.version(name) for name in names}]
     alive(_TURN_SECONDS)
-    return str(cached("origins", key, download)[0] / f"from-{own_name}" / part)
+    return cached("origins", key, download)[0] / f"from-{own_name}"
 
 
 def _needed(store: Store, needs_checkpoint: bool) -> list[str]:

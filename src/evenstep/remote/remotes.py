@@ -58,17 +58,17 @@ class Remotes:
         self._all = {upload.kind: Remote.open(upload, settings, folder) for upload in wanted}
         self._copy, self._push = self._all.get("copy"), self._all.get("hub")
 
-    def prepare(self) -> None:
-        """Before the folder is read: fills it from the copy, if that is further on."""
+    def prepare(self) -> bool:
+        """Fills the folder from the copy if that is further on, and says whether it did."""
         checkpoint = self._settings.checkpoint
         if self._push:
             needs("huggingface_hub", "huggingface", "hub.repo")
         if not self._copy or self._folder.final_result():
-            return
+            return False
         if self._folder.checkpoints.is_symlink():  # Nothing may land in another run's folder.
             place_checkpoints(self._folder.checkpoints, checkpoint.folder, checkpoint.prefix)
         try:
-            self._restore(self._copy)
+            return self._restore(self._copy)
         except RemoteError as error:
             problem = f"checkpoint.copy_to={checkpoint.copy_to} cannot be used"
             if not local_checkpoints(self._folder):
@@ -78,6 +78,7 @@ class Remotes:
                     "without a copy by checkpoint.copy_to=null."
                 ) from None
             log.warning("%s: %s. The run goes on from its own folder.", problem, error)
+            return False
 
     def start(self) -> None:
         """Notes the uploads as due, and sends what an earlier start may have left unsent."""
@@ -106,18 +107,20 @@ class Remotes:
         for remote in self._all.values():
             remote.close()
 
-    def _restore(self, copy: Remote) -> None:
+    def _restore(self, copy: Remote) -> bool:
         url, path = copy.upload.to["url"], str(self._folder.path.absolute())
         if not self._settings.fresh:
             step = copy.courier.ask("restoring.restore", url=url, path=path)
             if step is not None:
                 uploads.forget(self._folder)  # What has arrived is an earlier step.
                 log.info("Took step %s from the copy in %s.", f"{step:,}", url)
+                return True
         elif copy.courier.ask("restoring.exists", url=url, path=path):
             raise UsageError(
                 f"fresh=true would overwrite the copy in {url}. Choose another name or "
                 "checkpoint.copy_to, or leave fresh out to go on from the copy."
             )
+        return False
 
     def _hold_newest(self) -> None:
         checkpoints = local_checkpoints(self._folder)

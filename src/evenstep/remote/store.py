@@ -37,6 +37,10 @@ class Store:
         self._alive(0)
         return {posixpath.relpath(path, self._root): info for path, info in found.items()}
 
+    def children(self) -> list[str]:
+        """Returns the names of the files and folders directly in this folder."""
+        return [posixpath.basename(p.rstrip("/")) for p in self._system.ls(self._root, False)]
+
     def version(self, name: str = "") -> str:
         """Changes when the file does."""
         self._alive(0)
