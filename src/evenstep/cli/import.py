@@ -1,6 +1,7 @@
 import json
 import shlex
 import sys
+import zlib
 from contextlib import redirect_stdout
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from evenstep.importers.experiment import HEADER, experiment_text
 from evenstep.importers.trainers import RULES
 
 _MAX_DEVICES = 1_000_000
+_SEAL = "# Checksum as imported: "
 
 
 def main(argv: list[str]) -> int:
@@ -48,10 +50,20 @@ def _write(out: Path, text: str) -> None:
         before = yaml_files.read_text(out).replace("\r", "") if out.is_file() else ""
         if before and not before.startswith(HEADER):
             raise UsageError(f"--out {out}: this file exists and is no import. Choose another.")
+        if before not in ("", text, _sealed(before.rpartition(_SEAL)[0])):
+            raise UsageError(
+                f"--out {out}: this import may have been edited, and the edits would be lost. "
+                "Choose another file, or remove it."
+            )
         out.parent.mkdir(parents=True, exist_ok=True)
-        out.write_text(text, encoding="utf-8")
+        out.write_text(_sealed(text), encoding="utf-8")
     except OSError as error:
         raise UsageError(f"--out {out} cannot be written: {error.strerror}.") from None
+
+
+def _sealed(text: str) -> str:
+    """Adds the checksum by which a later import knows that the file has not been edited."""
+    return f"{text}{_SEAL}{zlib.crc32(text.encode()):08x}\n"
 
 
 def _use(out: Path) -> str:

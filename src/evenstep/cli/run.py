@@ -31,9 +31,11 @@ def main(argv: list[str]) -> int:
         return _multirun(app, is_single=True)
 
     from evenstep.launch.single import run_once
+    from evenstep.runs import uploads
 
-    ending = run_once(job, app.hydra_config_if_set(app.overrides)).ending
-    return 0 if ending.status in ("finished", "paused") else 1
+    outcome = run_once(job, app.hydra_config_if_set(app.overrides))
+    is_unsent = outcome.folder and uploads.has_failed(outcome.folder, job.settings)
+    return 0 if outcome.ending.status in ("finished", "paused") and not is_unsent else 1
 
 
 def _refuse_a_run_folder(argument: str) -> None:

@@ -37,7 +37,8 @@ def main(argv: list[str]) -> int:
                 "run_dir": str(s.folder.path),
                 "status": s.status,
                 "step": s.step,
-                "detail": s.detail,
+                "detail": ". ".join(filter(None, (s.detail, s.unsent))) or None,
+                "unsent": bool(s.unsent),
                 "superseded_by": str(newer[s.folder].path) if s.folder in newer else None,
             }
             for s in states
@@ -65,7 +66,7 @@ def _table(states: list["RunState"], newer: dict["RunFolder", "RunFolder"]) -> s
         version = "current" if state.folder in current else ""
         if successor := newer.get(state.folder):
             version = f"superseded by {successor.path.name}"
-        remark = "; ".join(filter(None, [_remark(state), version]))
+        remark = "; ".join(filter(None, [_remark(state), version, state.unsent]))
         rows.append((state.folder.shown(), state.status, f"{state.step:,}{steps}", own, remark))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     line = "  ".join(f"{{:{side}{width}}}" for side, width in zip("<<><<", widths, strict=True))

@@ -11,7 +11,7 @@ from typing import Any
 
 from evenstep import masking
 from evenstep.config.settings import GROUPS, kind_of
-from evenstep.errors import UsageError
+from evenstep.errors import UsageError, without_credentials
 
 Tree = dict[str, Any]
 KeyPath = tuple[Any, ...]
@@ -24,9 +24,8 @@ _OWN_VARIABLES = (
     "AWS_SECRET_ACCESS_KEY",
     "AWS_SESSION_TOKEN",
 )
-_NEVER_STORED = re.compile(
-    rf"""\b(?:{"|".join(_OWN_VARIABLES)})=["']?\w|://[^\s/:@]*+:[^\s/@$][^\s/@]*+@"""
-)
+_OWN_ASSIGNMENT = re.compile(rf"""\b(?:{"|".join(_OWN_VARIABLES)})=["']?\w""")
+_PASSWORD_IN_URL = re.compile(r"://[^\s/:@]*+:[^\s/@$][^\s/@]*+@")
 _VARIABLE = re.compile(r"""\$\{\s*oc\.env\s*:\s*["']?([\w.-]+)""")
 _REFERENCE = re.compile(r"(\\*+)\$\{oc\.env:([\w.-]+)\}")
 """As in OmegaConf, backslashes before it are doubled, and one more makes it plain text."""
@@ -132,8 +131,10 @@ def objections(written: Tree, tree: Tree, overrides: Sequence[str]) -> tuple[str
                 held.append(text)
         for secret in held:
             masking.remember(secret)
-        if _NEVER_STORED.search(text) or any(secret in text for secret in own):
+        if _OWN_ASSIGNMENT.search(text) or any(secret in text for secret in own):
             raise UsageError(_explain(tree, path))
+        if _PASSWORD_IN_URL.search(text):
+            raise UsageError(_explain(tree, path, f"={without_credentials(text)[:100]}"))
         if held:
             found.append(_explain(tree, path))
     # Such as the default of an interpolation, or a value that a later override replaces.
@@ -188,7 +189,7 @@ def _written_secrets(path: KeyPath, value: Any, ambient: Mapping[str, str]) -> l
     return [*masking.secrets_in(value), *(text for text in ambient.values() if text in value)]
 
 
-def _explain(tree: Tree, path: KeyPath) -> str:
+def _explain(tree: Tree, path: KeyPath, value: str = "") -> str:
     key = _dotted(path)
     if _is_argument(tree, path):
         fix = f"Put it in the environment, and write '+{key}=${{oc.env:NAME}}'"
@@ -196,7 +197,7 @@ def _explain(tree: Tree, path: KeyPath) -> str:
         fix = "Jobs inherit the environment, so write $NAME, or read it with $(cat FILE)"
     else:
         fix = "Put them in the environment, which jobs inherit"
-    return f"{key}: {_WHY}. {fix}."
+    return f"{key}{value}: {_WHY}. {fix}."
 
 
 def _is_argument(tree: Tree, path: KeyPath) -> bool:

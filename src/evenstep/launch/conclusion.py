@@ -41,6 +41,8 @@ def conclude(placement: Placement, states: Sequence[RunState], is_complete: bool
     for point, state in pairs:
         if state.status is Status.FAILED:
             log.info("Failed: %s\n  %s\n  %s", point.label, state.detail, shown(point.folder.log))
+        if state.unsent:
+            log.info("Not uploaded: %s\n  %s", point.label, state.unsent)
     # Failed jobs do not keep the others from being compared.
     has_ended = is_complete or all(s.status.is_final or s.status is Status.FAILED for s in states)
     is_reported = has_ended and len(states) > 1 and not any(s.status.is_active for s in states)

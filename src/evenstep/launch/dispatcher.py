@@ -15,6 +15,9 @@ from evenstep.launch.points import Point
 from evenstep.launch.seats import settle_hardware
 from evenstep.launch.slots import Slots
 from evenstep.launch.tickets import Launch
+from evenstep.remote.branches import Branches
+from evenstep.remote.syncing import send_missing
+from evenstep.runs import uploads
 from evenstep.runs.result import Status
 from evenstep.runs.slurm import SlurmError
 from evenstep.runs.status import RunState, survey
@@ -29,6 +32,7 @@ class Dispatcher:
     def __init__(self, sweep_size: int, stock: Callable[[Sequence[Point]], bool] | None) -> None:
         """`stock` stands in for the local queue if the user chose one of Hydra's launchers."""
         self._sweep_size, self._stock = sweep_size, stock
+        self._branches = Branches()
         self.was_interrupted = False
 
     @cached_property
@@ -52,6 +56,8 @@ class Dispatcher:
     def run(self, points: Sequence[Point], wait_for_all: bool = False) -> list[RunState]:
         """Where each point stands afterwards."""
         self.check(points)
+        for point in points:
+            self._branches.reserve(point.job.settings.hub, point.folder)
         states = survey([point.folder for point in points])
         pairs = list(zip(points, states, strict=True))
         log.info("%s", overview(states))
@@ -71,6 +77,16 @@ class Dispatcher:
             if awaited and not self.was_interrupted:
                 self._wait(awaited, board)
         return survey([point.folder for point in points], needs_slurm=False)
+
+    def upload(self, points: Sequence[Point], states: Sequence[RunState]) -> bool:
+        """Makes the copies and pushes that stopped jobs still lack. Says if all have arrived."""
+        has_arrived = True
+        for point, state in zip(points, states, strict=True):
+            if state.status.is_final or state.status is Status.PAUSED:
+                if not self.was_interrupted:
+                    send_missing(point.folder, point.job.settings, point.submission.run_id)
+                has_arrived &= not uploads.has_failed(point.folder, point.job.settings)
+        return has_arrived
 
     def _start(self, needed: list[tuple[Point, RunState]], board: Board) -> None:
         with Launch(needed[0][0]) as launch:

@@ -44,6 +44,7 @@ def launch_for_sweeper(
     states = dispatcher.run(points, wait_for_all=True)
     if dispatcher.was_interrupted:
         raise KeyboardInterrupt
+    dispatcher.upload(points, states)
     values = {
         point.choice: _value(state, point.job.settings.eval.metric)
         for point, state in zip(points, states, strict=True)
@@ -59,6 +60,8 @@ def launch_for_sweeper(
 def _value(state: RunState, metric: str) -> float | Exception:
     if state.status is Status.FAILED:
         return JobFailedError(state.detail)
+    if state.unsent:
+        return JobFailedError(state.unsent)
     is_finished = state.result and state.status is Status.FINISHED
     value = state.result.metrics.get(metric) if state.result and is_finished else None
     return float("nan") if value is None else value

@@ -74,8 +74,11 @@ def _run(app: App, sweep: Sweep, stock_config: DictConfig | None, is_single: boo
             log.warning("%s", message)
         states = dispatcher.run(placement.points) if placement.points else []
         is_complete = all(state.status.is_final or state.status.is_active for state in states)
+    is_uploaded = dispatcher.upload(placement.points, states)
     conclude(placement, states, is_complete)
     bad = {Status.FAILED, Status.DIVERGED} if is_single else {Status.FAILED}
+    if not is_uploaded:
+        return 1
     return int(bool(placement.crashed or placement.refused or bad & {s.status for s in states}))
 
 

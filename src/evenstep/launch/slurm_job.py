@@ -10,7 +10,7 @@ from evenstep.config.hardware import Slurm
 from evenstep.config.job import Job
 from evenstep.launch.signals import defer_signals, ignore_signals
 from evenstep.launch.worker import run_submitted
-from evenstep.runs import slurm
+from evenstep.runs import slurm, uploads
 from evenstep.runs.folder import RunFolder
 from evenstep.runs.provenance import slurm_job_id
 from evenstep.runs.result import Status
@@ -35,6 +35,7 @@ class SlurmTask:
         status, reason = outcome.ending
         ignore_signals()
         is_first_task = os.environ["SLURM_PROCID"] == "0"
+        has_failed = status is Status.FAILED
         if status is Status.PAUSED and reason in signal.Signals.__members__:
             # The ticket stays, since only Slurm knows whether the job will come back.
             if is_first_task and (reason in _REQUEUE_SIGNALS or _is_being_evicted()):
@@ -43,8 +44,9 @@ class SlurmTask:
             pass  # Slurm may have killed it for saving too slowly, and be about to requeue it.
         elif status is Status.FAILED or is_first_task:
             folder.ticket.unlink(missing_ok=True)
+            has_failed |= uploads.has_failed(folder, self.job.settings)
         # Slurm goes by the exit code. On a return, submitit would also record the job as done.
-        raise SystemExit(1 if status is Status.FAILED else 0)
+        raise SystemExit(int(has_failed))
 
     def _requeue(self) -> None:
         hardware = self.job.settings.hardware

@@ -68,7 +68,8 @@ class Launch:
             if (current := Ticket.read(folder)) != ticket:
                 in_slurm |= bool(current and current.slurm_id)
             elif folder.path in created and {*folder.contents()} <= {folder.config, folder.inputs}:
-                shutil.rmtree(folder.path, ignore_errors=True)
+                for file in (folder.ticket, folder.inputs, folder.config, folder.lock):
+                    file.unlink(missing_ok=True)
             else:
                 folder.ticket.unlink(missing_ok=True)
         self._lock.release()

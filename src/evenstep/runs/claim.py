@@ -1,6 +1,7 @@
 """Finding a run's folder and taking it, without ever touching another run's result."""
 
 import itertools
+import re
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -8,9 +9,16 @@ from pathlib import Path
 
 from evenstep.config.settings import Settings
 from evenstep.errors import UsageError
-from evenstep.runs.checkpoints import remove_link
+from evenstep.runs import uploads
+from evenstep.runs.checkpoints import remove_own
 from evenstep.runs.folder import RunFolder
 from evenstep.runs.lock import Lock
+
+_DRAFT = re.compile(
+    r"\.(.+\.[0-9a-f]{8}|config.yaml|metrics.jsonl|inputs.json|model.safetensors|checkpoints"
+    r"|preprocessing|inspect|link|copy|export|roll-call|inputs-.+)\.partial"
+)
+"""Matches what a killed start can leave. A run_dir may also hold the user's own files."""
 
 
 def folder_of(settings: Settings, identifier: str) -> RunFolder:
@@ -36,13 +44,14 @@ class Claim:
         self.is_new = not self.folder.contents()
         if not self.is_new:
             check(self.folder)  # Another may have been quicker.
-        for leftover in path.glob(".*.partial"):
+        for leftover in filter(lambda draft: _DRAFT.fullmatch(draft.name), path.iterdir()):
             is_folder = leftover.is_dir() and not leftover.is_symlink()
             shutil.rmtree(leftover) if is_folder else leftover.unlink(missing_ok=True)
 
     def discard(self) -> None:
         """Remove all that this start has made. Only for a folder that was new."""
-        remove_link(self.folder.checkpoints)
+        remove_own(self.folder.checkpoints)
+        uploads.forget(self.folder)
         for path in (*self.folder.contents(), self.folder.lock):
             shutil.rmtree(path) if path.is_dir() else path.unlink()
         for folder in self._created:

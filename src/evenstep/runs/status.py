@@ -8,7 +8,7 @@ from pathlib import Path
 
 from evenstep.config.credentials import shareable_overrides
 from evenstep.errors import UsageError
-from evenstep.runs import slurm
+from evenstep.runs import slurm, uploads
 from evenstep.runs.folder import RunFolder, shown
 from evenstep.runs.lock import Holder, holder_of
 from evenstep.runs.metrics import last_training_row
@@ -33,6 +33,11 @@ class RunState:
         return shareable_overrides(
             self.ticket.arguments if self.ticket else self.result.arguments if self.result else ()
         )
+
+    @property
+    def unsent(self) -> str | None:
+        """Says which uploads of a run that has stopped are incomplete, and why."""
+        return None if self.status.is_active else uploads.unsent(self.folder)
 
     @property
     def step(self) -> int:
@@ -88,14 +93,15 @@ def _judge(
     holder: Holder | None,
     job: slurm.SlurmJob | None,
 ) -> tuple[Status, str | None]:
-    if result and folder.is_complete(result):
+    # A run is not over while it makes its last upload.
+    if result and folder.is_complete(result) and not (holder and uploads.unsent(folder)):
         return result.status, result.reason
     in_slurm = f"Slurm job {ticket.slurm_id}" if ticket and ticket.slurm_id else None
     if job and not job.has_ended:
         if job.state == "RUNNING" or holder:
             return Status.RUNNING, in_slurm
         return Status.QUEUED, f"{in_slurm}: {job.state if job.reason == 'None' else job.reason}"
-    if holder and not job:
+    if holder and (not job or (result and folder.is_complete(result))):
         return Status.RUNNING, f"process {holder.pid} on {holder.host}"
     if ticket and not in_slurm and holder_of(folder.path / ticket.launch / ".lock"):
         return Status.QUEUED, None

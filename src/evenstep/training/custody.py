@@ -41,7 +41,8 @@ class Custody:
         settings, folder = self._settings, self.folder
         with self._discarding_if_refused():
             check_ended_run(folder, settings.log.accept_gaps)
-            self.remotes.prepare()
+            if self.remotes.prepare():
+                self._finder.check(self._experiment, folder)  # If the store was down a moment ago.
             raise_objections(objections, folder)
         if result := folder.final_result():
             self._mend_descriptions()
@@ -58,7 +59,9 @@ class Custody:
             if has_inputs(self._experiment):
                 self.record = self._finder.record_for(self._experiment, folder)
                 write_record(settings, folder, self.record)
-        place_checkpoints(folder.checkpoints, settings.checkpoint.folder)
+        place_checkpoints(
+            folder.checkpoints, settings.checkpoint.folder, settings.checkpoint.prefix
+        )
         return None
 
     def update_record(self) -> None:

@@ -23,6 +23,7 @@ from evenstep.errors import UsageError, listing
 from evenstep.inputs.changes import Change, Checker, changed_values, digest_of, in_words
 from evenstep.inputs.record import Inputs
 from evenstep.inputs.tracing import TRACER
+from evenstep.remote.copies import Copies
 from evenstep.runs.claim import folder_of
 from evenstep.runs.folder import RunFolder, shown
 from evenstep.runs.lock import Lock, LockedError, holder_of
@@ -79,6 +80,7 @@ class Finder:
 
     def __init__(self) -> None:
         self._checker, self._neighbours = Checker(TRACER.search_path), cache(_Neighbours)
+        self._copies = Copies()
         self._handed_out: dict[str, dict[str, str]] = {}
         """The values of each new run, since two jobs of a sweep may differ in nothing else."""
 
@@ -88,6 +90,8 @@ class Finder:
         if settings.run_dir:
             folder = folder_of(settings, key)
             if settings.fresh or not folder.contents():
+                while changes := self._changes_in_copy(experiment, key):
+                    key = revised(key, changes)
                 return Found(key, folder)
             self.check(experiment, folder)
             return Found(str(folder.owner()), folder, (folder,))
@@ -231,6 +235,11 @@ class Finder:
                 )
         return []
 
+    def _changes_in_copy(self, experiment: Experiment, run_id: str) -> list[Change]:
+        """Returns how the inputs differ from those of the remote copy with this id."""
+        copy = has_inputs(experiment) and self._copies.description_of(experiment.settings, run_id)
+        return self._recorded_changes(experiment, copy) if copy else []
+
     def _unused_id(self, experiment: Experiment) -> str:
         """Returns the key, or if other inputs have taken that, an id that tells how they differ."""
         run_id, values = experiment.key, experiment.inputs.values
@@ -240,6 +249,8 @@ class Finder:
             changes = [c for v in others for c in self.changes(experiment, v.folder, v.result)]
             if not others and folder.owner() == run_id:
                 changes = self.changes(experiment, folder, folder.read_result())
+            if not changes and not folder.holds_work():
+                changes = self._changes_in_copy(experiment, run_id)
             if not changes:
                 changes = list(changed_values(self._handed_out.setdefault(run_id, values), values))
             if not changes:
