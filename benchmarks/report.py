@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from evenstep.config.validation import validate
+from evenstep.config.settings import validate
 from evenstep.runs.folder import RunFolder
 from evenstep.runs.result import Result, Status
 

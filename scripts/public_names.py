@@ -19,9 +19,9 @@ from evenstep.config.optimizers import ParameterGroup
 from evenstep.config.parallel import ShardingPlan
 from evenstep.config.schedulers import Phase
 from evenstep.config.settings import GROUPS, SECTIONS, Settings
-from evenstep.report.frames import Runs
-from evenstep.runs.result import Best, Leg, Result
-from evenstep.sweep.files import Halving, Search, SweepFile
+from evenstep.report.writing import Runs
+from evenstep.runs.result import Attempt, Best, Result
+from evenstep.sweep.definition import Halving, Search, SweepFile
 
 LIST = Path(__file__).resolve().parents[1] / "tests" / "compatibility" / "public-names.txt"
 
@@ -37,7 +37,7 @@ _FILES: dict[str, type[BaseModel]] = {
     "sweep file halving.": Halving,
     "result.json ": Result,
     "result.json best.": Best,
-    "result.json legs.": Leg,
+    "result.json legs.": Attempt,
 }
 
 

@@ -11,8 +11,7 @@ from evenstep.config.fields import Section
 from evenstep.config.optimizers import ParameterGroup
 from evenstep.config.parallel import ShardingPlan
 from evenstep.config.schedulers import Phase
-from evenstep.config.settings import GROUPS, SECTIONS, Settings
-from evenstep.config.validation import show
+from evenstep.config.settings import GROUPS, SECTIONS, Settings, show
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "settings.md"
 

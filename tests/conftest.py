@@ -22,14 +22,14 @@ import pytest
 import torch._dynamo  # noqa: F401
 from hypothesis import settings
 
-import evenstep.check.comparison
-import evenstep.engine.parallel.expert
-import evenstep.engine.parallel.fsdp
-import evenstep.engine.parallel.pipeline
-import evenstep.engine.parallel.tensor
+import evenstep.check.layouts
 import evenstep.launch.multirun
 import evenstep.launch.single
-import evenstep.training.run  # noqa: F401
+import evenstep.parallel.expert
+import evenstep.parallel.fsdp
+import evenstep.parallel.pipeline
+import evenstep.parallel.tensor
+import evenstep.train.run  # noqa: F401
 from evenstep.compose.app import App
 from tests.support.cluster import Cluster
 from tests.support.lab import Lab

@@ -19,7 +19,7 @@ START_METHOD: Final = "fork" if sys.platform == "linux" else "spawn"
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankInfo:
     """What a launcher tells each process."""
 
     rank: int = 0

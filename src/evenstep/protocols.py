@@ -29,7 +29,7 @@ Region = tuple[slice, ...]
 
 
 @dataclass(frozen=True)
-class Piece:
+class Shard:
     """The part of a tensor that one rank holds."""
 
     values: Tensor

@@ -8,8 +8,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from evenstep.checkpoint.checkpoint import Checkpoint
-from evenstep.training import saving
+from evenstep.checkpoint.store import Checkpoint
+from evenstep.train import saving
 from tests.support import toys
 from tests.support.layouts import on
 

@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from evenstep.checkpoint import checkpoint
-from evenstep.checkpoint.checkpoint import Checkpoint
+from evenstep.checkpoint import store as checkpoint
+from evenstep.checkpoint.store import Checkpoint
 from evenstep.checkpoint.tensors import open_tensors, write_tensors, write_whole
 from evenstep.models.gpt import GPT as Model
-from evenstep.protocols import Piece
+from evenstep.protocols import Shard
 from tests.support import toys
 from tests.support.lab import wait_until
 from tests.support.layouts import GPT, assert_same_run, on
@@ -126,10 +126,10 @@ SPAN = st.tuples(st.integers(0, 6), st.integers(0, 6)).map(lambda ends: slice(*s
 )
 def test_any_region_is_read_from_any_pieces(tmp_path_factory, rows, columns, region, dtype):
     folder, whole = tmp_path_factory.mktemp("pieces"), (torch.arange(36) % 29).view(6, 6).to(dtype)
-    scalar = {"scalar": Piece.whole(torch.tensor(0.5))}
+    scalar = {"scalar": Shard.whole(torch.tensor(0.5))}
     for top, bottom in pairwise(rows):
         for left, right in pairwise(columns):
-            piece = Piece(whole[top:bottom, left:right], (top, left), (6, 6))
+            piece = Shard(whole[top:bottom, left:right], (top, left), (6, 6))
             write_tensors(folder / f"{top}-{left}", {"matrix": piece} | scalar)
     stored = open_tensors(list(folder.iterdir()))
     assert stored["matrix"][region].tolist() == whole[region].tolist()

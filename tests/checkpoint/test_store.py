@@ -6,8 +6,8 @@ import signal
 import pytest
 import torch
 
-from evenstep.checkpoint import checkpoint
-from evenstep.checkpoint.trees import join_tensors, split_tensors
+from evenstep.checkpoint import store as checkpoint
+from evenstep.checkpoint.tensors import join_tensors, split_tensors
 from evenstep.errors import UsageError
 from evenstep.models.gpt import GPT
 from tests.support import toys

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from evenstep.config.fields import Size
 from evenstep.config.layout import make_layout
-from evenstep.config.size import Size
 from evenstep.errors import UsageError
 from tests.support.settings import make_settings
 

@@ -6,8 +6,7 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from evenstep.config.cautions import cautions
-from evenstep.config.description import describe
+from evenstep.config.description import cautions, describe
 from evenstep.errors import UsageError
 from tests.support.settings import make_settings, plan_for
 

@@ -2,8 +2,7 @@ import pytest
 import yaml
 
 from evenstep.compose import BUILT_IN_CONF
-from evenstep.config.settings import GROUPS
-from evenstep.config.validation import validate
+from evenstep.config.settings import GROUPS, validate
 from evenstep.errors import UsageError
 from tests.support.settings import make_settings
 

@@ -4,7 +4,8 @@ import pytest
 import torch
 from sklearn.datasets import load_digits
 
-from evenstep.data import fashion_mnist, load_data
+from evenstep.data import builtin as fashion_mnist
+from evenstep.data import load_data
 from evenstep.errors import UsageError
 from tests.support.datasets import TEXT, write_fashion
 from tests.support.settings import make_settings
@@ -64,7 +65,7 @@ def test_fashion_files_packed_or_not(tmp_path):
 @pytest.mark.parametrize("name", ["digits", "fashion_mnist", "shakespeare"])
 @pytest.mark.parametrize("content", [None, b"", b"\x1f\x8b broken", b"\xff\xd8 a photo"])
 def test_missing_or_broken_files_are_explained(tmp_path, name, content):
-    for file in ["digits.csv.gz", "input.txt", *fashion_mnist.FILES.checksums] * (
+    for file in ["digits.csv.gz", "input.txt", *fashion_mnist.FASHION_MNIST_FILES.checksums] * (
         content is not None
     ):
         (tmp_path / file).write_bytes(content)
@@ -73,10 +74,11 @@ def test_missing_or_broken_files_are_explained(tmp_path, name, content):
 
 
 @pytest.mark.skipif(
-    not fashion_mnist.FILES.system_folder.exists(), reason="needs Debian's dataset-fashion-mnist"
+    not fashion_mnist.FASHION_MNIST_FILES.system_folder.exists(),
+    reason="needs Debian's dataset-fashion-mnist",
 )
 def test_debians_fashion_mnist_is_found_and_passes_the_checksums(tmp_path, monkeypatch):
     monkeypatch.setenv("EVENSTEP_CACHE", str(tmp_path))
-    monkeypatch.setattr("evenstep.data.download._download", lambda *_: pytest.fail("downloaded"))
+    monkeypatch.setattr("evenstep.data.builtin._download", lambda *_: pytest.fail("downloaded"))
     size = load(name="fashion_mnist").size
     assert (size.train, size.val, size.test) == (55_000, 5_000, 10_000)

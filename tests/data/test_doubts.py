@@ -7,10 +7,9 @@ import numpy as np
 import openpyxl
 import pytest
 
-from evenstep.config.tables import Table
-from evenstep.config.text import Text
+from evenstep.config.data import Table, Text
 from evenstep.data import load_data
-from evenstep.data.codec import Wishes
+from evenstep.data.codec import LoadOptions
 from evenstep.errors import UsageError
 
 SIZE = 600
@@ -40,11 +39,11 @@ def write(tmp_path):
 
 
 def table(path, target="y", task="classification", **settings):
-    return load_data(Table(name="table", path=path, target=target, **settings), Wishes(task))
+    return load_data(Table(name="table", path=path, target=target, **settings), LoadOptions(task))
 
 
 def text(path, task="classification", **settings):
-    return load_data(Text(name="text", path=path, **settings), Wishes(task))
+    return load_data(Text(name="text", path=path, **settings), LoadOptions(task))
 
 
 QUANTITIES = {

@@ -9,7 +9,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from evenstep.config.problem import Shakespeare
-from evenstep.data.download import PublicFiles
+from evenstep.data.builtin import PublicFiles
 from evenstep.errors import UsageError
 
 CONTENT = b"some data " * 50_000

@@ -9,13 +9,12 @@ import pyarrow.parquet as pq
 import pytest
 import yaml
 
-from evenstep.config.tables import Table
-from evenstep.config.text import Text
-from evenstep.config.validation import validate_as
+from evenstep.config.data import Table, Text
+from evenstep.config.settings import validate_as
 from evenstep.data import load_data
-from evenstep.data.codec import Wishes
+from evenstep.data.codec import LoadOptions
 from evenstep.data.streams import Reading
-from evenstep.data.text import records
+from evenstep.data.text import source as records
 from evenstep.errors import UsageError
 
 WORDS = {
@@ -43,7 +42,7 @@ def load(file, **settings):
     if ".csv" in file.name:
         return load_data(Table(name="table", path=str(file), target="y", **settings))
     text = Text(name="text", path=str(file), context=4, **settings)
-    return load_data(text, Wishes("causal_lm"))
+    return load_data(text, LoadOptions("causal_lm"))
 
 
 def streamed(file, start=0, **settings):
@@ -157,7 +156,7 @@ def test_a_setting_that_no_file_is_read_with_is_refused(tmp_path):
     for kind, more in ((Table, {"name": "table", "target": "y"}), (Text, {"name": "text"})):
         for key, value in (("encoding", "cp1251"), ("header", False)):
             with pytest.raises(UsageError, match=f"data.{key}=.*Leave it out"):
-                load_data(kind(path=str(file), **more, **{key: value}), Wishes("custom"))
+                load_data(kind(path=str(file), **more, **{key: value}), LoadOptions("custom"))
     with pytest.raises(UsageError, match=r"no effect without data\.val_path"):
         validate_as(Text, {"name": "text", "path": "a", "val_encoding": "cp1251"})
 

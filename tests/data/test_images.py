@@ -12,11 +12,13 @@ import pytest
 import torch
 from PIL import Image
 
-from evenstep.config.images import Images
+from evenstep.config.data import Images
 from evenstep.data import images
 from evenstep.data.batches import load_sample
-from evenstep.data.codec import Targets, Wishes
-from evenstep.data.images import Codec, decoding, inspection
+from evenstep.data.codec import LoadOptions, Targets
+from evenstep.data.images import Codec
+from evenstep.data.images import dataset as decoding
+from evenstep.data.images import folders as inspection
 from evenstep.errors import UsageError
 
 RED, BLUE, WHITE = (255, 0, 0), (0, 0, 255), (255, 255, 255)
@@ -47,7 +49,7 @@ def fill(folder, classes=("cat", "dog"), count=5):
 
 
 def load(path="pets", task="classification", codec=None, **settings):
-    return images.load(Images(name="images", path=path, **settings), Wishes(task), codec)
+    return images.load(Images(name="images", path=path, **settings), LoadOptions(task), codec)
 
 
 def refusal(*arguments, **settings):

@@ -10,9 +10,9 @@ from sklearn.impute import SimpleImputer
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MinMaxScaler, OneHotEncoder, StandardScaler
 
-from evenstep.config.tables import Table
+from evenstep.config.data import Table
 from evenstep.data import table
-from evenstep.data.codec import Targets, Wishes
+from evenstep.data.codec import LoadOptions, Targets
 from evenstep.errors import UsageError
 
 SIZE, TRAIN = 60, 45
@@ -43,7 +43,7 @@ def load(write):
         if "val_path" not in settings:
             settings = {"holdout": SIZE - TRAIN, "split_seed": None} | settings
         settings = Table(name="table", path=write(columns), target=target, **settings)
-        return table.load(settings, Wishes(task), codec)
+        return table.load(settings, LoadOptions(task), codec)
 
     return load
 

@@ -14,7 +14,7 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
-from evenstep.config.tables import Table
+from evenstep.config.data import Table
 from evenstep.data import load_data
 from evenstep.data.table.reading import read_table
 from evenstep.errors import UsageError

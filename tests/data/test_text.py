@@ -13,9 +13,9 @@ import pyarrow.parquet as pq
 import pytest
 import transformers
 
-from evenstep.config.text import Text
+from evenstep.config.data import Text
 from evenstep.data import load_data
-from evenstep.data.codec import Wishes
+from evenstep.data.codec import LoadOptions
 from evenstep.data.text import corpus
 from evenstep.errors import UsageError
 from tests.support.pretrained import CHATS, PAIRS, REVIEWS, as_lines
@@ -27,7 +27,7 @@ ROWS = [{"text": f"größe {n} €"} for n in range(30)]
 
 def load(path, task="causal_lm", **settings):
     settings = {"holdout": 0, "tokenizer": "bytes"} | settings
-    return load_data(Text(name="text", path=str(path), **settings), Wishes(task))
+    return load_data(Text(name="text", path=str(path), **settings), LoadOptions(task))
 
 
 def batch(data):

@@ -5,11 +5,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from evenstep.config.text import Text
+from evenstep.config.data import Text
 from evenstep.data import load_data
-from evenstep.data.codec import Wishes
+from evenstep.data.codec import LoadOptions
 from evenstep.data.streams import Reading
-from evenstep.data.text import records
+from evenstep.data.text import source as records
 from evenstep.errors import UsageError
 from tests.support.layouts import assert_same_run, on
 from tests.support.pretrained import as_lines
@@ -26,7 +26,7 @@ def rows(count, start=0):
 
 def train_split(path, **settings):
     text = Text(name="text", path=str(path), tokenizer="bytes", context=24, holdout=7, **settings)
-    return load_data(text, Wishes("causal_lm")).splits["train"]
+    return load_data(text, LoadOptions("causal_lm")).splits["train"]
 
 
 def listed(samples):

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from evenstep.engine import pinning
+from evenstep.parallel import world as pinning
 from tests.support import toys
 from tests.support.lab import wait_until
 

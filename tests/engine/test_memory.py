@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from evenstep.config.hardware import Hardware
-from evenstep.engine.memory.capacity import capacity_of
+from evenstep.memory.devices import capacity_of
 from tests.support import networks
 from tests.support.layouts import STACK, on
 from tests.support.meter import measure

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 from evenstep.config.precision import HalfPrecision, ScaledPrecision
-from evenstep.engine.loss_scale import LossScale
-from evenstep.engine.precision import Numerics
+from evenstep.engine.precision import LossScale, Numerics
 from tests.support import toys
 
 OBSERVED = """

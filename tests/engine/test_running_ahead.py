@@ -4,7 +4,8 @@ import sys
 
 import pytest
 
-from evenstep.engine import ahead, meters
+from evenstep.engine import step as ahead
+from evenstep.memory import devices as meters
 from tests.support import toys
 from tests.support.layouts import MOE, on
 

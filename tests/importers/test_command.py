@@ -9,9 +9,9 @@ import yaml
 
 from evenstep.config import yaml_files
 from evenstep.errors import UsageError
-from evenstep.importers import report
+from evenstep.importers import output as report
 from evenstep.importers.conversion import import_file
-from evenstep.importers.experiment import experiment_text
+from evenstep.importers.output import experiment_text
 from evenstep.importers.table import other_keys_of
 from tests.importers.test_table import CASES, file_of
 from tests.support.importing import SMALL, imported

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from evenstep.errors import UsageError
-from evenstep.importers.report import in_words
+from evenstep.importers.output import in_words
 from tests.support.importing import SMALL, imported, setting
 
 

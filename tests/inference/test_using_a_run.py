@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from sklearn import metrics
 
 from evenstep.models.gpt import GPT
-from evenstep.models.mlp import MLP
+from evenstep.models.small import MLP
 from tests.support.datasets import TEXT
 
 DIGITS = (

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from evenstep.compose import BUILT_IN_SWEEPS
-from evenstep.launch import slots
+from evenstep.launch import local as slots
 from tests.support import toys
 from tests.support.datasets import TEXT
 from tests.support.lab import assert_gone

@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
-from evenstep.launch import slurm_submit
-from evenstep.launch.seats import first_host
+from evenstep.launch import slurm as slurm_submit
+from evenstep.launch.ranks import first_host
 from tests.support import toys
 
 SLURM = "hardware=slurm_cpu"

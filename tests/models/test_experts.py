@@ -4,8 +4,7 @@ import pytest
 import torch
 from torch.nn.functional import gelu, silu
 
-from evenstep.models.experts import Experts, Mixture, Router
-from evenstep.models.gpt import GPT
+from evenstep.models.gpt import GPT, Experts, Mixture, Router
 from evenstep.side_outputs import SideOutputs
 from tests.support.layouts import MOE
 

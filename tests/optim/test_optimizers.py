@@ -7,7 +7,7 @@ import torch
 from torch import optim
 
 from evenstep.config.optimizers import OPTIMIZERS
-from evenstep.optim.muon import Muon
+from evenstep.optim.algorithms import Muon
 from tests.support import toys
 from tests.support.oracle import plain_loop, plain_metrics, with_decay_on_matrices
 

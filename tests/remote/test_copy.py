@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from evenstep.check.comparison import _local
+from evenstep.check.layouts import _local
 from evenstep.remote import courier
 from tests.support import toys
 from tests.support.settings import make_settings

@@ -6,7 +6,8 @@ import pytest
 from PIL import Image
 from playwright.sync_api import sync_playwright
 
-from evenstep.report import figures, series
+from evenstep.report import figures
+from evenstep.report import figures as series
 from evenstep.report.comparison import Question
 from evenstep.report.writing import compare
 from evenstep.runs.status import find_runs

@@ -8,8 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from evenstep.compose.overrides import spell
 from evenstep.config.layout import make_layout
-from evenstep.config.settings import GROUPS, SECTIONS
-from evenstep.config.validation import validate
+from evenstep.config.settings import GROUPS, SECTIONS, validate
 from evenstep.errors import UsageError
 from tests.support import streams, toys
 

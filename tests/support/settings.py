@@ -1,5 +1,5 @@
 from evenstep.config.plan import DataSize, make_plan
-from evenstep.config.validation import validate
+from evenstep.config.settings import validate
 
 
 def make_settings(**changes):

@@ -8,13 +8,13 @@ import threading
 from collections import Counter
 from typing import NamedTuple
 
-from evenstep.training.loop import Loop
+from evenstep.train.trainer import Trainer
 
 PHASES = ("start-up", "training", "saving", "background saving", "pruning", "last write")
 
 _WATCHED = (
-    *(f"/evenstep/{part}" for part in ("launch/", "runs/", "training/", "checkpoint/")),
-    "/evenstep/engine/world.py",
+    *(f"/evenstep/{part}" for part in ("launch/", "runs/", "train/", "checkpoint/")),
+    "/evenstep/parallel/world.py",
     "/shutil.py",
 )
 _ENTRANCES = {
@@ -23,7 +23,7 @@ _ENTRANCES = {
     "Saver._commit": "saving",
     "MainRecorder.save_final_weights": "last write",
     "MainRecorder.end": "last write",
-    "Loop.run": "training",
+    "Trainer.run": "training",
 }
 
 
@@ -116,7 +116,7 @@ class RankFault:
         self._where, self._fate = (rank, step), fate
 
     def install(self):
-        take_step = Loop.take_step
+        take_step = Trainer.take_step
 
         def take_step_or_fail(loop, batches):
             if (loop.engine.world.rank, loop.progress.step + 1) == self._where:
@@ -125,4 +125,4 @@ class RankFault:
                 os.kill(os.getpid(), signal.SIGKILL if self._fate == "killed" else signal.SIGSTOP)
             take_step(loop, batches)
 
-        Loop.take_step = take_step_or_fail
+        Trainer.take_step = take_step_or_fail

@@ -6,8 +6,7 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from evenstep.config.epoch import Start
-from evenstep.config.plan import DataSize, make_plan
+from evenstep.config.plan import DataSize, Start, make_plan
 from tests.support import toys
 from tests.support.settings import make_settings
 

@@ -11,14 +11,12 @@ import pandas
 import pytest
 from PIL import Image
 
-from evenstep.config.text import Text
+from evenstep.config.data import Text
 from evenstep.data import load_data
-from evenstep.data.codec import Wishes
-from evenstep.data.overlap import overlaps
-from evenstep.data.samples import AllSamples
-from evenstep.data.seen import Seen
+from evenstep.data.codec import LoadOptions
+from evenstep.data.seen import AllSamples, Seen, overlaps
 from evenstep.data.streams import Reading, Stream
-from evenstep.data.text import passages
+from evenstep.data.text import corpus as passages
 from tests.support.pretrained import as_lines
 
 TABLE = "model=mlp data=table data.path=rows.csv data.target=label data.holdout=0.25"
@@ -280,7 +278,7 @@ def scored_after(tmp_path, before, after, task="causal_lm", name="text.txt", now
     for content, changes in ((before, {}), (after, dict(now))):
         (tmp_path / name).write_text(content)
         text = Text(name="text", path=str(tmp_path / name), tokenizer="bytes", **settings | changes)
-        loaded.append(AllSamples(load_data(text, Wishes(task)), text))
+        loaded.append(AllSamples(load_data(text, LoadOptions(task)), text))
         if len(loaded) == 1:
             seen, trained = (
                 Seen().extended(loaded[0], loaded[0].members),
@@ -348,7 +346,7 @@ def test_the_banner_counts_windows_of_a_long_text_that_are_in_two_splits(tmp_pat
     (tmp_path / "val.txt").write_text("\n".join(lines[7:135]))
     paths = {"path": str(tmp_path / "train.txt"), "val_path": str(tmp_path / "val.txt")}
     text = Text(name="text", context=64, **paths)
-    samples = AllSamples(load_data(text, Wishes("causal_lm")), text)
+    samples = AllSamples(load_data(text, LoadOptions("causal_lm")), text)
     (note,) = overlaps(samples, samples.members)
     assert note == "100 of the 100 val samples are also in train."
 

@@ -80,10 +80,10 @@ def test_targets_that_only_look_like_the_inputs_are_accepted(lab, arguments):
 @pytest.mark.parametrize("name", ["Lit", "made"])
 def test_a_run_that_was_begun_before_these_refusals_goes_on(lab, name):
     def without_objections():
-        from evenstep.data import tokens
-        from evenstep.models import foreign
+        from evenstep import models as foreign
+        from evenstep.data import splits as tokens
 
-        tokens.objections = foreign.objections = lambda *_: iter(())
+        tokens.token_objections = foreign.foreign_objections = lambda *_: iter(())
 
     command = f"{MINE} model._target_=nets.{name}"
     lab.train(command, "train.stop_after=1", before=without_objections)

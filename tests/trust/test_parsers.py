@@ -14,12 +14,12 @@ from hypothesis import strategies as st
 from evenstep.compose.app import App
 from evenstep.compose.composer import resolve
 from evenstep.compose.overrides import parse
+from evenstep.config.data import Table
+from evenstep.config.fields import Size
 from evenstep.config.hardware import Slurm
-from evenstep.config.quoting import as_override
-from evenstep.config.size import Size
-from evenstep.config.tables import Table
+from evenstep.config.wording import as_override
 from evenstep.data import load_data
-from evenstep.data.codec import Wishes
+from evenstep.data.codec import LoadOptions
 from evenstep.errors import UsageError
 from evenstep.sweep.definition import define_sweep
 from evenstep.sweep.search import corners
@@ -95,7 +95,7 @@ def test_a_table_gives_finite_numbers_or_is_refused(tmp_path, table, missing, ta
     (tmp_path / name).write_bytes(content)
     data = Table(name="table", path=str(tmp_path / name), target="y", missing=missing, holdout=0)
     with suppress(UsageError):
-        assert load_data(data, Wishes(task)).splits["train"].inputs.isfinite().all()
+        assert load_data(data, LoadOptions(task)).splits["train"].inputs.isfinite().all()
 
 
 NUMBERS = st.sampled_from([0, 1, 3, -1, 0.5, 1e-320, 1e308, -1e308, 10**12, 10**400, float("nan")])

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from evenstep.config.quoting import as_override
+from evenstep.config.wording import as_override
 from tests.support import toys
 
 ODD = """it's "a" $(touch ran) `touch ran` ${HOME}, #1 é"""

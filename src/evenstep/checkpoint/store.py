@@ -1,19 +1,190 @@
-"""A run's checkpoints. One is either whole under its final name, or not there."""
+"""Checkpoints on disk: one checkpoint, a run's store of them, and finding weights by path."""
 
+import hashlib
+import json
 import logging
+import re
 import shutil
 import time
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from evenstep.checkpoint.checkpoint import Checkpoint, Receipt
-from evenstep.checkpoint.tensors import write_whole
-from evenstep.runs.checkpoints import name_of, saved_in
-from evenstep.runs.files import replacing, sync
+from safetensors import SafetensorError
+
+from evenstep.checkpoint.tensors import (
+    StoredTensor,
+    join_tensors,
+    merge_trees,
+    open_tensors,
+    read_weights,
+    split_tensors,
+    write_tensors,
+    write_whole,
+)
+from evenstep.errors import UsageError
+from evenstep.protocols import Shard, Stored
+from evenstep.runs.checkpoints import MANIFEST, name_of, saved_in
+from evenstep.runs.files import replacing, sha256, strict_json, sync
+from evenstep.runs.folder import RunFolder
+from evenstep.runs.result import check_format
 
 log = logging.getLogger(__name__)
+
+
+# One checkpoint's folder. Each rank writes its own files, and the main one then seals it.
+
+
+FORMAT = 1
+_STATE = "state.json"
+_KINDS = ("model", "optimizer")
+_TENSOR_FILE = re.compile(r"(model|optimizer)(-[0-9]+)?\.safetensors")
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one rank has to write."""
+
+    rank: int
+    pieces: dict[str, Mapping[str, Shard]]
+    """For each kind of file."""
+    optimizer: Any
+    """The JSON around the optimizer's tensors."""
+
+    @classmethod
+    def of(cls, rank: int, weights: Mapping[str, Shard], optimizer: dict[str, Any]) -> Self:
+        tensors: dict[str, Shard] = {}
+        tree = split_tensors(optimizer, tensors, "optimizer")
+        return cls(rank, {"model": weights, "optimizer": tensors}, tree)
+
+    @property
+    def size(self) -> int:
+        return sum(piece.values.nbytes for kind in self.pieces.values() for piece in kind.values())
+
+    def frozen(self) -> Self:
+        """A share that later steps cannot change. The weights are a copy already."""
+        copies = {
+            name: replace(piece, values=piece.values.detach().to("cpu", copy=True))
+            for name, piece in self.pieces["optimizer"].items()
+        }
+        return replace(self, pieces=self.pieces | {"optimizer": copies})
+
+
+@dataclass(frozen=True)
+class Receipt:
+    """What one rank has written."""
+
+    checksums: dict[str, str]
+    optimizer: Any
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+
+    def write(self, share: Share) -> Receipt:
+        self.path.mkdir(parents=True, exist_ok=True)
+        checksums = {}
+        for kind, pieces in share.pieces.items():
+            if pieces or share.rank == 0:
+                file = self.path / f"{kind}-{share.rank}.safetensors"
+                write_tensors(file, pieces)
+                sync(file)
+                checksums[file.name] = sha256(file)
+        return Receipt(checksums, share.optimizer)
+
+    def seal(self, receipts: Sequence[Receipt], progress: dict[str, Any]) -> None:
+        checksums = {name: value for r in receipts for name, value in r.checksums.items()}
+        for kind in _KINDS:
+            if len(names := _of_kind(kind, checksums)) == 1:
+                alone = (self.path / names[0]).rename(self.path / f"{kind}.safetensors")
+                checksums[alone.name] = checksums.pop(names[0])
+        optimizer = reduce(merge_trees, (receipt.optimizer for receipt in receipts))
+        state = {"progress": split_tensors(progress, {}), "optimizer": optimizer}
+        (self.path / _STATE).write_text(strict_json(state, indent=1), "utf-8")
+        manifest = {"format": FORMAT, "sha256": checksums | {_STATE: sha256(self.path / _STATE)}}
+        (self.path / MANIFEST).write_text(strict_json(manifest, indent=1), "utf-8")
+        for path in (self.path / _STATE, self.path / MANIFEST, self.path):
+            sync(path)
+
+    def damage(self) -> str | None:
+        """What is wrong with it, if anything."""
+        try:
+            expected = self._checksums()
+        except (FileNotFoundError, ValueError, KeyError, TypeError):
+            return f"{MANIFEST} is missing or broken"
+        if missing := next((name for name in expected if not (self.path / name).is_file()), None):
+            return f"{missing} is missing"
+        with ThreadPoolExecutor() as threads:
+            found = threads.map(sha256, (self.path / name for name in expected))
+            for name, checksum in zip(expected, found, strict=True):
+                if checksum != expected[name]:
+                    return f"{name} fails its checksum"
+        return self._gap()
+
+    def weights(self) -> dict[str, StoredTensor]:
+        return self._tensors("model")
+
+    def optimizer(self) -> dict[str, Any]:
+        return self._state("optimizer", self._tensors("optimizer"))
+
+    def progress(self) -> dict[str, Any]:
+        return self._state("progress", {})
+
+    def weights_checksum(self) -> str:
+        return self.checksum("model")
+
+    def checksum(self, kind: str) -> str:
+        """Returns one checksum for all the files of the `model` or of the `optimizer`."""
+        checksums = self._checksums()
+        sums = [checksums[name] for name in _of_kind(kind, checksums)]
+        return sums[0] if len(sums) == 1 else hashlib.sha256("".join(sums).encode()).hexdigest()
+
+    def export_weights(self, path: Path) -> None:
+        """As one file, which the bare module loads."""
+        if len(files := _of_kind("model", self._checksums())) == 1:
+            shutil.copyfile(self.path / files[0], path)
+        else:
+            write_whole(path, self.weights())
+
+    def _checksums(self) -> dict[str, str]:
+        manifest = json.loads((self.path / MANIFEST).read_bytes())
+        check_format(self.path, manifest["format"], FORMAT)
+        checksums = dict(manifest["sha256"])
+        others = [name for name in checksums if not _TENSOR_FILE.fullmatch(name)]
+        if others != [_STATE] or not all(_of_kind(kind, checksums) for kind in _KINDS):
+            raise ValueError(others)
+        return checksums
+
+    def _gap(self) -> str | None:
+        """Checksums do not show a shard that is gone from the manifest too."""
+        try:
+            tensors = self.weights() | self._tensors("optimizer")
+            self.optimizer()
+        except (KeyError, SafetensorError):
+            return "a shard is missing"
+        gaps = (name for name, tensor in tensors.items() if not tensor.is_complete)
+        return next((f"a shard of {name} is missing" for name in gaps), None)
+
+    def _tensors(self, kind: str) -> dict[str, StoredTensor]:
+        return open_tensors(self.path / name for name in _of_kind(kind, self._checksums()))
+
+    def _state(self, part: str, tensors: Mapping[str, StoredTensor]) -> dict[str, Any]:
+        state: dict[str, Any] = join_tensors(
+            json.loads((self.path / _STATE).read_bytes())[part], tensors
+        )
+        return state
+
+
+def _of_kind(kind: str, names: Mapping[str, str]) -> list[str]:
+    return [name for name in names if name.startswith(kind)]
+
+
+# A run's checkpoints. One is either whole under its final name, or not there.
+
 
 _SUFFIXES = {"weights": ".safetensors", "trainable": ".trainable.safetensors"}
 
@@ -94,3 +265,74 @@ class CheckpointStore:
 
     def _aside(self, step: int) -> Path:
         return self.folder / f".step-{step}.partial"
+
+
+# Where weights come from: a run folder, one of its checkpoints, or a file.
+
+
+@dataclass(frozen=True)
+class WeightsSource:
+    path: Path
+    checkpoint: Checkpoint | None
+
+    def weights(self) -> Mapping[str, Stored]:
+        return self.checkpoint.weights() if self.checkpoint else read_weights(self.path)
+
+    def fingerprint(self) -> str:
+        """Of the weights alone, as a checkpoint also holds the seconds that training took."""
+        return (self.checkpoint.weights_checksum() if self.checkpoint else sha256(self.path))[:16]
+
+
+def find_weights(setting: str, path: Path, needs_checkpoint: bool) -> WeightsSource:
+    """`setting` is what messages call the path."""
+    if not path.exists():
+        raise UsageError(f"{setting} does not exist. Name a run, a checkpoint or a weights file.")
+    if (path / MANIFEST).exists() or (path.is_dir() and path.parent.name == "checkpoints"):
+        if damage := Checkpoint(path).damage():
+            raise UsageError(f"{setting} is damaged: {damage}. Use another checkpoint.")
+        return WeightsSource(path, Checkpoint(path))
+    run = RunFolder(path)
+    weights = path if path.is_file() else _final_weights(run)
+    if weights and not needs_checkpoint:
+        return WeightsSource(weights, None)
+    if checkpoint := _result_checkpoint(run) or CheckpointStore(run.checkpoints).newest():
+        return WeightsSource(checkpoint.path, checkpoint)
+    if weights:
+        raise UsageError(
+            f"{setting} holds only weights. Use init.load=model, or name a checkpoint."
+        )
+    raise UsageError(
+        f"{setting} holds no intact checkpoint or {run.weights.name}. Name a run that has saved, a "
+        "checkpoint or a weights file."
+    )
+
+
+def run_folder_of(path: Path) -> RunFolder | None:
+    """Returns the run or the export that these weights belong to, or that `path` is."""
+    for place in (path, path.resolve()):
+        if place.parent.name == "checkpoints":
+            place = place.parent.parent
+        elif place == RunFolder(place.parent).weights:
+            place = place.parent
+        if RunFolder(place).preprocessing.is_dir():
+            return RunFolder(place)
+    return None
+
+
+def _result_checkpoint(run: RunFolder) -> Checkpoint | None:
+    """Returns the best checkpoint of a run that has it as its result."""
+    result = run.read_result()
+    if not result or not result.weights_step or result.weights_step == result.step:
+        return None
+    checkpoint = CheckpointStore(run.checkpoints).at(result.weights_step)
+    if damage := checkpoint.damage():
+        raise UsageError(f"{checkpoint.path} is the run's result, and {damage}. Name another.")
+    return checkpoint
+
+
+def _final_weights(run: RunFolder) -> Path | None:
+    if not run.weights.is_file():
+        return None
+    result = run.read_result()
+    is_altered = result and result.weights_sha256 not in (None, sha256(run.weights))
+    return None if is_altered else run.weights

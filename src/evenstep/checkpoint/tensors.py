@@ -1,4 +1,4 @@
-"""Tensors in safetensors files: whole ones, or pieces that are put together on reading."""
+"""Tensors and trees of tensors in safetensors files, whole or in shards."""
 
 import json
 import math
@@ -15,14 +15,17 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from evenstep.errors import UsageError, listing
-from evenstep.protocols import Piece, Region, Stored
+from evenstep.protocols import Region, Shard, Stored
+
+# Tensors in safetensors files: whole ones, or pieces that are put together on reading.
+
 
 _PIECES = "pieces"
 """The key in a file's metadata that says where in the whole tensor each piece starts."""
 _WHOLE = {"format": "pt"}
 
 
-def write_tensors(path: Path, pieces: Mapping[str, Piece]) -> None:
+def write_tensors(path: Path, pieces: Mapping[str, Shard]) -> None:
     """Tied tensors are written under each of their names, so that the file loads strictly."""
     storages: set[int] = set()
     separate = {}
@@ -157,3 +160,54 @@ def check_fit(
             f"The weights in {source} do not fit the model. Weights {found}. "
             f"Use the model settings that they were trained with{hint}."
         )
+
+
+# Trees of tensors and plain values, as named tensors plus strict JSON.
+
+
+def split_tensors(tree: Any, tensors: dict[str, Shard], path: str = "") -> Any:
+    """Move the tensors of `tree` into `tensors`, and return the rest as strict JSON."""
+    if isinstance(tree, Tensor | Shard):
+        name = path.lstrip("/")
+        name += f"#{len(tensors)}" * (name in tensors)
+        tensors[name] = tree if isinstance(tree, Shard) else Shard.whole(tree)
+        return {"$tensor": name}
+    if isinstance(tree, dict):
+        items = {key: split_tensors(value, tensors, f"{path}/{key}") for key, value in tree.items()}
+        is_plain = all(isinstance(key, str) and not key.startswith("$") for key in items)
+        return items if is_plain else {"$items": list(items.items())}
+    if isinstance(tree, list | tuple):
+        values = [split_tensors(value, tensors, f"{path}/{i}") for i, value in enumerate(tree)]
+        return values if isinstance(tree, list) else {"$tuple": values}
+    if isinstance(tree, float) and not math.isfinite(tree):
+        return {"$float": str(tree)}
+    if tree is None or isinstance(tree, str | int | float):
+        return tree
+    raise UsageError(
+        f"{path.lstrip('/')} is {type(tree).__name__}, which cannot be saved without pickle. "
+        "Keep state in tensors, numbers, strings, lists and dicts."
+    )
+
+
+def join_tensors(tree: Any, tensors: Mapping[str, Stored]) -> Any:
+    match tree:
+        case {"$tensor": name}:
+            return tensors[name]
+        case {"$items": items}:
+            return {key: join_tensors(value, tensors) for key, value in items}
+        case {"$tuple": values}:
+            return tuple(join_tensors(values, tensors))
+        case {"$float": text}:
+            return float(text)
+        case dict():
+            return {key: join_tensors(value, tensors) for key, value in tree.items()}
+        case list():
+            return [join_tensors(value, tensors) for value in tree]
+    return tree
+
+
+def merge_trees(first: Any, second: Any) -> Any:
+    """Of two ranks' JSON. Where both have a value, it is the same."""
+    if not isinstance(first, dict) or not isinstance(second, dict):
+        return first
+    return second | {key: merge_trees(value, second.get(key)) for key, value in first.items()}

@@ -9,8 +9,7 @@ def main(argv: list[str]) -> int:
     arguments = parser.parse_args(argv)
 
     from evenstep.config.wording import counted
-    from evenstep.runs.cancel import cancel
-    from evenstep.runs.status import find_runs
+    from evenstep.runs.status import cancel, find_runs
 
     cancelled, out_of_reach = cancel(find_runs(arguments.path))
     if cancelled:

@@ -11,7 +11,7 @@ from evenstep.errors import UsageError, listing
 from evenstep.runs.files import strict_json
 
 if TYPE_CHECKING:
-    from evenstep.check.comparison import Check, Comparison
+    from evenstep.check.layouts import Check, Comparison
 
 _NAME_WIDTH = 48
 
@@ -30,18 +30,18 @@ def main(argv: list[str]) -> int:
     from evenstep.compose.app import App
     from evenstep.compose.overrides import parse
     from evenstep.launch.jobs import warm_up
-    from evenstep.launch.seats import given_seat
+    from evenstep.launch.ranks import external_rank
 
     app = App(arguments.overrides, arguments.config_dir)
     if app.asks_for_sweep() or any(parse(text).is_sweep_override() for text in app.overrides):
         raise UsageError("check takes one run, and this is a sweep. Give one value for each key.")
-    if given_seat():
+    if external_rank():
         raise UsageError("check starts its own ranks. Run it without torchrun or srun.")
     settings = app.job(app.overrides).settings
     in_fp64 = not any(parse(text).key_or_group == "precision" for text in app.overrides)
     warm_up(for_any_job=True)
 
-    from evenstep.check.comparison import Check
+    from evenstep.check.layouts import Check
     from evenstep.check.trials import TrialError
 
     with tempfile.TemporaryDirectory(prefix="evenstep-check-") as folder:

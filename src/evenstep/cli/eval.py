@@ -25,7 +25,7 @@ def main(argv: list[str]) -> int:
     from evenstep.compose.app import import_from_working_folder
     from evenstep.launch.evaluate import evaluate_run
     from evenstep.runs.files import strict_json
-    from evenstep.runs.reopening import reopen
+    from evenstep.runs.folder import reopen
 
     import_from_working_folder()
     with stdout_to_stderr():

@@ -8,12 +8,10 @@ from pathlib import Path
 from evenstep.cli.common import add_json, make_parser, print_text
 from evenstep.compose.overrides import spell
 from evenstep.config import yaml_files
-from evenstep.config.quoting import as_argument
+from evenstep.config.wording import as_argument
 from evenstep.errors import UsageError
-from evenstep.importers import report
-from evenstep.importers.conversion import import_file
-from evenstep.importers.experiment import HEADER, experiment_text
-from evenstep.importers.trainers import RULES
+from evenstep.importers.conversion import RULES, import_file
+from evenstep.importers.output import HEADER, as_json, experiment_text, in_words
 
 _MAX_DEVICES = 1_000_000
 _SEAL = "# Checksum as imported: "
@@ -35,12 +33,12 @@ def main(argv: list[str]) -> int:
     if arguments.out:
         _write(arguments.out, experiment_text(imported))
     if arguments.json:
-        print(json.dumps(report.as_json(imported), indent=2))
+        print(json.dumps(as_json(imported), indent=2))
     elif arguments.out:
-        print_text(f"{report.in_words(imported)}\n\nWrote {arguments.out}. {_use(arguments.out)}")
+        print_text(f"{in_words(imported)}\n\nWrote {arguments.out}. {_use(arguments.out)}")
     else:
         with redirect_stdout(sys.stderr):
-            print_text(f"{report.in_words(imported)}\n")
+            print_text(f"{in_words(imported)}\n")
         print_text(experiment_text(imported), end="")
     return 0
 

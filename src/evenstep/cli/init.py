@@ -3,7 +3,7 @@ import shlex
 from pathlib import Path
 
 from evenstep.cli.common import make_parser
-from evenstep.config.quoting import as_argument
+from evenstep.config.wording import as_argument
 from evenstep.errors import UsageError, listing
 
 _TEMPLATE = Path(__file__).with_name("template")

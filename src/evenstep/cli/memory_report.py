@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from evenstep.config.fields import in_bytes
 from evenstep.config.layout import Layout
-from evenstep.config.size import in_bytes
 from evenstep.tracking.logs import labelled
-from evenstep.training.forecast import USABLE, Forecast
+from evenstep.train.memory import USABLE, Forecast
 
 
 def report_memory(forecast: Forecast, layout: Layout) -> tuple[dict[str, Any], str]:

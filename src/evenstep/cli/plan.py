@@ -44,11 +44,11 @@ def _plan_run(app: "App", with_memory: bool) -> tuple[Any, str]:
     make_layout(job.settings)
 
     from evenstep.cli.memory_report import report_memory
-    from evenstep.engine.memory.capacity import capacity_of
-    from evenstep.training.finding import Finder
-    from evenstep.training.forecast import Forecast, fitted
-    from evenstep.training.inheritance import inherit
-    from evenstep.training.preparing import Preparer
+    from evenstep.memory.devices import capacity_of
+    from evenstep.train.experiment import Preparer
+    from evenstep.train.finding import Finder
+    from evenstep.train.inheritance import inherit
+    from evenstep.train.memory import Forecast, fitted
 
     experiment = Preparer().prepare(job.settings)
     experiment.check_model()
@@ -77,6 +77,6 @@ def _plan_run(app: "App", with_memory: bool) -> tuple[Any, str]:
 
 
 def _plan_sweep(app: "App") -> tuple[Any, str]:
-    from evenstep.launch.preview import preview
+    from evenstep.launch.multirun import preview
 
     return preview(app)

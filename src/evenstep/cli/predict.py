@@ -40,8 +40,7 @@ def main(argv: list[str]) -> int:
     from evenstep.compose.app import import_from_working_folder
     from evenstep.compose.overrides import parse
     from evenstep.inference.generation import Sampling
-    from evenstep.inference.inputs import input_settings
-    from evenstep.inference.prediction import predict
+    from evenstep.inference.prediction import input_settings, predict
     from evenstep.inference.trained import TrainedRun
 
     if words := [word for word in arguments.overrides if "=" not in word]:

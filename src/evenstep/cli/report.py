@@ -28,8 +28,7 @@ def main(argv: list[str]) -> int:
         raise UsageError(f"--target {arguments.target}: give a value of the metric, such as 0.9.")
 
     from evenstep.report.comparison import Question
-    from evenstep.report.formats import printable
-    from evenstep.report.tables import conclusion
+    from evenstep.report.tables import conclusion, printable
     from evenstep.report.writing import PAGE, compare, write_report
     from evenstep.runs.status import find_runs
 

@@ -43,7 +43,7 @@ def _refuse_a_run_folder(argument: str) -> None:
     if "=" in argument and not argument.startswith("run_dir="):
         return
 
-    from evenstep.config.quoting import as_override
+    from evenstep.config.wording import as_override
     from evenstep.runs.folder import RunFolder
 
     path = Path(argument.removeprefix("run_dir="))

@@ -16,12 +16,12 @@ from hydra.types import RunMode
 from omegaconf import DictConfig
 
 from evenstep.compose.composer import explaining_errors, interpolate, resolve
-from evenstep.compose.loader import Loader
+from evenstep.compose.loader import ConfigLoader
 from evenstep.compose.overrides import parse
 from evenstep.compose.sources import PRIMARY, search_path
 from evenstep.config import credentials
 from evenstep.config.job import Job
-from evenstep.config.validation import validate
+from evenstep.config.settings import validate
 from evenstep.errors import UsageError
 from evenstep.masking import masked
 
@@ -35,7 +35,9 @@ class App:
         self.overrides, self.config_dirs = overrides, config_dirs
         self._flags = [word for folder in config_dirs for word in ("--config-dir", str(folder))]
         version.setbase("1.3")
-        self.loader = Loader(search_path([*config_dirs, *_searchpath(overrides), *_working_conf()]))
+        self.loader = ConfigLoader(
+            search_path([*config_dirs, *_searchpath(overrides), *_working_conf()])
+        )
         self.hydra = Hydra(task_name="evenstep", config_loader=self.loader)
         GlobalHydra.instance().clear()
         GlobalHydra.instance().initialize(self.hydra)

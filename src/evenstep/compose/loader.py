@@ -9,7 +9,7 @@ from evenstep.compose.composer import Composer
 from evenstep.compose.overrides import parse
 
 
-class Loader(ConfigLoaderImpl):
+class ConfigLoader(ConfigLoaderImpl):
     """Stock Hydra composes the `hydra` node, and the `Composer` all the rest."""
 
     def __init__(self, search_path: ConfigSearchPath) -> None:

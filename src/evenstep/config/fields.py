@@ -1,8 +1,10 @@
-"""The base class and the field types that every section of the settings is built from."""
+"""The base class and the field types that every section of the settings uses."""
 
 import math
+import re
 from contextlib import suppress
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 
@@ -19,7 +21,42 @@ from pydantic import (
 from pydantic_core import PydanticCustomError
 
 from evenstep.config.duration import Duration, Unit
-from evenstep.config.size import Size
+from evenstep.errors import without_credentials
+
+# Amounts of memory, such as 80G. As in Slurm and nvidia-smi, a G is 2^30 bytes.
+
+
+_UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+
+
+@dataclass(frozen=True)
+class Size:
+    amount: str
+    unit: str
+
+    @classmethod
+    def parse(cls, value: object) -> Self:
+        found = re.fullmatch(r"([0-9]{1,6}(?:\.[0-9]{1,9})?) ?([KMGT])(?:I?B)?", str(value).upper())
+        if not found or not (size := cls(*found.groups())).bytes:
+            raise ValueError("write an amount above 0 with a unit, such as 80G or 25M")
+        return size
+
+    @property
+    def bytes(self) -> int:
+        return int(Fraction(self.amount) * _UNITS[self.unit])
+
+    def __str__(self) -> str:
+        return self.amount + self.unit
+
+
+def in_bytes(count: float) -> str:
+    unit = next((unit for unit in reversed(_UNITS) if count >= _UNITS[unit]), "K")
+    amount = count / _UNITS[unit]
+    return f"{amount:,.{1 if 0 < amount < 100 else 0}f} {unit}iB"
+
+
+# The base class and the field types that every section of the settings is built from.
+
 
 T = TypeVar("T")
 
@@ -226,3 +263,31 @@ WallTime = Annotated[Duration, PlainValidator(_read_wall_time), PlainSerializer(
 def written(default: object) -> Any:
     """A default as a user would write it. It is validated like any other value."""
     return default
+
+
+# Settings that name a path or an fsspec URL.
+
+
+def is_url(place: str) -> bool:
+    return bool(re.match(r"(\w+::)*[A-Za-z][\w+.-]*://", place))
+
+
+def _refuse_credentials(place: str) -> str:
+    if without_credentials(place) != place:
+        raise ValueError(
+            "a URL is recorded with the run, so it must hold no credentials and no query. Put "
+            "them in the environment, as in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+        )
+    return place
+
+
+def _check_place(place: str) -> str:
+    if not is_url(place):
+        return absolute(place)
+    if not place.rpartition("://")[2].strip("/"):
+        raise ValueError("name a place in the store, such as s3://bucket/runs")
+    return place.rstrip("/")
+
+
+PublicText = Annotated[OneLine, AfterValidator(_refuse_credentials)]
+PathOrUrl = Annotated[PublicText, AfterValidator(_check_place)]

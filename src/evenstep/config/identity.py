@@ -7,8 +7,7 @@ from typing import Any
 
 from evenstep.config.credentials import reveal_arguments, shareable
 from evenstep.config.fields import AddedLater, Section, Unhashed
-from evenstep.config.settings import Settings
-from evenstep.config.validation import show
+from evenstep.config.settings import Settings, show
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
+from evenstep.config.data import Holdout, Images, Table, Text
 from evenstep.config.fields import (
     AbsolutePath,
     AddedLater,
@@ -16,6 +17,7 @@ from evenstep.config.fields import (
     OrOff,
     Positive,
     PositiveInt,
+    PublicText,
     Section,
     Seed,
     Several,
@@ -23,11 +25,6 @@ from evenstep.config.fields import (
     Unhashed,
     absolute,
 )
-from evenstep.config.files import Holdout
-from evenstep.config.images import Images
-from evenstep.config.tables import Table
-from evenstep.config.text import Text
-from evenstep.config.urls import PublicText
 
 
 class LinearModel(BuiltIn):

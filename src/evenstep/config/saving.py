@@ -18,13 +18,13 @@ from evenstep.config.fields import (
     LengthOrTime,
     OneLine,
     OrOff,
+    PathOrUrl,
     PositiveInt,
     Section,
     Several,
     Unhashed,
     written,
 )
-from evenstep.config.urls import PathOrUrl
 
 Part = Literal["model", "optimizer", "progress"]
 

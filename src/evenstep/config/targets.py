@@ -9,7 +9,7 @@ from typing import Any
 
 from evenstep.config.credentials import reveal
 from evenstep.config.fields import Target
-from evenstep.config.validation import show
+from evenstep.config.settings import show
 from evenstep.errors import UsageError, choices, closest
 
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)

@@ -1,35 +1,85 @@
-"""Data sets, their order, and their way into batches."""
+"""Loads the data that the settings name."""
 
+from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
 
+from torch.utils.data import IterableDataset
+
 from evenstep.config import problem
+from evenstep.config.data import FileData, Images, setting_of
 from evenstep.config.fields import Section, Target
-from evenstep.config.files import FileData, setting_of
-from evenstep.config.images import Images
-from evenstep.data import custom, digits, fashion_mnist, random_tokens, shakespeare
-from evenstep.data.codec import Codec, Loaded, Wishes
+from evenstep.config.targets import bind
+from evenstep.data.batches import Indexed
+from evenstep.data.builtin import (
+    load_digits,
+    load_fashion_mnist,
+    load_random_tokens,
+    load_shakespeare,
+)
+from evenstep.data.codec import Codec, Loaded, LoadOptions
 from evenstep.data.sources import check_are_apart
-from evenstep.data.splits import Data
+from evenstep.data.splits import Data, Split, size_of
+from evenstep.data.streams import OwnStream
+from evenstep.errors import UsageError, choices
+from evenstep.seeding import seed_host
+
+# A user's own data, through `data._target_`.
 
 
-def load_data(settings: Section, wishes: Wishes | None = None, codec: Codec | None = None) -> Data:
+_SPLITS = ("train", "val", "test")
+
+
+def _load_own(settings: Target) -> dict[str, Split]:
+    make = bind("data", settings)
+    # A random split or synthetic data must be the same for every seed, rank and restart.
+    seed_host(0)
+    splits = make()
+    setting = f"data._target_={settings.target}"
+    if not isinstance(splits, Mapping) or splits.get("train") is None:
+        found = f"the keys {list(splits)}" if isinstance(splits, Mapping) else type(splits).__name__
+        raise UsageError(
+            f"{setting} returned {found}. It must return a dict of data sets, such as "
+            '{"train": ..., "val": ...}.'
+        )
+    splits = {split: dataset for split, dataset in splits.items() if dataset is not None}
+    for split, dataset in splits.items():
+        if split not in _SPLITS:
+            raise UsageError(f"{setting} returned a split {split}. {choices(str(split), _SPLITS)}")
+        if isinstance(dataset, IterableDataset):
+            splits[split] = OwnStream(dataset)
+        elif not isinstance(dataset, Indexed):
+            raise UsageError(
+                f"{setting}: the {split} split is {type(dataset).__name__}. Return a Dataset with "
+                "__len__ and __getitem__, or an IterableDataset."
+            )
+    if size_of(splits["train"]) == 0:
+        raise UsageError(f"{setting}: the train split is empty. Check the data's arguments.")
+    return splits
+
+
+# Data sets, their order, and their way into batches.
+
+
+def load_data(
+    settings: Section, wishes: LoadOptions | None = None, codec: Codec | None = None
+) -> Data:
     """With a run's `codec`, nothing is fitted anew."""
     match settings:
         case FileData():
             if not isinstance(settings, Images):  # Whose folder may hold the other splits.
                 check_are_apart({setting_of(split): at for split, at in settings.sources.items()})
-            return Data(reader_of(settings.name).load(settings, wishes or Wishes(), codec))
+            return Data(reader_of(settings.name).load(settings, wishes or LoadOptions(), codec))
         case problem.Digits():
-            return Data(Loaded(digits.load(settings)))
+            return Data(Loaded(load_digits(settings)))
         case problem.FashionMNIST():
-            return Data(Loaded(fashion_mnist.load(settings)))
+            return Data(Loaded(load_fashion_mnist(settings)))
         case problem.Shakespeare():
-            return Data(shakespeare.load(settings))
+            return Data(load_shakespeare(settings))
         case problem.RandomTokens():
-            return Data(Loaded(random_tokens.load(settings)))
+            return Data(Loaded(load_random_tokens(settings)))
         case Target():
-            return Data(Loaded(custom.load(settings)))
+            return Data(Loaded(_load_own(settings)))
     raise TypeError(settings)
 
 

@@ -1,16 +1,38 @@
-"""What a run remembers of its data, so that new inputs are treated as the training data was."""
+"""What a run remembers of its data, so that new inputs are encoded as the training data was."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 from evenstep.data.batches import Indexed
 from evenstep.protocols import Vocabulary
 
+# The names behind the numbers that a model sees and predicts.
+
+
+class Meaning(NamedTuple):
+    """What one place in a tensor stands for: a class, a token, a category or a column."""
+
+    name: str
+    qualifier: object = None
+    """Whatever else has to agree for two places to mean the same, such as a column's scale."""
+
+
+def following_labels(
+    own: tuple[str, ...], earlier: tuple[str, ...] | None, extends: bool
+) -> tuple[str, ...]:
+    """Returns an earlier run's classes if they are the same, or if it `extends`, cover `own`."""
+    if earlier and (set(own) <= set(earlier) if extends else set(own) == set(earlier)):
+        return earlier
+    return own
+
+
+# What a run remembers of its data, so that new inputs are treated as the training data was.
+
 
 @dataclass(frozen=True)
-class Wishes:
+class LoadOptions:
     """What the task and the model ask of the data."""
 
     task: str = "classification"

@@ -1,20 +1,27 @@
-"""What a run's weights were trained on, so that none of it is ever scored as held out.
+"""Records which samples a run's weights were trained on, so that none is scored as held out."""
 
-A sample counts as trained on if its input was, whatever its label is now. The exception is a
-duplicate that the run itself held out: it stays held out, so that unchanged data scores the same.
-"""
-
+import glob
+import itertools
 import json
+import time
 import zipfile
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from pathlib import Path
+from collections.abc import Collection, Iterator, Sequence
+from copy import copy
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path, PurePath
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils.data import Subset
 
-from evenstep.data.batches import Indices
+from evenstep.config.data import FileData
+from evenstep.config.fields import Section, Target
+from evenstep.config.problem import RandomTokens
+from evenstep.data.batches import Arrays, Indices, is_in_memory, load_batch, own_attribute
 from evenstep.data.digests import (
     Digested,
     Digests,
@@ -23,12 +30,256 @@ from evenstep.data.digests import (
     among,
     count_in,
     inputs_of,
+    of_bytes,
     of_rows,
+    of_texts,
     paired,
     survive,
 )
-from evenstep.data.samples import AllSamples, Members
+from evenstep.data.fingerprint import digest_of
+from evenstep.data.images.dataset import ImageFiles
+from evenstep.data.splits import Data, size_of
+from evenstep.data.streams import Reading, Stream
+from evenstep.data.text.codec import TextCodec
+from evenstep.data.text.corpus import PassageCutter, placed
+from evenstep.data.text.datasets import Cached, FileStream
 from evenstep.errors import UsageError, listing
+from evenstep.seeding import preserving_randomness, seed_host
+
+# All samples of a run's data under one numbering, to recognise them and to divide them anew.
+
+
+Members = dict[str, Indices]
+"""The numbers of the samples that each split is made of."""
+
+_TENSORS = "tensors"
+_SECONDS_TO_HASH = 1.0
+_SECONDS_TO_TRY = 0.2
+_MOST_ITEMS = 100_000
+_MOST_BYTES = 2**28
+_BYTES_AT_ONCE = 2**24
+_MOST_STREAMED_ROWS = 10_000_000
+
+
+@dataclass(frozen=True)
+class AllSamples:
+    """The splits one after the other: train, val and test."""
+
+    data: Data
+    settings: Section
+    is_patient: bool = False
+    """Whether to read a user's own data set to its end, however long that takes."""
+
+    @cached_property
+    def digested(self) -> Digested | None:
+        """None if the samples cannot be recognised, or not cheaply."""
+        if isinstance(self.settings, RandomTokens):
+            return None
+        parts = []
+        for split, dataset in self.data.splits.items():
+            if (part := self._digest(split, dataset)) is None:
+                return None
+            parts.append(part)
+        return Digested.joined(parts)
+
+    @cached_property
+    def members(self) -> Members:
+        """The splits as they were loaded."""
+        members, start = {}, 0
+        for split, dataset in self.data.splits.items():
+            size = 1 if _counts_as_one(split, dataset) else size_of(dataset) or 0
+            members[split], start = np.arange(start, start + size), start + size
+        return members
+
+    @property
+    def can_trade(self) -> bool:
+        """Whether val was held out of the training data, so that the two can trade samples."""
+        train, val = self.data.splits["train"], self.data.splits.get("val")
+        if isinstance(val, ImageFiles):
+            return val.is_holdout
+        if isinstance(self.settings, Target):
+            is_split = type(train) is Subset and type(val) is Subset
+            return is_split and train.dataset is val.dataset  # type: ignore[union-attr]
+        return isinstance(val, Arrays | Cached) and not getattr(self.settings, "val_path", None)
+
+    def ready_for(self, schemes: Collection[str]) -> Self:
+        """Returns these samples, hashed at any cost if there are digests to compare them with."""
+        return replace(self, is_patient=True) if _TENSORS in schemes else self
+
+    def divided(self, members: Members) -> Data:
+        """Returns the data with these splits, less the empty ones. The original may be shared."""
+        data, splits = copy(self.data), {}
+        for split, chosen in members.items():
+            if np.array_equal(chosen, self.members[split]):
+                splits[split] = self.data.splits[split]
+            elif len(chosen):
+                names = ("train", "val") if self.can_trade and split != "test" else (split,)
+                parts = [self.data.splits[name] for name in names]
+                indices = chosen - self.members[names[0]][0]
+                splits[split] = _picked(self.data.splits[split], parts, indices)
+        sizes = {split: size_of(splits.get(split, ())) for split in members}
+        data.splits, data.size = splits, replace(data.size, **sizes)
+        return data
+
+    def _digest(self, split: str, dataset: Any) -> Digested | None:
+        if isinstance(dataset, Cached | FileStream):
+            return dataset.digested(_counts_as_one(split, dataset))
+        if isinstance(dataset, ImageFiles):
+            return dataset.digested()
+        if isinstance(dataset, Arrays) and dataset.digested:
+            return dataset.digested()
+        if isinstance(dataset, Stream):
+            return None
+        is_hurried = isinstance(self.settings, Target) and not self.is_patient
+        if (samples := _hash(dataset, is_hurried)) is None:
+            return None
+        if not isinstance(codec := self.data.codec, TextCodec):
+            return Digested(_TENSORS, samples)
+        cutter, tokens = PassageCutter(codec.recipe.tokenizer), dataset.inputs.flatten().numpy()
+        cutter.add(tokens.astype(np.int32), [len(tokens)], start=0, by_row=False)
+        passages = placed(cutter.found(), cutter.thinning, codec.recipe.context)
+        return Digested("texts", samples, None, passages, is_packed=True)
+
+
+def _counts_as_one(split: str, dataset: object) -> bool:
+    """A stream's training samples are never moved, so they need not be told apart."""
+    if split != "train" or not isinstance(dataset, FileStream):
+        return False
+    return dataset.collate_fn.recipe.pack or (dataset.size or 0) > _MOST_STREAMED_ROWS
+
+
+def _hash(dataset: Any, is_hurried: bool) -> Digests | None:
+    """In a hurry, it gives up on a data set that would delay the start."""
+    if is_in_memory(dataset):
+        plain = replace(dataset, divisor=None) if type(dataset) is Arrays else dataset
+        row_bytes = load_batch(plain, np.arange(1), seed=0)[0].nbytes
+        if is_hurried and row_bytes * len(plain) > _MOST_BYTES:
+            return None
+        batches = (load_batch(plain, part, seed=0) for part in _blocks(len(plain), row_bytes))
+        return np.concatenate([paired(*map(_of_tensor, batch)) for batch in batches])
+    whole, numbers = dataset, np.arange(len(dataset))
+    while type(whole) is Subset:
+        numbers = np.asarray(whole.indices)[numbers]
+        whole = whole.dataset
+    if (inputs := _hash_held(whole, numbers, is_hurried)) is not None:
+        return inputs_of(inputs)
+    if whole is dataset or (is_hurried and len(dataset) > _MOST_ITEMS):
+        return None
+    # The thread's own time comes first, since a busy machine should not change the outcome.
+    started, deadline, digests = time.thread_time(), time.monotonic() + 5 * _SECONDS_TO_HASH, []
+    with preserving_randomness(torch.device("cpu")):
+        for digest in _hash_each(dataset):
+            digests.append(digest)
+            allowed = max(_SECONDS_TO_TRY, _SECONDS_TO_HASH * len(digests) / len(dataset))
+            if is_hurried and (
+                time.thread_time() - started > allowed or time.monotonic() > deadline
+            ):
+                return None
+    return np.concatenate(digests)
+
+
+def _hash_held(dataset: Any, numbers: Indices, is_hurried: bool) -> Digests | None:
+    """Hashes the array or list in which a data set keeps an input or a file name for each sample.
+
+    That runs none of the user's code, and does not depend on augmentation.
+    """
+    held = [
+        value
+        for value in (dataset, *getattr(dataset, "__dict__", {}).values())
+        if isinstance(value, Tensor | np.ndarray | list | tuple)
+        and getattr(value, "ndim", 1) > 0
+        and len(value) == len(dataset)
+    ]
+    for value in sorted(held, key=lambda value: -getattr(value, "ndim", 1)):
+        if isinstance(value, list | tuple) or getattr(value.dtype, "kind", "") in ("O", "U"):
+            if is_hurried and len(numbers) > _MOST_ITEMS:
+                continue
+            digests = _of_items([value[number] for number in numbers.tolist()])
+        elif value.ndim > 1 and getattr(value, "layout", torch.strided) is torch.strided:
+            if is_hurried and value[0].nbytes * len(numbers) > _MOST_BYTES:
+                continue
+            parts = _blocks(len(numbers), value[0].nbytes)
+            digests = np.concatenate([_of_tensor(value[numbers[part]]) for part in parts])
+        else:
+            continue
+        if digests is not None and 2 * len(np.unique(digests)) > len(digests):  # Unlike labels.
+            return digests
+    return None
+
+
+def _of_items(items: list[Any]) -> Digests | None:
+    if all(isinstance(item, tuple) and len(item) == 2 for item in items):
+        items = [item[0] for item in items]
+    if isinstance(items[0], str | PurePath):
+        return of_texts(map(str, items))
+    if isinstance(items[0], Tensor | np.ndarray | list | dict):
+        return np.frombuffer(b"".join(digest_of(item)[:8] for item in items), np.uint64)
+    return None
+
+
+def _blocks(rows: int, row_bytes: int) -> list[Indices]:
+    return np.array_split(np.arange(rows), min(rows, 1 + rows * row_bytes // _BYTES_AT_ONCE))
+
+
+def _hash_each(dataset: Any) -> Iterator[Digests]:
+    for index in range(len(dataset)):
+        seed_host(0)  # A sample is then augmented alike, wherever it stands.
+        sample = dataset[index]
+        is_pair = isinstance(sample, tuple | list) and len(sample) == 2
+        yield paired(*map(_of_value, sample if is_pair else (sample, 0)))
+
+
+def _of_value(value: object) -> Digests:
+    if isinstance(value, Tensor) and value.layout is torch.strided:
+        return _of_tensor(value[None])
+    return np.frombuffer(digest_of(value), np.uint64, count=1)
+
+
+def _of_tensor(batch: Any) -> Digests:
+    if isinstance(batch, Tensor):
+        raw = batch.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
+    else:
+        raw = np.ascontiguousarray(batch).view(np.uint8)
+    return of_bytes(raw.reshape(len(batch), raw.size // len(batch)))
+
+
+def _picked(like: Any, parts: Sequence[Any], indices: Indices) -> Any:
+    """Returns a data set of the kind of `like`, with the samples at `indices` of all `parts`."""
+    if isinstance(like, Arrays):
+        inputs, targets = (
+            torch.cat([vars(p)[key] for p in parts]) for key in ("inputs", "targets")
+        )
+        return replace(like, inputs=inputs[indices], targets=targets[indices], digested=None)
+    if isinstance(like, ImageFiles):
+        samples = [sample for part in parts for sample in part.samples]
+        return replace(like, samples=[samples[index] for index in indices])
+    if isinstance(like, Cached):
+        return like.picked(parts, indices)
+    if isinstance(like, Stream):
+        return _Filtered(like, indices)
+    if len(parts) == 1:
+        return Subset(like, indices.tolist())
+    numbers = np.concatenate([np.asarray(part.indices) for part in parts])
+    return Subset(like.dataset, numbers[indices].tolist())
+
+
+class _Filtered(Stream):
+    """Some samples of a stream that is scored, and so is always read in one order."""
+
+    def __init__(self, stream: Stream, kept: Indices) -> None:
+        self._stream, self._kept, self.size = stream, kept, len(kept)
+        self.collate_fn = own_attribute(stream, "collate_fn")
+
+    def read(self, reading: Reading, start: int = 0) -> Iterator[Any]:
+        kept = set(self._kept[start:].tolist())
+        return (sample for n, sample in enumerate(self._stream.read(reading)) if n in kept)
+
+
+# What a run's weights were trained on, so that none of it is ever scored as held out.
+#
+# A sample counts as trained on if its input was, whatever its label is now. The exception is a
+# duplicate that the run itself held out: it stays held out, so that unchanged data scores the same.
+
 
 _FILE = "seen.npz"
 _MOST_CELLS = 2**20
@@ -36,20 +287,20 @@ _STOCK_PHRASE = 4
 """A passage that occurs this often, such as a system prompt, tells no text from another."""
 _SHORT_PASSAGE, _LONG_PASSAGE = 8, 64
 
-Arrays = dict[str, NDArray[Any]]
+_NamedArrays = dict[str, NDArray[Any]]
 
 
 @dataclass(frozen=True)
 class Seen:
     """The digests of a run's training samples, and of those of the runs that it started from."""
 
-    trained: Arrays = field(default_factory=dict)
+    trained: _NamedArrays = field(default_factory=dict)
     """By scheme."""
-    cells: Arrays = field(default_factory=dict)
+    cells: _NamedArrays = field(default_factory=dict)
     """Of the first rows of `trained`, to recognise a table that has lost a column."""
-    passages: Arrays = field(default_factory=dict)
+    passages: _NamedArrays = field(default_factory=dict)
     """By whether the text was `packed` or in `rows`, and its thinning."""
-    held_out: Arrays = field(default_factory=dict)
+    held_out: _NamedArrays = field(default_factory=dict)
     """The run's own val and test samples, by split and scheme."""
     members: Members = field(default_factory=dict)
     """The splits that differ from those that were loaded."""
@@ -278,3 +529,60 @@ def _share(text: Passages, flagged: Flags, size: int) -> NDArray[np.float64]:
         return np.cumsum(changes - np.bincount(text.last + 1, lengths, size + 1))[:size]
 
     return np.asarray(total(text.lengths * flagged) / total(text.lengths).clip(min=1))
+
+
+# Finding the same files or samples in two splits.
+
+
+def copies_of_train(samples: AllSamples) -> Iterator[str]:
+    """Yields an objection to a test_path that is the training data, or a copy of it.
+
+    To validate on the training data is a way to see whether a model can fit it at all.
+    """
+    settings, splits = samples.settings, samples.data.splits
+    if not isinstance(settings, FileData) or not settings.test_path or "test" not in splits:
+        return
+    source, whole = (
+        settings.test_path,
+        ["train"] + ["val"] * ("val" in splits and not settings.val_path),
+    )
+    is_same = source == settings.path or _places(source) == _places(settings.path) != set()
+    if is_same or any(_is_copy(samples, "test", of) for of in (["train"], whole)):
+        yield (
+            f"data.test_path={source} is {'' if is_same else 'a copy of '}the training data, so "
+            "its scores would not be held out. Name other data, or leave it out."
+        )
+
+
+def overlaps(samples: AllSamples, members: Members) -> Iterator[str]:
+    """Yields a note for each two splits of a user's files that have samples in common."""
+    if not isinstance(samples.settings, FileData) or len(members) < 2:
+        return
+    if digested := samples.digested:
+        for first, second in itertools.combinations(members, 2):
+            if count := shared_between(digested, members, first, second):
+                yield (
+                    f"{count:,} of the {len(members[second]):,} {second} samples "
+                    f"{'is' if count == 1 else 'are'} also in {first}."
+                )
+
+
+def _places(source: str) -> set[Path]:
+    found = [source] if Path(source).exists() else glob.glob(source, recursive=True)  # noqa: PTH207
+    return {Path(match).resolve() for match in found}
+
+
+def _is_copy(samples: AllSamples, split: str, of: list[str]) -> bool:
+    splits = samples.data.splits
+    # The sizes come first, so that a start hashes nothing unless they are equal.
+    if size_of(splits[split]) != sum(size_of(splits[name]) or 0 for name in of):
+        return False
+    if (digested := samples.digested) is None:
+        return False
+    if digested.is_packed:
+        return getattr(splits[split], "fingerprint", 0) == getattr(
+            splits["train"], "fingerprint", 1
+        )
+    own = digested.samples[samples.members[split]]
+    trained = digested.samples[np.concatenate([samples.members[name] for name in of])]
+    return np.array_equal(np.sort(own), np.sort(trained))

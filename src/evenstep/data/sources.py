@@ -1,4 +1,4 @@
-"""From a path, a folder or a glob to files, and from a file to its bytes and text."""
+"""Finds and opens the user's data: files, folders, globs, Hugging Face data sets, columns."""
 
 import bz2
 import glob
@@ -13,10 +13,13 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
+from evenstep.config.data import HUB, ReadOptions, TextualData, key_of, setting_of
 from evenstep.config.decoding import UTF8, TextReader
-from evenstep.config.files import HUB, ReadOptions, TextualData, key_of, setting_of
-from evenstep.config.validation import show
-from evenstep.errors import UsageError, closest, listing, needs
+from evenstep.config.settings import show
+from evenstep.errors import UsageError, choices, closest, listing, needs
+
+# From a path, a folder or a glob to files, and from a file to its bytes and text.
+
 
 Name = TypeVar("Name", str, Path)
 
@@ -188,3 +191,54 @@ def _only_member(archive: zipfile.ZipFile, file: Path) -> str:
     if len(names) != 1:
         raise UsageError(f"{file} holds {len(names)} files: {listing(names, 5)}. Unpack it.")
     return names[0]
+
+
+# Hugging Face data sets, named as `hf:NAME`, `hf:NAME:SUBSET` and either with `@SPLIT`.
+
+
+_USUAL_SPLITS = {"data.path": "train", "data.val_path": "validation", "data.test_path": "test"}
+
+
+def is_hub(source: str) -> bool:
+    return source.startswith(HUB)
+
+
+def open_hub(key: str, source: str, streaming: bool = False) -> Any:
+    """A `datasets.Dataset`, or with `streaming` an `IterableDataset`."""
+    datasets = needs("datasets", "huggingface", f"{key}={source}")
+    rest, _, split = source.removeprefix(HUB).partition("@")
+    name, _, subset = rest.partition(":")
+    try:
+        return datasets.load_dataset(
+            name,
+            subset or None,
+            split=split or _USUAL_SPLITS.get(key, "train"),
+            streaming=streaming,
+        )
+    except Exception as error:  # The library has a type of its own for each cause.
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise UsageError(
+            f"{key}={source} cannot be loaded: {cause}. Write hf:NAME, hf:NAME:SUBSET or "
+            "hf:NAME@SPLIT."
+        ) from None
+
+
+# Finding a column by a name that may differ in case or spaces.
+
+
+def plain(name: object) -> str:
+    return " ".join(str(name).split()).casefold()
+
+
+def find_column(name: str, columns: Iterable[str]) -> str | None:
+    columns = list(columns)
+    if name in columns:
+        return name
+    return next((column for column in columns if plain(column) == plain(name)), None)
+
+
+def require_column(key: str, name: str, columns: Iterable[str], where: object) -> str:
+    columns = list(columns)
+    if (found := find_column(name, columns)) is None:
+        raise UsageError(f"{key}={name}: {where} has no such column. {choices(name, columns)}")
+    return found

@@ -1,18 +1,27 @@
-"""Loaded data, and what can be told about it from a few samples."""
+"""Loaded data: its splits, its holdout, and what a few samples tell about it."""
 
 import hashlib
 import itertools
 import logging
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
+from fractions import Fraction
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from torch import Tensor
 
-from evenstep.config.plan import DataSize
+from evenstep.config import problem
+from evenstep.config.fields import Target
+from evenstep.config.plan import DataSize, token_budget
+from evenstep.config.settings import Settings
 from evenstep.data.batches import (
     Indexed,
+    Indices,
     collate,
+    filled_length,
+    is_in_memory,
     load_batch,
     load_sample,
     own_attribute,
@@ -22,9 +31,38 @@ from evenstep.data.codec import Loaded, Targets
 from evenstep.data.fingerprint import digest_of, fingerprint
 from evenstep.data.streams import OwnStream, Reading, Stream, require_samples
 from evenstep.errors import UsageError
-from evenstep.protocols import MicroBatch, SampleSpec
+from evenstep.protocols import IGNORED_TARGET, MicroBatch, SampleSpec
 
 log = logging.getLogger(__name__)
+
+
+# Dividing one set of samples into train and val.
+
+
+_MOST_BY_DEFAULT = 10_000
+
+
+def training_share(holdout: float | None, size: int) -> int:
+    """How many of `size` items are left for training."""
+    if holdout is None:
+        return size - min(-(-size // 10), _MOST_BY_DEFAULT) if size > 1 else size
+    held_out = int(holdout) if holdout >= 1 else math.ceil(Fraction(repr(holdout)) * size)
+    if held_out >= size:
+        raise UsageError(
+            f"data.holdout={holdout:g} leaves none of the {size:,} items for training. Lower it."
+        )
+    return size - held_out
+
+
+def split_indices(size: int, holdout: float | None, seed: int | None) -> dict[str, Indices]:
+    """Each split keeps the order that its samples had."""
+    order = np.arange(size) if seed is None else np.random.RandomState(seed).permutation(size)
+    kept = training_share(holdout, size)
+    return {"train": np.sort(order[:kept]), "val": np.sort(order[kept:])}
+
+
+# Loaded data, and what can be told about it from a few samples.
+
 
 Split = Indexed | Stream
 
@@ -142,3 +180,87 @@ def _probe(dataset: Split) -> list[Any]:
 
 def _sample_shape(batch: object) -> tuple[int, ...] | None:
     return tuple(batch.shape[1:]) if isinstance(batch, Tensor) else None
+
+
+# Checks a user's token sequences: their lengths, and whether their targets are shifted.
+
+
+_MANY_SEQUENCES = 100_000
+_STREAM_SCAN = 10_000
+_COPY_SCAN = 256
+
+_ragged: WeakKeyDictionary[Data, bool] = WeakKeyDictionary()
+"""Remembered, since the points of a sweep share their data."""
+
+
+def token_objections(settings: Settings, data: Data) -> Iterator[str]:
+    if not isinstance(settings.data, Target):
+        return
+    if (budget := token_budget(settings)) and could_be_ragged(settings, data) and _is_ragged(data):
+        yield ragged_message(budget)
+    if isinstance(settings.task, problem.Classification) and _targets_are_inputs(data):
+        yield (
+            f"task={settings.task.name}: each target is the input's token at the same position, "
+            "so the model would learn to copy. Nothing shifts them: let the data give the token "
+            "that follows, as in (ids[:-1], ids[1:]). If the model shifts or is meant to "
+            "reconstruct its input, bring the loss with task=custom."
+        )
+
+
+def could_be_ragged(settings: Settings, data: Data) -> bool:
+    """Whether the length of its sequences is known only from the few that were probed."""
+    train = data.splits["train"]
+    is_own = isinstance(settings.data, Target) and data.size.tokens_per_sample is not None
+    return is_own and (isinstance(train, Stream) or not is_in_memory(train))
+
+
+def ragged_message(budget: str) -> str:
+    return (
+        f"{budget}: the samples of this data differ in length, so tokens cannot be turned into "
+        "steps. Use steps, epochs or samples, or pack the tokens into sequences of one length."
+    )
+
+
+def _is_ragged(data: Data) -> bool:
+    if data not in _ragged:
+        train, length = data.splits["train"], data.size.tokens_per_sample or 0
+        if isinstance(train, Stream):
+            samples: Iterator[Any] = itertools.islice(train.read(Reading()), _STREAM_SCAN)
+        else:
+            if len(train) > _MANY_SEQUENCES:
+                log.info("Reading all samples, as a duration in tokens needs their lengths.")
+            samples = (load_sample(train, index, seed=0) for index in range(len(train)))
+        found = set()
+        for sample in samples:
+            filled = filled_length(sample, length)
+            found.add((filled, token_count(collate(train, [sample])[0])))
+            if len(found) > 1:
+                break
+        _ragged[data] = len(found) > 1
+    return _ragged[data]
+
+
+def _targets_are_inputs(data: Data) -> bool:
+    """Ordinary data shows the opposite in its first sample, and no more is read."""
+    spec = data.spec
+    if len(spec.target_shape or ()) != 1 or not (spec.input_is_tokens or spec.input_shape is None):
+        return False
+    train, is_shifted_too = data.splits["train"], True
+    if isinstance(train, Stream):
+        samples: Iterator[Any] = itertools.islice(train.read(Reading()), _COPY_SCAN)
+    else:
+        spread = np.unique(np.linspace(0, len(train) - 1, _COPY_SCAN, dtype=int))
+        samples = (load_sample(train, index, seed=0) for index in spread.tolist())
+    for sample in samples:
+        inputs, targets = collate(train, [sample])
+        ids, counted = _ids_in(inputs), targets != IGNORED_TARGET
+        if ids is None or ids.shape != targets.shape or (ids != targets)[counted].any():
+            return False
+        is_shifted_too &= not (ids[:, 1:] != targets[:, :-1])[counted[:, :-1]].any()
+    return not is_shifted_too
+
+
+def _ids_in(inputs: object) -> Tensor | None:
+    if isinstance(inputs, Mapping):
+        inputs = inputs.get("input_ids", next(iter(inputs.values()), None))
+    return inputs if isinstance(inputs, Tensor) and not inputs.is_floating_point() else None

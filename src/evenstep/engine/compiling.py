@@ -12,12 +12,12 @@ import torch
 from torch import nn
 
 from evenstep.cache import cache_folder
-from evenstep.config.compiling import Compile
-from evenstep.engine.parallel.activations import blocks_or_layers
-from evenstep.engine.parallel.grid import Grid
-from evenstep.engine.parallel.parts import Parts
-from evenstep.engine.parallel.surgery import wrap_forward
+from evenstep.config.train import Compile
 from evenstep.errors import UsageError, choices
+from evenstep.parallel.activations import blocks_or_layers
+from evenstep.parallel.dims import ParallelDims
+from evenstep.parallel.plan import Parts
+from evenstep.parallel.surgery import wrap_forward
 
 _MOST_VERSIONS = 256
 """Of one function. Past its limit torch goes on without compiling, and the default is 8."""
@@ -30,7 +30,7 @@ class Compiler:
     graphs: Path | None = None
     _numbers: "itertools.count[int]" = field(default_factory=itertools.count)
 
-    def apply(self, model: nn.Module, parts: Parts, grid: Grid) -> set[nn.Module]:
+    def apply(self, model: nn.Module, parts: Parts, grid: ParallelDims) -> set[nn.Module]:
         """Returns the modules whose training passes are now compiled."""
         if self.settings.scope == "none":
             return set()
@@ -50,7 +50,7 @@ class Compiler:
         if self.settings.mode != "default":
             torch.compiler.cudagraph_mark_step_begin()
 
-    def _backend(self, grid: Grid) -> Callable[..., Any]:
+    def _backend(self, grid: ParallelDims) -> Callable[..., Any]:
         from torch import _dynamo, _inductor
 
         settings, known = self.settings, _dynamo.list_backends(exclude_tags=())

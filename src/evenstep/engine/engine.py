@@ -12,21 +12,18 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from evenstep.config.settings import Settings
-from evenstep.engine import state
 from evenstep.engine.compiling import Compiler
-from evenstep.engine.parallel.arrangement import arrange
-from evenstep.engine.parallel.batch_norm import batch_norms
-from evenstep.engine.parallel.grid import Grid
-from evenstep.engine.parallel.holdings import piece_of
-from evenstep.engine.parallel.parts import Parts
-from evenstep.engine.parallel.surgery import bare_name
-from evenstep.engine.passes import Pass
+from evenstep.engine.parameters import TrainedTensors, as_pieces, own_share
+from evenstep.engine.passes import ForwardContext, MetricAccumulator, merged
 from evenstep.engine.precision import Numerics
 from evenstep.engine.statistics import Statistics
-from evenstep.engine.stepping import PendingResult, Stepper
-from evenstep.engine.tally import Tally, merged
-from evenstep.engine.trained import TrainedTensors
-from evenstep.protocols import MicroBatch, Piece, Region, Stored, Task, UpdaterFactory
+from evenstep.engine.step import PendingResult, Stepper
+from evenstep.parallel.batch_norm import batch_norms
+from evenstep.parallel.dims import ParallelDims, piece_of
+from evenstep.parallel.parallelize import parallelize
+from evenstep.parallel.plan import Parts
+from evenstep.parallel.surgery import bare_name
+from evenstep.protocols import MicroBatch, Region, Shard, Stored, Task, UpdaterFactory
 from evenstep.seeding import derive_seed, preserving_randomness, seed_all
 
 
@@ -40,7 +37,7 @@ class Engine:
         task: Task,
         updaters: UpdaterFactory,
         settings: Settings,
-        grid: Grid,
+        grid: ParallelDims,
         compiler: Compiler,
         usual_weight: float,
     ) -> None:
@@ -57,7 +54,7 @@ class Engine:
 
         self._numerics = Numerics(precision, self.world.device)
         self._compiler, self._compiled = compiler, compiler.apply(model, parts, grid)
-        self._model = arrange(model, parts, grid, self._numerics, settings.seed)
+        self._model = parallelize(model, parts, grid, self._numerics, settings.seed)
         has_masters = precision.has_masters
         self._trained = TrainedTensors(
             self._model.holdings, grid, updaters.needs_whole, has_masters
@@ -87,7 +84,7 @@ class Engine:
         # The step's true weight is known only after the last forward pass on every rank. Until
         # then a guess keeps the gradients at their final size, which matters in 16 bits.
         scale = (self._loss_scale.value if self._loss_scale else 1.0) / self._usual_weight
-        work = Pass(self._task, self._numerics, self._grid, training=True, scale=scale)
+        work = ForwardContext(self._task, self._numerics, self._grid, training=True, scale=scale)
         with (
             statistics.watching(self._model.module, self._compiled) if statistics else nullcontext()
         ):
@@ -136,9 +133,9 @@ class Engine:
         return [norm for norm in norms if norm.training and norm.track_running_stats]
 
     @torch.no_grad()
-    def _forward(self, batches: Iterable[MicroBatch]) -> Tally:
+    def _forward(self, batches: Iterable[MicroBatch]) -> MetricAccumulator:
         model, remaining = self._model, iter(batches)
-        work = Pass(self._task, self._numerics, self._grid, training=False)
+        work = ForwardContext(self._task, self._numerics, self._grid, training=False)
         model.align_buffers()
         while some := list(itertools.islice(remaining, model.runner.evaluated_together)):
             model.evaluate(some, work)
@@ -165,7 +162,7 @@ class Engine:
         own = all(tensor.isfinite().all() for tensor in self._trained.tensors.values())
         return not self.world.anyone(not own)[0]
 
-    def weights(self) -> dict[str, Piece]:
+    def weights(self) -> dict[str, Shard]:
         """This rank's pieces of the bare module's state, copied to the CPU."""
         with self._evaluation_weights():
             return {
@@ -183,7 +180,7 @@ class Engine:
         trained = self._trained
         own_weights = sorted(trained.saved_here) if self._has_own_weights else []
         return {
-            "updater": state.as_pieces(self._updater.state(), trained),
+            "updater": as_pieces(self._updater.state(), trained),
             "weights": {name: trained.pieces[name] for name in own_weights},
             "loss_scale": asdict(self._loss_scale.state) if self._loss_scale else None,
         }
@@ -204,7 +201,7 @@ class Engine:
 
     def load_optimizer_state(self, saved: dict[str, Any], with_weights: bool) -> None:
         pieces = self._trained.pieces
-        self._updater.load_state(state.own_share(saved["updater"], pieces))
+        self._updater.load_state(own_share(saved["updater"], pieces))
         if self._loss_scale and saved["loss_scale"]:
             self._loss_scale.load(saved["loss_scale"])
         if with_weights:

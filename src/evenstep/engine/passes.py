@@ -1,6 +1,6 @@
-"""What is done with one micro-batch: its forward pass, its loss, and what it adds to the totals."""
+"""Runs one micro-batch's forward pass and loss, and accumulates the metrics."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,31 +8,70 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from evenstep.engine.parallel.activations import offloading
-from evenstep.engine.parallel.collectives import own_part
-from evenstep.engine.parallel.dtensors import is_dtensor
-from evenstep.engine.parallel.grid import Grid
-from evenstep.engine.parallel.regions import sources_of
-from evenstep.engine.precision import Numerics, map_tensors
-from evenstep.engine.tally import Tally
-from evenstep.engine.transfer import to_device
+from evenstep.engine.precision import Numerics, map_tensors, to_device
 from evenstep.errors import UsageError
+from evenstep.parallel.activations import offloading
+from evenstep.parallel.collectives import own_part, sources_of
+from evenstep.parallel.dims import ParallelDims, is_dtensor
 from evenstep.protocols import IGNORED_TARGET, MicroBatch, Task, Total
 from evenstep.side_outputs import SideOutputs
+
+# Sums over micro-batches and ranks, in fp64.
+
+
+@dataclass
+class MetricAccumulator:
+    """This rank's part. It stays on the device until `numbers` are asked for."""
+
+    totals: dict[str, Total] = field(default_factory=dict)
+    count: int = 0
+
+    def add(self, name: str, total: Total) -> None:
+        own, weight = _detached(total.sum), _detached(total.weight)
+        if before := self.totals.get(name):
+            own, weight = _exact(before.sum) + _exact(own), _exact(before.weight) + _exact(weight)
+        self.totals[name] = Total(own, weight)
+
+    def numbers(self) -> dict[str, list[float]]:
+        """Each name's sums, and last its weight."""
+        return {
+            name: [*total.sum.double().reshape(-1).tolist(), float(total.weight)]
+            for name, total in self.totals.items()
+        }
+
+
+def merged(shares: Iterable[dict[str, list[float]]]) -> dict[str, list[float]]:
+    totals: dict[str, list[float]] = {}
+    for name, numbers in (item for share in shares for item in share.items()):
+        before = totals.get(name, [0.0] * len(numbers))
+        totals[name] = [a + b for a, b in zip(before, numbers, strict=True)]
+    return totals
+
+
+def _detached(value: Any) -> Any:
+    return value.detach() if getattr(value, "requires_grad", False) else value
+
+
+def _exact(value: Tensor | float) -> Any:
+    return value.double() if isinstance(value, Tensor) else value
+
+
+# What is done with one micro-batch: its forward pass, its loss, and what it adds to the totals.
+
 
 AUX_LOSS = "aux_loss"
 _TAKEN_NAMES = ("loss", AUX_LOSS, "grad_norm", "lr", "loss_scale", "skipped")
 
 
 @dataclass
-class Pass:
+class ForwardContext:
     task: Task
     numerics: Numerics
-    grid: Grid
+    grid: ParallelDims
     training: bool
     scale: float = 1.0
     """What the loss sum is multiplied by, ahead of the backward pass."""
-    tally: Tally = field(default_factory=Tally)
+    tally: MetricAccumulator = field(default_factory=MetricAccumulator)
 
     def input_of(self, batch: MicroBatch) -> Any:
         return self.numerics.place_input(batch.input)

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from evenstep import side_outputs
-from evenstep.engine import gradients
-from evenstep.engine.parallel.holdings import Holding, piece_of
 from evenstep.engine.precision import map_tensors
-from evenstep.engine.world import World
+from evenstep.engine.step import values_of
+from evenstep.parallel.dims import ParamShard, piece_of
+from evenstep.parallel.world import World
 from evenstep.protocols import MicroBatch
 
 
@@ -67,7 +67,7 @@ class Statistics:
             yield
 
     def add_step(
-        self, batches: Sequence[MicroBatch], holdings: Mapping[str, Holding], to_mean: float
+        self, batches: Sequence[MicroBatch], holdings: Mapping[str, ParamShard], to_mean: float
     ) -> None:
         """Ahead of clipping and of the update."""
         for batch in (batch for batch in batches if batch.size):
@@ -78,7 +78,7 @@ class Statistics:
         for name, held in holdings.items():
             if held.is_first:
                 self._add("weights", name, held.piece.values)
-                self._add("gradients", name, gradients.values_of([held.parameter]), to_mean)
+                self._add("gradients", name, values_of([held.parameter]), to_mean)
 
     def over(self, world: World) -> dict[str, dict[str, dict[str, float]]]:
         totals: dict[str, dict[str, _Moments]] = {kind: {} for kind in self._found}

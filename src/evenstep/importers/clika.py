@@ -2,10 +2,8 @@
 
 from collections.abc import Iterator
 
-from evenstep.importers.common import device_count, set_seed
-from evenstep.importers.draft import Draft, epochs
-from evenstep.importers.reading import Tree
-from evenstep.importers.source import Entry, Source, leaves
+from evenstep.importers.draft import Draft, device_count, epochs, set_seed
+from evenstep.importers.source import Entry, Source, Tree, leaves
 
 SECTIONS = ("training_settings", "distributed_training_settings", "deployment_settings")
 

@@ -1,19 +1,104 @@
-"""An import goes: read, recognise, apply the trainer's rules, validate, and judge each key."""
+"""Converts a file: recognises its trainer, applies the rules, and tells each key's outcome."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from evenstep.errors import UsageError, listing
-from evenstep.importers.draft import Draft
-from evenstep.importers.limits import cap_to_limits, with_origins
-from evenstep.importers.outcomes import KeyOutcome, outcomes
-from evenstep.importers.reading import Tree, read_tree, with_bases
-from evenstep.importers.redaction import redacted_text
-from evenstep.importers.resolving import resolved, stated
-from evenstep.importers.source import Source
-from evenstep.importers.table import TITLES, Outcome, look_up
-from evenstep.importers.trainers import RULES, recognise
+from evenstep.config.settings import REQUIRED, show
+from evenstep.errors import UsageError, closest, listing
+from evenstep.importers import cerebras, clika, huggingface, mindformers
+from evenstep.importers import cerebras as cerebras_names
+from evenstep.importers import mindformers as mindformers_names
+from evenstep.importers.draft import Draft, cap_to_limits, resolved, stated, with_origins
+from evenstep.importers.source import Entry, Source, Tree, read_tree, redacted_text, with_bases
+from evenstep.importers.table import TITLES, Outcome, fields_of, look_up, other_keys_of
+
+# The trainers that have files, and which of them a file is for.
+
+
+_ANYONES = {"seed", "mode", "debug", "project", "batch_size", "shuffle", "dataset", "token"}
+"""Keys that say nothing about where a file is from."""
+
+
+@dataclass(frozen=True)
+class Rules:
+    entries: Callable[[Tree], Iterable[Entry]]
+    convert: Callable[[Source, Draft], None]
+    sections: tuple[str, ...] = ()
+    """Top-level keys that only this trainer's files have."""
+
+
+RULES = {
+    "huggingface": Rules(huggingface.entries, huggingface.convert),
+    "mindformers": Rules(mindformers.entries, mindformers.convert, mindformers_names.SECTIONS),
+    "cerebras": Rules(cerebras.entries, cerebras.convert, cerebras_names.SECTIONS),
+    "clika": Rules(clika.entries, clika.convert, clika.SECTIONS),
+}
+
+
+def recognise(tree: Tree) -> str | None:
+    """By its sections, or else by whose names most of its keys have. A tie is Hugging Face."""
+    if cerebras_names.is_trainer_tree(tree):
+        return "cerebras"
+    if "base_config" in tree:
+        return "mindformers"
+    for trainer, rules in RULES.items():
+        if any(isinstance(tree.get(section), dict) for section in rules.sections):
+            return trainer
+    names = {entry.name for entry in huggingface.entries(tree)} - _ANYONES
+    flat = ("huggingface", "mindformers")
+    known = {t: names & (fields_of(t).keys() | other_keys_of(t).keys()) for t in flat}
+    best = max(flat, key=lambda trainer: len(known[trainer]))
+    return best if known[best] else None
+
+
+# What became of each key of a file.
+
+
+_MOST_GUESSES = 100
+"""A guess at a misspelt key takes a millisecond, and a file may have thousands of keys."""
+
+
+@dataclass(frozen=True)
+class KeyOutcome:
+    name: str
+    outcome: Outcome
+    note: str
+
+
+def outcomes(trainer: str, source: Source, draft: Draft) -> list[KeyOutcome]:
+    guesses = len(source.entries) <= _MOST_GUESSES
+    return [
+        KeyOutcome(entry.key, *_judge(trainer, entry, source, draft, guesses))
+        for entry in source.entries
+    ]
+
+
+def _judge(
+    trainer: str, entry: Entry, source: Source, draft: Draft, guesses: bool
+) -> tuple[Outcome, str]:
+    name, field = entry.name, look_up(trainer, entry.name)
+    if name in draft.lost:
+        return Outcome.NOT_APPLICABLE, draft.remarks[name]
+    if not field:
+        guess = closest(name, fields_of(trainer)) if guesses else None
+        hint = f" Did you mean {guess}?" if guess else ""
+        return Outcome.UNKNOWN, f"It is none of the trainer's fields, and is left out.{hint}"
+    if field.outcome is not Outcome.MAPPED:
+        return field.outcome, field.note
+    if name in draft.remarks:
+        return field.outcome, draft.remarks[name]
+    is_carried = name in source.used and draft[field.settings[0]] != REQUIRED
+    if not is_carried and name not in fields_of(trainer):
+        return Outcome.NOT_APPLICABLE, "It has no counterpart in this experiment."
+    values = [f"{key}={show(draft[key])}" for key in field.settings if key in draft.settings]
+    result = " ".join(values) or f"With this file it sets nothing; see {listing(field.settings)}"
+    return field.outcome, f"{result}. {field.note}".strip()
+
+
+# An import goes: read, recognise, apply the trainer's rules, validate, and judge each key.
+
 
 _RANDOMNESS = (
     "The same seed draws other numbers here, so the data order, new weights and dropout differ."

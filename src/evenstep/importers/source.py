@@ -1,16 +1,154 @@
-"""A file's values under the names of the table, each read as the type that a rule needs."""
+"""Reads another trainer's file into plain values without secrets. Nothing in it is run."""
 
 import json
 import math
 import re
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn, Self, TypeVar
 
-from evenstep.config.validation import show
+from evenstep.config import yaml_files
+from evenstep.config.settings import show
 from evenstep.config.yaml_files import check_size
 from evenstep.errors import UsageError, choices
+from evenstep.masking import TOKEN_SHAPES, is_secret
+
+# Secrets are taken out as a file is read, so that nothing later can write one.
+
+
+REDACTED = "REDACTED"
+
+_SECRET_KEY = re.compile(
+    r"(^|_)(secret|password|passwd|api_?key|access_key|secret_key|private_key)$"
+    r"|(^|(hub|hf|auth|access|api|wandb)_)token$",
+    re.IGNORECASE,
+)
+_TOKEN = re.compile(TOKEN_SHAPES)
+_LOGIN = re.compile(r"(?<=://)[^\s:/@]{0,200}(:[^\s@]{0,500})?@")
+_QUERY = re.compile(r"(://[^\s?]{0,2000})\?\S*")
+_SHORTEST = 8
+"""A shorter secret, such as `none`, would be found in harmless text."""
+_MOST = 100
+
+
+def redacted(tree: dict[str, Any]) -> dict[str, Any]:
+    secrets = sorted(set(_secrets(tree)), key=len, reverse=True)[:_MOST]
+
+    def clean(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {
+                clean(str(key)): REDACTED if item and _is_secret(key, item) else clean(item)
+                for key, item in value.items()
+            }
+        if isinstance(value, list):
+            return [clean(item) for item in value]
+        if not isinstance(value, str):
+            return value
+        for secret in secrets:
+            value = value.replace(secret, REDACTED)
+        return redacted_text(value)
+
+    return dict(clean(tree))
+
+
+def redacted_text(text: str) -> str:
+    """Without what looks like a token, and without the logins and signatures of URLs."""
+    return _QUERY.sub(r"\1", _LOGIN.sub("", _TOKEN.sub(REDACTED, text)))
+
+
+def _is_secret(key: object, value: object) -> bool:
+    return bool(_SECRET_KEY.search(str(key))) or is_secret(str(key), value)
+
+
+def _secrets(value: Any) -> Iterator[str]:
+    children = value.items() if isinstance(value, dict) else ()
+    for key, item in enumerate(value) if isinstance(value, list) else children:
+        if _is_secret(key, item) and isinstance(item, str) and len(item) >= _SHORTEST:
+            yield item
+        yield from _secrets(item)
+
+
+# From a file to a tree of plain values. Nothing in it is run or interpolated.
+
+
+Tree = dict[str, Any]
+
+_MAX_BASES = 20
+
+
+def read_tree(path: Path, repeated: list[str]) -> Tree:
+    """Of a key that appears twice the last value holds, and the key is added to `repeated`."""
+    text = yaml_files.read_text(path)
+    tree = _as_json(text, path, repeated)
+    if tree is None:
+        tree = yaml_files.parse_mapping(text, path, repeated)
+    if not tree:
+        raise UsageError(f"{path} is empty: it holds no settings.")
+    return redacted(tree)
+
+
+def with_bases(tree: Tree, path: Path, repeated: list[str]) -> Tree:
+    """On top of the files that its `base_config` names, as mindformers reads them."""
+    opened: list[Path] = []
+
+    def expand(tree: Tree, chain: list[Path]) -> Tree:
+        names, below = tree.get("base_config") or [], Tree()
+        for name in names if isinstance(names, list) else [names]:
+            base = chain[-1].parent / str(name)
+            if not _is_file(base):
+                raise UsageError(
+                    f"{chain[-1]} builds on {base}, which is not a file. Put it there, or correct "
+                    "base_config."
+                )
+            opened.append(base)
+            if any(map(base.samefile, chain)) or len(opened) > _MAX_BASES:
+                raise UsageError(
+                    f"{path}: base_config leads in a circle, or to over {_MAX_BASES} files."
+                )
+            below = _merged(below, expand(read_tree(base, repeated), [*chain, base]))
+        return _merged(below, tree)
+
+    return expand(tree, [path])
+
+
+def _is_file(path: Path) -> bool:
+    with suppress(OSError):  # A name that is too long.
+        return path.is_file()
+    return False
+
+
+def _merged(below: Tree, above: Tree) -> Tree:
+    return below | {
+        key: _merged(below[key], value)
+        if isinstance(value, dict) and isinstance(below.get(key), dict)
+        else value
+        for key, value in above.items()
+    }
+
+
+def _as_json(text: str, path: Path, repeated: list[str]) -> Tree | None:
+    """YAML would refuse JSON that is indented with tabs."""
+
+    def mapping(pairs: list[tuple[str, Any]]) -> Tree:
+        repeated.extend(key for key, n in Counter(key for key, _ in pairs).items() if n > 1)
+        return dict(pairs)
+
+    if not text.lstrip().startswith("{"):
+        return None
+    try:
+        tree: Tree = json.loads(text, object_pairs_hook=mapping)
+    except (ValueError, RecursionError) as error:
+        if path.suffix.lower() != ".json":
+            return None
+        raise UsageError(f"{path} is not valid JSON: {error}.") from None
+    yaml_files.check_size(tree, path)
+    return tree
+
+
+# A file's values under the names of the table, each read as the type that a rule needs.
+
 
 D = TypeVar("D")
 

@@ -10,7 +10,7 @@ from torch import nn
 from evenstep.data.text.recipe import Recipe
 from evenstep.data.text.tokenizers import Tokens
 from evenstep.seeding import seed_torch
-from evenstep.tasks.outputs import prediction_in
+from evenstep.tasks.builtin import prediction_in
 
 log = logging.getLogger(__name__)
 

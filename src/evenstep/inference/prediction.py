@@ -1,28 +1,207 @@
-"""`evenstep predict`: a row for each input."""
+"""`evenstep predict`: reads the inputs, and gives a row for each."""
 
 import logging
-from collections.abc import Iterator
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from evenstep.checkpoint.tensors import read_weights
+from evenstep.config.data import DecimalMark, Encoding, Header, ReadOptions, Table, TextualData
+from evenstep.config.decoding import UTF8
+from evenstep.config.fields import Section
 from evenstep.config.problem import Regression
+from evenstep.config.settings import show, validate_as
 from evenstep.data import table
-from evenstep.data.batches import load_batch
-from evenstep.data.codec import Inputs, Targets
+from evenstep.data.batches import Samples, load_batch
+from evenstep.data.codec import Codec, Inputs, Targets
+from evenstep.data.sources import BINARY, format_of, formats_in, open_text
+from evenstep.data.table import reading
+from evenstep.data.table.reading import numbered_names
 from evenstep.data.text.codec import TextCodec
+from evenstep.data.text.source import FORMATS, TABLES, is_file_name
 from evenstep.data.text.tokenizers import Pretrained
 from evenstep.engine.precision import Numerics, call
-from evenstep.errors import UsageError
+from evenstep.errors import UsageError, listing
 from evenstep.inference.generation import Sampling, generate
-from evenstep.inference.inputs import InputSettings, read_options
-from evenstep.inference.tensors import read_tensor_inputs
 from evenstep.inference.trained import TrainedRun
-from evenstep.tasks.outputs import prediction_in
+from evenstep.protocols import SampleSpec
+from evenstep.tasks.builtin import prediction_in
 
 log = logging.getLogger(__name__)
+
+
+# Decides how the INPUT of `evenstep predict` is read.
+
+
+class InputSettings(Section):
+    """The `data` settings that can be given for INPUT."""
+
+    encoding: Encoding | None = None
+    header: Header = None
+    sheet: str | None = None
+    decimal: DecimalMark | None = None
+
+
+class _Overrides(Section):
+    data: InputSettings
+
+
+def input_settings(given: Mapping[str, Any]) -> InputSettings:
+    """Validates values that are keyed as on the command line, such as `data.encoding`."""
+    known = [f"data.{name}" for name in InputSettings.setting_names()]
+    for key, value in given.items():
+        if key not in known:
+            raise UsageError(f"{key}={show(value)}: predict can set only {listing(known)}.")
+    data = {key.removeprefix("data."): value for key, value in given.items()}
+    return validate_as(_Overrides, {"data": data}).data
+
+
+def read_options(
+    source: str, given: InputSettings, trained: Section, codec: Codec | None
+) -> ReadOptions:
+    """Returns the options for `source`, which has the run's columns but its own encoding."""
+    for key, value in given.model_dump(exclude_none=True).items():
+        if key not in _meaningful(source, codec):
+            raise UsageError(f"data.{key}={show(value)} has no effect on this INPUT. Leave it out.")
+    if not isinstance(trained, TextualData) or codec is None:
+        return ReadOptions(given.encoding or UTF8, given.header)
+    # Only the run's own files inherit: a UTF-8 file would decode as Windows-1251 without an error.
+    own = (split for split, at in trained.sources.items() if _is_same_place(at, source))
+    encoding = given.encoding or next((trained.read_options(s).encoding for s in own), UTF8)
+    header = trained.header if given.header is None else given.header
+    targets = _known_columns(codec)[1]
+    if header is False:
+        header = _training_header(trained, codec)
+    is_open = trained.header is False and not isinstance(given.header, tuple)
+    return ReadOptions(encoding, header, given.sheet, optional=targets, may_be_wider=is_open)
+
+
+def _meaningful(source: str, codec: Codec | None) -> set[str]:
+    """Returns the settings that decide how `source` is read."""
+    if isinstance(codec, table.Codec):
+        kinds = formats_in("INPUT", source, reading.FORMATS)
+        headed = {*reading.DELIMITED, *reading.WORKBOOKS}
+        found = {"decimal"} | ({"sheet"} if kinds & {*reading.WORKBOOKS} else set())
+    elif isinstance(codec, TextCodec) and is_file_name(source):
+        kinds, headed, found = (
+            formats_in("INPUT", source, FORMATS),
+            {*TABLES},
+            set(),
+        )
+    elif codec is None:
+        kinds = formats_in("INPUT", source, ()) - {*BINARY}
+        headed, found = kinds, set()
+    else:
+        return set()
+    found |= {"encoding"} if kinds - {*BINARY} else set()
+    return found | ({"header"} if kinds & headed else set())
+
+
+def _known_columns(codec: Codec) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Returns the names of the input columns, and of those that the model predicts."""
+    if isinstance(codec, table.Codec):
+        return tuple(e.name for e in codec.inputs), tuple(e.name for e in codec.target_encoders)
+    assert isinstance(codec, TextCodec)
+    form = codec.recipe.form
+    return (form.column,), (form.answer,) if form.answer else ()
+
+
+def _training_header(trained: TextualData, codec: Codec) -> tuple[str, ...]:
+    """Returns the columns of an INPUT without a header: as in training, or else just the inputs."""
+    inputs, targets = _known_columns(codec)
+    if isinstance(trained.header, tuple):
+        return trained.header
+    if trained.header is not False:
+        return inputs
+    named = (*inputs, *targets, *(trained.ignore if isinstance(trained, Table) else ()))
+    return numbered_names(max(int(re.sub(r"\D", "", name) or 0) for name in named))
+
+
+def _is_same_place(one: str, other: str) -> bool:
+    return os.path.realpath(one) == os.path.realpath(other)
+
+
+# Inputs for a run whose data came from code, and so has no reader of its own.
+
+
+_HOW = "Give the model's inputs as a .npy, .npz or .safetensors file, or as a CSV file of numbers."
+
+
+def read_tensor_inputs(source: str, spec: SampleSpec, options: ReadOptions) -> Inputs:
+    file = Path(source)
+    if not file.is_file():
+        raise UsageError(f"{source}: there is no such file. {_HOW}")
+    arrays = _read(file, options)
+    if spec.input_shape is not None:
+        if len(arrays) != 1:
+            raise UsageError(f"{source} holds {len(arrays)} arrays, and the model takes one.")
+        samples: list[Any] = list(_shaped(next(iter(arrays.values())), spec, source))
+    elif len({array.shape[:1] for array in arrays.values()} - {()}) == 1:
+        samples = [
+            dict(zip(arrays, row, strict=True)) for row in zip(*arrays.values(), strict=True)
+        ]
+    else:
+        raise UsageError(f"{source}: each array must have one row for each sample.")
+    return Inputs(Samples([(sample, 0) for sample in samples]), {"row": range(1, len(samples) + 1)})
+
+
+def _read(file: Path, options: ReadOptions) -> dict[str, Tensor]:
+    kind = format_of(file)
+    if kind in (".safetensors", ".pt", ".pth"):
+        return {name: stored[()] for name, stored in read_weights(file).items()}
+    try:
+        if kind in (".npy", ".npz"):
+            loaded = np.load(file, allow_pickle=False)
+            arrays = {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
+        else:
+            with open_text(file, options) as text:
+                lines = text.read().strip().splitlines() or ["empty"]
+            if lines[1:] and _is_header(lines[0], file, options):
+                del lines[0]
+            arrays = {"": np.loadtxt(lines, delimiter="\t" if kind == ".tsv" else ",", ndmin=2)}
+        return {name: torch.from_numpy(array) for name, array in arrays.items()}
+    except (OSError, ValueError, TypeError, EOFError) as error:
+        raise UsageError(f"{file}: {str(error).rstrip('.')}. {_HOW}") from None
+
+
+def _is_header(line: str, file: Path, options: ReadOptions) -> bool:
+    if isinstance(options.header, tuple):
+        raise UsageError("data.header: this run's inputs have no names. Write true or false.")
+    if options.header is not None:
+        return options.header
+    cells = re.split(r"[,\t]", line.strip())
+    if cells[1:] and cells == [str(number) for number in range(len(cells))]:
+        raise UsageError(
+            f"{file}, line 1: 0, 1 and so on may be a sample, or the header that pandas writes. "
+            "Add data.header=false to predict it, or data.header=true to skip it."
+        )
+    return not re.search(r"(^|[,\t])\s*[-+.\d]", line)
+
+
+def _shaped(array: Tensor, spec: SampleSpec, source: str) -> Tensor:
+    shape = spec.input_shape or ()
+    if spec.input_is_tokens:
+        return array.long().reshape(-1, *array.shape[-1:])
+    if array.shape == shape:
+        return array[None]
+    if array.ndim and math.prod(array.shape[1:]) == math.prod(shape):
+        return array.reshape(-1, *shape)
+    if spec.is_collated:
+        return array
+    raise UsageError(
+        f"{source} has shape {list(array.shape)}, and a sample has shape {list(shape)}."
+    )
+
+
+# `evenstep predict`: a row for each input.
+
 
 Row = dict[str, Any]
 

@@ -6,16 +6,16 @@ from pathlib import Path
 
 from torch import nn
 
-from evenstep.checkpoint.origin import find_origin
+from evenstep.checkpoint.store import find_weights
 from evenstep.checkpoint.tensors import check_fit
 from evenstep.config.user_code import take_snapshot, targets_of
-from evenstep.engine.parallel import initial
-from evenstep.engine.parallel.surgery import bare_name
 from evenstep.engine.precision import Numerics
 from evenstep.inputs.changes import edits_since, in_words
 from evenstep.models import model_factory
-from evenstep.runs.reopening import reopen
-from evenstep.training.preprocessing import Preprocessing
+from evenstep.parallel.parallelize import allocate
+from evenstep.parallel.surgery import bare_name
+from evenstep.runs.folder import reopen
+from evenstep.train.preprocessing import Preprocessing
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ class TrainedRun:
     def __init__(self, path: Path, best: bool) -> None:
         self.folder, self.result, source = reopen(path, best)
         self.settings = self.folder.read_settings()
-        self.origin = find_origin(str(source), source, needs_checkpoint=False)
+        self.origin = find_weights(str(source), source, needs_checkpoint=False)
         if self.result and self.result.status != "finished" and source == self.folder.path:
             log.warning("The run is %s. Using %s.", self.result.status, self.origin.path.name)
         if edits := edits_since(self.folder.inputs):
@@ -41,7 +41,7 @@ class TrainedRun:
         if result and code and result.code_fingerprint != code:
             log.warning("The code of a _target_ has changed since the run was trained.")
         model = model_factory(settings.model, settings.task, saved.spec, saved.folder).build()
-        initial.allocate(model)
+        allocate(model)
         numerics.cast_model(model)
         state, weights = model.state_dict(), self.origin.weights()
         check_fit(self.origin.path, weights, {bare_name(n): t.shape for n, t in state.items()})

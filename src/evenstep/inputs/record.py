@@ -1,15 +1,29 @@
-"""inputs.json: the record of all that a run has read, as a build system keeps one."""
+"""inputs.json, the record of all that a run has read, and the digests in it."""
 
+import glob
+import hashlib
 import json
+import logging
 import os
+import stat
+import time
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from evenstep.cache import cached
+from evenstep.config.fields import in_bytes
 from evenstep.errors import UsageError
 from evenstep.runs.result import check_format
+
+log = logging.getLogger(__name__)
+
+
+# inputs.json: the record of all that a run has read, as a build system keeps one.
+
 
 FORMAT = 1
 
@@ -108,3 +122,152 @@ class Inputs:
     @classmethod
     def read(cls, file: Path) -> Self | None:
         return cls.loads(file.read_bytes(), file) if file.exists() else None
+
+
+# Digests of files and folders, each read as seldom as can be.
+
+
+UNKNOWN = "?"
+"""The digest of a file that changed while the run read it, and the stamp that cannot be trusted."""
+
+_LARGE = 2**20
+"""From this size on, a file's digest is kept in the cache, for all runs and jobs."""
+_LITTER = ("__pycache__", "~", ".lock", "lock.mdb", "-shm", "Thumbs.db", "desktop.ini")
+_HUGE = 2**30
+_FOLDER_BYTES, _FOLDER_FILES = 4 * 2**30, 200_000
+
+
+def status_of(path: str) -> os.stat_result | None:
+    """Returns the status of a regular file, and None for anything else."""
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return status if stat.S_ISREG(status.st_mode) else None
+
+
+def stamp_of(status: os.stat_result) -> str:
+    """Returns a value that changes whenever the file does. Its ctime cannot be set back."""
+    fields = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return f"{zlib.crc32(b'%d %d %d %d' % fields):08x}"
+
+
+def _is_settled(status: os.stat_result) -> bool:
+    """Whether the file system's clock has ticked since the last change, so that the next shows."""
+    tick = 0.05 if status.st_ctime_ns % 10**9 else 2
+    return abs(time.time() - status.st_ctime) > tick
+
+
+class Digests:
+    """The present content of files, each looked at once."""
+
+    def __init__(self) -> None:
+        self._files: dict[str, str | None] = {}
+        self._folders: dict[str, str | None] = {}
+        self._status_of = cache(status_of)
+        self.has_read = False
+
+    def file(self, path: str, earlier: str | None = None) -> str | None:
+        """Returns an entry for `Inputs.files`. If the `earlier` one's stamp holds, so does it."""
+        if path not in self._files:
+            entry = self._files[path] = entry_for(path, self._status_of(path), earlier)
+            self.has_read |= entry != earlier
+        return self._files[path]
+
+    def folder(self, path: str) -> str | None:
+        """Returns the digest of a folder or glob, or None if that is too large to count whole."""
+        if path not in self._folders:
+            self._folders[path] = self._digest_folder(path)
+        return self._folders[path]
+
+    def _digest_folder(self, path: str) -> str | None:
+        found, size = dict[str, os.stat_result](), 0
+        for file in _files_in(path):
+            if status := self._status_of(file):
+                found[file], size = status, size + status.st_size
+                if size > _FOLDER_BYTES or len(found) > _FOLDER_FILES:
+                    return None
+        # Of a glob, the part before the first pattern.
+        start = len(os.path.commonpath([path, *found])) if not os.path.isdir(path) else len(path)
+
+        def read() -> str:
+            contents = [(file[start:], digest_in(self.file(file))) for file in sorted(found)]
+            return digest_text(ascii(contents))
+
+        if not all(map(_is_settled, found.values())):
+            return read()
+        stamps = [path, *sorted(file + stamp_of(status) for file, status in found.items())]
+        return remembered(stamps, read)
+
+
+def entry_for(path: str, status: os.stat_result | None, earlier: str | None = None) -> str | None:
+    if not status:
+        return None
+    stamp = stamp_of(status) if _is_settled(status) else UNKNOWN
+    if earlier and stamp != UNKNOWN and earlier.endswith(stamp):
+        return earlier
+    if status.st_size < _LARGE or stamp == UNKNOWN:
+        return f"{_read(path, status.st_size)} {stamp}"
+    return f"{remembered([path, stamp], partial(_read, path, status.st_size))} {stamp}"
+
+
+def _read(path: str, size: int) -> str:
+    if size > _HUGE:
+        log.info("Taking the checksum of %s (%s), once.", path, in_bytes(size))
+    try:
+        with open(path, "rb", buffering=0) as file:
+            if size < _LARGE:  # The other way takes longer to allocate its buffer.
+                return hashlib.sha256(file.read(size)).hexdigest()[:16]
+            return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    except OSError:
+        return "unreadable"
+
+
+def with_digests(inputs: Inputs, digests: Digests) -> Inputs:
+    """Fills in the digests of the files that were only stamped when they were read."""
+    for path, entry in inputs.files.items():
+        if entry and " " not in entry:
+            is_as_read = (status := status_of(path)) and stamp_of(status) == entry
+            inputs.files[path] = digests.file(path) if is_as_read else f"{UNKNOWN} {UNKNOWN}"
+    return inputs
+
+
+def remembered(key: object, read: Callable[[], str]) -> str:
+    """Returns a digest from the cache, which spares all later runs and jobs the reading."""
+    try:
+        return str(cached("digests", key, lambda _folder: read())[1])
+    except UsageError:  # Own code needs no cache, so one that is read-only only costs time.
+        return read()
+
+
+def digest_in(entry: str | None) -> str | None:
+    return entry and entry.partition(" ")[0]
+
+
+def digest_text(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:16]
+
+
+def is_run_folder(path: str) -> bool:
+    return all(os.path.exists(os.path.join(path, name)) for name in ("config.yaml", "log.txt"))
+
+
+def is_litter(name: str) -> bool:
+    """Whether a name in a folder is one that systems, editors and databases make by themselves."""
+    return name.startswith((".", "~$")) or name.endswith(_LITTER)
+
+
+def _files_in(path: str) -> Iterator[str]:
+    """Yields the files of a folder or glob, without code, which counts only where it runs."""
+    if not os.path.isdir(path):
+        yield from glob.iglob(path, recursive=True)
+        return
+    seen = set()
+    for folder, subfolders, names in os.walk(path, followlinks=True):
+        if (real := os.path.realpath(folder)) in seen or is_run_folder(folder):
+            subfolders.clear()
+            # A run's log and result change without its weights doing so.
+            names = ["model.safetensors"] * (folder == path)
+        seen.add(real)
+        subfolders[:] = sorted(name for name in subfolders if not is_litter(name))
+        yield from (f"{folder}/{n}" for n in names if not is_litter(n) and not n.endswith(".py"))

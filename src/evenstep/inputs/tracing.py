@@ -14,17 +14,25 @@ from typing import Any
 
 from evenstep.cache import cache_folder
 from evenstep.inputs import modules, native
-from evenstep.inputs.digests import Digests, entry_for, stamp_of, status_of, with_digests
-from evenstep.inputs.record import Inputs, Kind
+from evenstep.inputs.record import (
+    Digests,
+    Inputs,
+    Kind,
+    entry_for,
+    stamp_of,
+    status_of,
+    with_digests,
+)
 
 _CALLERS_OF_TARGETS = {
     "evenstep.config.targets",
     "evenstep.data.batches",
-    "evenstep.data.custom",
+    "evenstep.data",
     "evenstep.data.streams",
     "evenstep.engine.precision",
     "evenstep.models",
     "evenstep.optim.build",
+    "evenstep.optim.custom",
     "evenstep.tasks.custom",
 }
 """A target may be a library's class, and then no frame of the user's lies below these."""

@@ -1,29 +1,110 @@
-"""Starts those points that need it, each where its hardware says, and waits for them."""
+"""Reserves the points that need work, starts them where their hardware says, and waits."""
 
 import logging
+import secrets
+import shutil
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cached_property
+from pathlib import Path
+from typing import Self
 
 from evenstep.config.hardware import Slurm
 from evenstep.config.wording import counted
 from evenstep.errors import UsageError
-from evenstep.launch import slurm_submit
-from evenstep.launch.local_queue import LocalQueue
+from evenstep.inputs.record import Inputs
+from evenstep.launch.local import LocalQueue, Slots
 from evenstep.launch.points import Point
-from evenstep.launch.seats import settle_hardware
-from evenstep.launch.slots import Slots
-from evenstep.launch.tickets import Launch
+from evenstep.launch.ranks import settle_hardware
+from evenstep.launch.slurm import check_slurm, submit
 from evenstep.remote.branches import Branches
 from evenstep.remote.syncing import send_missing
 from evenstep.runs import uploads
+from evenstep.runs.claim import explaining_unwritable
+from evenstep.runs.files import write_text
+from evenstep.runs.folder import RunFolder
+from evenstep.runs.lock import Lock, LockedError
 from evenstep.runs.result import Status
-from evenstep.runs.slurm import SlurmError
+from evenstep.runs.slurm import SlurmError, Ticket
 from evenstep.runs.status import RunState, survey
 from evenstep.tracking.board import Board
 
 log = logging.getLogger(__name__)
+
+
+# One command's hold on the run folders that it has queued.
+
+
+class Launch:
+    """A folder beside the runs. Its lock keeps the tickets valid, and submitit's files go in it."""
+
+    def __init__(self, first: Point) -> None:
+        name = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(3)}"
+        self.path = first.folder.path.parent / ".launches" / name
+        self._settings = first.job.settings
+        self._created: list[Path] = []
+        self._reserved: list[tuple[RunFolder, Ticket]] = []
+
+    def __enter__(self) -> Self:
+        with explaining_unwritable(self._settings):
+            self._make(self.path)
+            self._lock = Lock(self.path / ".lock", "This launch")
+        return self
+
+    def reserve(self, point: Point, seen: RunState) -> bool:
+        """False if another command has taken the run since it was `seen`."""
+        folder, settings = point.folder, point.job.settings
+        with explaining_unwritable(settings):
+            self._make(folder.path)
+            try:
+                lock = Lock(folder.lock, "The run")
+            except LockedError:
+                return False
+            try:
+                if Ticket.read(folder) != seen.ticket or folder.final_result():
+                    return False
+                ticket = point.ticket_for(self.path)
+                folder.write_settings(settings, point.submission.run_id)
+                submission = point.submission
+                if (
+                    submission.values or submission.key != submission.run_id
+                ) and not folder.holds_work():
+                    # So that another command can tell the queued run from one on other data.
+                    write_text(
+                        folder.inputs, Inputs(submission.key, values=submission.values).dumps()
+                    )
+                ticket.write(folder)
+                self._reserved.append((folder, ticket))
+            finally:
+                lock.release()
+        return True
+
+    def __exit__(self, *_: object) -> None:
+        """Takes back what was neither started nor handed to Slurm."""
+        in_slurm, created = False, set(self._created)
+        for folder, ticket in self._reserved:
+            if (current := Ticket.read(folder)) != ticket:
+                in_slurm |= bool(current and current.slurm_id)
+            elif folder.path in created and {*folder.contents()} <= {folder.config, folder.inputs}:
+                for file in (folder.ticket, folder.inputs, folder.config, folder.lock):
+                    file.unlink(missing_ok=True)
+            else:
+                folder.ticket.unlink(missing_ok=True)
+        self._lock.release()
+        if not in_slurm and not any(self.path.glob("*_log.out")):
+            shutil.rmtree(self.path, ignore_errors=True)
+        for path in sorted(created | {self.path.parent}, reverse=True):
+            with suppress(OSError):
+                path.rmdir()
+
+    def _make(self, path: Path) -> None:
+        self._created += [folder for folder in (path, *path.parents) if not folder.exists()]
+        path.mkdir(parents=True, exist_ok=True)
+
+
+# Starts those points that need it, each where its hardware says, and waits for them.
+
 
 _SLOWEST_POLL_SECONDS = 30
 
@@ -48,7 +129,7 @@ class Dispatcher:
                     f"or use hardware={hardware.device} with it."
                 )
             if isinstance(hardware, Slurm):
-                slurm_submit.check_slurm(hardware)
+                check_slurm(hardware)
             elif not self._stock:
                 settle_hardware(settings, seat=None)
                 self._slots.check(hardware)
@@ -95,7 +176,7 @@ class Dispatcher:
             remote = [point for point in mine if isinstance(point.job.settings.hardware, Slurm)]
             local = [point for point in mine if not isinstance(point.job.settings.hardware, Slurm)]
             if remote:
-                slurm_submit.submit(remote, launch.path)
+                submit(remote, launch.path)
             if local and self._stock:
                 self.was_interrupted = not self._stock(local)
             elif local:

@@ -6,21 +6,18 @@ from typing import TYPE_CHECKING
 from evenstep.compose import BUILT_IN_CONF
 from evenstep.compose.overrides import apply, parse
 from evenstep.config import yaml_files
-from evenstep.config.files import FileData, TextualData
+from evenstep.config.data import FileData, TextualData
 from evenstep.config.layout import make_layout
-from evenstep.config.settings import Settings
-from evenstep.config.validation import validate
+from evenstep.config.settings import Settings, validate
 from evenstep.errors import UsageError, listing
 from evenstep.launch.jobs import run_on_ranks
-from evenstep.launch.ranks import Report
-from evenstep.launch.seats import given_seat, settle_hardware
-from evenstep.runs.folder import RunFolder
+from evenstep.launch.ranks import Report, external_rank, settle_hardware
+from evenstep.runs.folder import Reopened, RunFolder
 from evenstep.runs.metrics import Row
-from evenstep.runs.reopening import Reopened
 from evenstep.runs.result import Ending, Status
 
 if TYPE_CHECKING:
-    from evenstep.engine.world import World
+    from evenstep.parallel.world import World
 
 _CHANGEABLE = ("hardware", "parallel", "precision", "data", "task")
 _PLACES = ("path", "val_path", "test_path", "holdout", "split_seed")
@@ -72,14 +69,14 @@ def _settings_for(folder: RunFolder, overrides: list[str]) -> Settings:
         tree["data"] |= trained.data.encodings_after(changes)
     hardware = tree["hardware"]
     hardware.setdefault("eval_micro_batch_size", hardware.pop("micro_batch_size", micro_batch))
-    return settle_hardware(validate(tree), given_seat())
+    return settle_hardware(validate(tree), external_rank())
 
 
 def _score(
     settings: Settings, run: Reopened, every: bool, world: "World", _: object, report: Report
 ) -> Ending:
     from evenstep.checkpoint.store import CheckpointStore
-    from evenstep.training.scoring import score
+    from evenstep.train.evaluation import score
 
     store, sources = CheckpointStore(run.folder.checkpoints), {0: run.source}
     if every and not (sources := world.ask_main(store.all_weights)):

@@ -1,41 +1,99 @@
-"""Runs one job to its end, in this process or in ranks of its own."""
+"""Runs one job to its end, from the command line or out of a queue."""
 
 import gc
+import linecache
 import logging
 import os
+import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib import import_module
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import decode_source
+from pathlib import Path
+from types import CodeType
 from typing import TYPE_CHECKING, Any
 
+from evenstep.compose.app import import_from_working_folder
 from evenstep.config.job import Job
 from evenstep.config.layout import make_layout
 from evenstep.config.optimizers import Adam, Lion, Muon
 from evenstep.config.settings import Settings
-from evenstep.errors import UsageError
-from evenstep.launch.ranks import LocalRanks, Report
-from evenstep.launch.seats import given_seat, settle_hardware
+from evenstep.config.user_code import Module, Snapshot
+from evenstep.errors import UsageError, listing
+from evenstep.launch.ranks import LocalRanks, Report, external_rank, settle_hardware
 from evenstep.launch.signals import PauseSignals
-from evenstep.processes import Seat
-from evenstep.runs.folder import RunFolder
+from evenstep.processes import RankInfo
+from evenstep.runs.folder import RunFolder, shown
+from evenstep.runs.lock import LockedError
 from evenstep.runs.result import PEER_FAILED, Ending, Status
 from evenstep.tracking.logs import log_to_console, log_to_file
 
 if TYPE_CHECKING:
-    from evenstep.engine.world import World
+    from evenstep.parallel.world import World
 
 log = logging.getLogger(__name__)
 
-Task = Callable[["World", PauseSignals, Report], Ending]
 
-_ALL_OF_TORCH = ("evenstep.engine.parallel.fsdp", "torch._dynamo")
+# Lets a queued job import the user's modules as they were when it was submitted.
+
+
+def import_from(snapshot: Snapshot) -> None:
+    sys.meta_path[:] = [_Finder(snapshot), *(f for f in sys.meta_path if type(f) is not _Finder)]
+
+
+def changed_files(snapshot: Snapshot) -> list[str]:
+    def is_unchanged(file: Path, source: bytes) -> bool:
+        return file.is_file() and file.read_bytes() == source
+
+    modules = snapshot.modules.values()
+    return [m.file for m in modules if m.file and not is_unchanged(Path(m.file), m.source)]
+
+
+class _Finder(MetaPathFinder):
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._modules = snapshot.modules
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        if (module := self._modules.get(name)) is None:
+            return None
+        spec = ModuleSpec(name, _Loader(name, module) if module.file else None, origin=module.file)
+        # With its real place, so that it finds the files that lie beside it.
+        spec.has_location = module.file is not None
+        if module.package_folders is not None:
+            spec.submodule_search_locations = list(module.package_folders)
+        return spec
+
+
+class _Loader(SourceFileLoader):
+    def __init__(self, name: str, module: Module) -> None:
+        super().__init__(name, str(module.file))
+        self._source = module.source
+
+    def get_source(self, name: str) -> str:
+        return decode_source(self._source)
+
+    def get_code(self, name: str) -> CodeType:
+        # Tracebacks then quote the lines that ran.
+        lines = self.get_source(name).splitlines(keepends=True)
+        linecache.cache[self.path] = (len(self._source), None, lines, self.path)
+        return compile(self._source, self.path, "exec", dont_inherit=True)
+
+
+# Runs one job to its end, in this process or in ranks of its own.
+
+
+RankFunction = Callable[["World", PauseSignals, Report], Ending]
+
+_ALL_OF_TORCH = ("evenstep.parallel.fsdp", "torch._dynamo")
 
 
 @dataclass(frozen=True)
-class Outcome:
+class JobOutcome:
     ending: Ending
     reports: list[Any]
     signals: list[int]
@@ -47,32 +105,32 @@ class Outcome:
 
 def check_launch(job: Job) -> Job:
     """The checks that need to know the number of ranks. Nothing heavy is imported yet."""
-    settings = settle_hardware(job.settings, given_seat())
+    settings = settle_hardware(job.settings, external_rank())
     make_layout(settings)
     return replace(job, settings=settings)
 
 
-def run_job(job: Job, isolate: bool = False) -> Outcome:
+def run_job(job: Job, isolate: bool = False) -> JobOutcome:
     job = check_launch(job)
     return run_on_ranks(partial(_train, job, time.monotonic()), job.settings, isolate)
 
 
 def run_on_ranks(
-    task: Task, settings: Settings, isolate: bool = False, pausable: bool = True
-) -> Outcome:
+    task: RankFunction, settings: Settings, isolate: bool = False, pausable: bool = True
+) -> JobOutcome:
     """With `isolate`, even one rank gets a process of its own, which takes its state with it.
 
     Unless the task is `pausable`, signals end it as they would any program.
     """
-    seat = given_seat()
+    seat = external_rank()
     ranks = LocalRanks(1 if seat else settings.hardware.devices or 1, seat)
     if seat or ranks.count > 1:
         _set_up_torch()
     signals = PauseSignals(ranks.forward)
     with signals if pausable else nullcontext():
         if ranks.count == 1 and not isolate:
-            _import_for_good("evenstep.training.run")
-            _work(task, settings, signals, seat or Seat(), ranks.reports.append)
+            _import_for_good("evenstep.train.run")
+            _work(task, settings, signals, seat or RankInfo(), ranks.reports.append)
         else:
             warm_up(settings)
             ranks.run(partial(_work_as_child, task, settings), signals.received)
@@ -83,7 +141,7 @@ def warm_up(*settings: Settings, for_any_job: bool = False) -> None:
     """Import once what every process forked from this one would import."""
     _set_up_torch()
     needs_all = for_any_job or any(map(_needs_all_of_torch, settings))
-    _import_for_good("evenstep.training.run", *_ALL_OF_TORCH * needs_all)
+    _import_for_good("evenstep.train.run", *_ALL_OF_TORCH * needs_all)
 
 
 def _import_for_good(*modules: str) -> None:
@@ -115,23 +173,23 @@ def _train(
     job: Job, started: float, world: "World", signals: PauseSignals, report: Report
 ) -> Ending:
     from evenstep.inputs.tracing import TRACER
-    from evenstep.training.run import Launcher, Run
+    from evenstep.train.run import LaunchContext, Run
 
     with TRACER.apart():  # From what an earlier run of this process has read.
-        return Run(job, world, Launcher(started, signals.first, on_folder=report)).execute()
+        return Run(job, world, LaunchContext(started, signals.first, on_folder=report)).execute()
 
 
-def _work_as_child(task: Task, settings: Settings, seat: Seat, report: Report) -> bool:
+def _work_as_child(task: RankFunction, settings: Settings, seat: RankInfo, report: Report) -> bool:
     # Never restored: a late signal must not reach the parent's handlers, which a fork inherits.
     signals = PauseSignals().__enter__()
     return _work(task, settings, signals, seat, report)
 
 
 def _work(
-    task: Task, settings: Settings, signals: PauseSignals, seat: Seat, report: Report
+    task: RankFunction, settings: Settings, signals: PauseSignals, seat: RankInfo, report: Report
 ) -> bool:
-    from evenstep.engine.world import join, leave
-    from evenstep.training.failures import report_failure
+    from evenstep.parallel.world import join, leave
+    from evenstep.train.failures import report_failure
 
     log_to_console(settings.log.rank_level if seat.rank else settings.log.level, seat.rank)
     try:
@@ -148,7 +206,7 @@ def _work(
     return True
 
 
-def _conclude(ranks: LocalRanks, signals: list[int]) -> Outcome:
+def _conclude(ranks: LocalRanks, signals: list[int]) -> JobOutcome:
     """One ending from all that the ranks reported. A cause goes before its consequences."""
     endings = [report for report in ranks.reports if isinstance(report, Ending)]
     refusals = [report for report in ranks.reports if isinstance(report, UsageError)]
@@ -160,7 +218,9 @@ def _conclude(ranks: LocalRanks, signals: list[int]) -> Outcome:
         *failures,
     ]
     cause = next(filter(None, causes), None)
-    outcome = Outcome(Ending(Status.FAILED, cause) if cause else endings[0], ranks.reports, signals)
+    outcome = JobOutcome(
+        Ending(Status.FAILED, cause) if cause else endings[0], ranks.reports, signals
+    )
     folder = outcome.folder
     if cause and cause != PEER_FAILED and folder:
         folder.record_failure(cause)
@@ -172,4 +232,34 @@ def _conclude(ranks: LocalRanks, signals: list[int]) -> Outcome:
             log.error("The run failed: %s.", ranks.death)
     if refusals:
         raise refusals[0]
+    return outcome
+
+
+# Runs a queued job, with nobody watching: whatever happens must end up in its folder.
+
+
+class JobFailedError(Exception):
+    """How a failed job is reported to Hydra."""
+
+
+def run_submitted(job: Job, isolate: bool = False) -> JobOutcome:
+    assert job.submission and job.settings.run_dir
+    folder, code = RunFolder(Path(job.settings.run_dir)), job.submission.code
+    log_to_console()
+    import_from_working_folder()
+    import_from(code)
+    if changed := [shown(Path(file)) for file in changed_files(code)]:
+        note = f"The code in {listing(changed)} has changed since this job was submitted. "
+        job = replace(job, notes=(*job.notes, note + "The job runs the code as it was then."))
+    try:
+        outcome = run_job(job, isolate)
+    except LockedError as error:
+        log.warning("%s", error)
+        return JobOutcome(Ending(Status.RUNNING), [], [])
+    except UsageError as error:
+        log.error("Error: %s", error)
+        outcome = JobOutcome(Ending(Status.FAILED, str(error)), [], [])
+    status, reason = outcome.ending
+    if status is Status.FAILED and reason != PEER_FAILED:
+        folder.record_failure(str(reason), job.submission)
     return outcome

@@ -1,12 +1,14 @@
-"""Starts a job's ranks on this machine, and watches over them."""
+"""Starts a job's ranks on this machine, or joins those that torchrun or srun has started."""
 
 import logging
 import multiprocessing
 import os
+import re
 import signal
 import sys
 import tempfile
 import time
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,13 +16,85 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any
 
+from evenstep.config.settings import Settings
+from evenstep.errors import UsageError
 from evenstep.launch.signals import signals_held
-from evenstep.processes import START_METHOD, Seat, exit_with_parent, talk_over_loopback
+from evenstep.processes import (
+    LOOPBACK,
+    START_METHOD,
+    RankInfo,
+    exit_with_parent,
+    talk_over_loopback,
+)
 
 log = logging.getLogger(__name__)
 
+
+# The place among the ranks that torchrun or srun has given this process.
+
+
+_PORTS = range(20_000, 32_000)
+"""Below those that Linux hands out by itself."""
+
+
+def external_rank() -> RankInfo | None:
+    return _torchrun_seat() or _srun_seat()
+
+
+def settle_hardware(settings: Settings, seat: RankInfo | None) -> Settings:
+    """Fill in `hardware.nodes` and `hardware.devices` with what will really run."""
+    hardware = settings.hardware
+    actual = {"nodes": 1, "devices": hardware.devices or 1}
+    if seat:
+        actual = {"nodes": seat.size // seat.local_size, "devices": seat.local_size}
+    for key, count in actual.items():
+        if (asked := getattr(hardware, key)) not in (None, count):
+            starter = "torchrun" if _torchrun_seat() else "srun"
+            fix = (
+                f"{starter} started {count}. Leave the setting out, or make the two agree"
+                if seat
+                else f"use hardware=slurm_gpu, or torchrun --nnodes={asked} on each node"
+            )
+            raise UsageError(f"hardware.{key}={asked}: {fix}.")
+    return settings.model_copy(update={"hardware": hardware.model_copy(update=actual)})
+
+
+def first_host(node_list: str) -> str:
+    """Of a list such as `gpu[03-07,11],cpu1`."""
+    return re.sub(r"\[(\w+)[^\]]*\]", r"\1", node_list).partition(",")[0]
+
+
+def _torchrun_seat() -> RankInfo | None:
+    names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR")
+    if not all(name in os.environ for name in names):
+        return None
+    rank, size, local_rank = (int(os.environ[name]) for name in names[:3])
+    return RankInfo(rank, size, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", size)))
+
+
+def _srun_seat() -> RankInfo | None:
+    env = os.environ
+    size = int(env.get("SLURM_STEP_NUM_TASKS", 1))
+    # In an interactive shell, the step's other tasks are not running this command.
+    if size == 1 or "SLURM_PTY_PORT" in env:
+        return None
+    nodes, host = int(env["SLURM_STEP_NUM_NODES"]), first_host(env["SLURM_STEP_NODELIST"])
+    if size % nodes:
+        raise UsageError(f"srun started {size} tasks on {nodes} nodes. Use --ntasks-per-node.")
+    if nodes == 1:
+        host = LOOPBACK
+        talk_over_loopback()
+    step = [env.get(name) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT")]
+    port = _PORTS[zlib.crc32(repr(step).encode()) % len(_PORTS)]
+    rank, local_rank = int(env["SLURM_PROCID"]), int(env["SLURM_LOCALID"])
+    return RankInfo(rank, size, local_rank, size // nodes, f"tcp://{host}:{port}")
+
+
+# Starts a job's ranks on this machine, and watches over them.
+
+
 Report = Callable[[Any], None]
-Work = Callable[[Seat, Report], bool]
+Work = Callable[[RankInfo, Report], bool]
 """Runs on each rank, reports to the parent as it goes, and returns whether it succeeded."""
 
 _GRACE_SECONDS = 10.0
@@ -33,7 +107,7 @@ class LocalRanks:
     """The parent of a job's ranks. It never computes, so that forking from it is safe."""
 
     count: int
-    given: Seat | None = None
+    given: RankInfo | None = None
     """For a single child, which is one of the ranks that srun has started."""
     reports: list[Any] = field(default_factory=list)
     death: str | None = None
@@ -47,7 +121,9 @@ class LocalRanks:
             try:
                 with signals_held():
                     for rank in range(self.count):
-                        seat = Seat(rank, self.count, rank, self.count, f"file://{folder}/store")
+                        seat = RankInfo(
+                            rank, self.count, rank, self.count, f"file://{folder}/store"
+                        )
                         seat = self.given or seat
                         receiver, sender = context.Pipe(duplex=False)
                         process = context.Process(target=_be_rank, args=(work, seat, sender))
@@ -103,7 +179,7 @@ _FAILED = 86
 """The exit code of a rank that has reported its own failure."""
 
 
-def _be_rank(work: Work, seat: Seat, pipe: Connection) -> None:
+def _be_rank(work: Work, seat: RankInfo, pipe: Connection) -> None:
     exit_with_parent()
     if seat.shared_folder:
         talk_over_loopback()

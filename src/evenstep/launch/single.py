@@ -8,12 +8,12 @@ from omegaconf import DictConfig, OmegaConf
 
 from evenstep.compose.sources import PRIMARY
 from evenstep.config.job import Job
-from evenstep.launch.jobs import Outcome, run_job
+from evenstep.launch.jobs import JobOutcome, run_job
 
 log = logging.getLogger(__name__)
 
 
-def run_once(job: Job, config: DictConfig | None) -> Outcome:
+def run_once(job: Job, config: DictConfig | None) -> JobOutcome:
     """Hydra's own `run` would make an output folder and take over logging, so it is not used."""
     if config is None:
         return run_job(job)

@@ -18,8 +18,7 @@ from evenstep.runs.metrics import read_rows
 from evenstep.runs.result import Status
 from evenstep.sweep.definition import Sweep
 from evenstep.sweep.grid import Choice
-from evenstep.sweep.halving import WHOLE, Scores, race
-from evenstep.sweep.search import Study, corners, require_optuna
+from evenstep.sweep.search import WHOLE, Scores, Study, corners, race, require_optuna
 
 log = logging.getLogger(__name__)
 

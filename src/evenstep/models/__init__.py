@@ -1,25 +1,78 @@
-"""Models are plain modules. The built-in ones take their sizes from the data."""
+"""Builds the model that the settings name. The built-in ones take their sizes from the data."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
 from evenstep.config import problem
 from evenstep.config.fields import BuiltIn, Section, Target
 from evenstep.config.targets import bind, locate, missing_arguments
 from evenstep.errors import UsageError
-from evenstep.models import foreign
-from evenstep.models.cnn import CNN
-from evenstep.models.deferred import on_meta
 from evenstep.models.gpt import GPT
 from evenstep.models.huggingface import Pretrained
-from evenstep.models.mlp import MLP, Linear
+from evenstep.models.small import CNN, MLP, Linear
 from evenstep.protocols import SampleSpec
+
+# Building a model without the memory for its parameters.
+
+
+def on_meta(make: Callable[[], nn.Module]) -> nn.Module:
+    """Unlike under `torch.device("meta")`, buffers keep their values."""
+    moved = WeakIdKeyDictionary()
+
+    def move(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        if parameter.is_meta:
+            return None
+        empty = nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
+        return moved.setdefault(parameter, empty)  # type: ignore[no-any-return]
+
+    with register_module_parameter_registration_hook(move):  # type: ignore[arg-type]
+        return make()
+
+
+# Models that are written for another trainer, whose part of them would never run.
+
+
+_BASE_CLASSES = {
+    "LightningModule": "training_step and configure_optimizers",
+    "ComposerModel": "loss and metrics",
+    "Trainer": "compile and train_step",
+    "BaseModel": "train_step",
+}
+_PACKAGES = {"Trainer": "keras", "BaseModel": "mmengine"}
+"""For the names that other classes have too."""
+
+
+def foreign_objections(model: object) -> Iterator[str]:
+    """`model` is a module or its class. No other trainer is imported to find out."""
+    model = getattr(model, "_orig_mod", model)  # What torch.compile has wrapped.
+    made = model if isinstance(model, type) else type(model)
+    for base in made.__mro__:
+        package = base.__module__.partition(".")[0]
+        if base.__name__ in _BASE_CLASSES and _PACKAGES.get(base.__name__, package) == package:
+            kind = base.__name__ if base.__name__ not in _PACKAGES else f"model of {package}"
+            yield _message(f"is a {kind}, and its {_BASE_CLASSES[base.__name__]}", made)
+            return
+    if hasattr(made, "training_step"):
+        yield _message("is written for another trainer, and its training_step", made)
+
+
+def _message(problem: str, made: type) -> str:
+    return (
+        f"model._target_: {made.__name__} {problem} would be ignored. To port it, let the target "
+        "give the plain torch.nn.Module inside, or one that wraps it and calls its forward. Move "
+        "the loss to task=custom, and the optimizer and schedule to optimizer and scheduler."
+    )
+
+
+# Models are plain modules. The built-in ones take their sizes from the data.
 
 
 @dataclass(frozen=True)
@@ -55,7 +108,7 @@ def model_factory(
     if isinstance(settings, Target):
         make = _deferred(bind("model", _with_sizes(settings, task, spec)))
         target = locate("model._target_", settings.target)
-        objections = tuple(foreign.objections(target)) if isinstance(target, type) else ()
+        objections = tuple(foreign_objections(target)) if isinstance(target, type) else ()
         return ModelFactory(lambda: _checked(make(), settings), objections=objections)
     return ModelFactory(_built_in(settings, task, spec))
 

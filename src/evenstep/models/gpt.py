@@ -1,14 +1,164 @@
-"""A decoder-only transformer: GPT-2 by default, and with its options Llama or Mixtral."""
+"""A decoder-only transformer: GPT-2 by default, with Llama's parts and experts as options."""
 
 import math
 from collections.abc import Callable
+from fractions import Fraction
 from functools import partial
 
+import torch
 from torch import Tensor, nn
-from torch.nn.functional import gelu, silu
+from torch.nn.functional import gelu, linear, scaled_dot_product_attention, silu
 
-from evenstep.models.attention import Attention
-from evenstep.models.experts import Experts, Mixture, Router
+from evenstep.side_outputs import add_loss, add_metric
+
+_ROTARY_BASE = 10_000.0
+
+
+class Attention(nn.Module):
+    def __init__(
+        self, width: int, heads: int, kv_heads: int, rotary: bool, dropout: float, bias: bool
+    ) -> None:
+        super().__init__()
+        self.head_width = width // heads
+        self.query = nn.Linear(width, width, bias)
+        self.key = nn.Linear(width, kv_heads * self.head_width, bias)
+        self.value = nn.Linear(width, kv_heads * self.head_width, bias)
+        self.attend = Attend(rotary, dropout)
+        self.out = nn.Linear(width, width, bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # The number of heads is left open, since tensor parallel gives each device only some.
+        query, key, value = (
+            projection(x).unflatten(-1, (-1, self.head_width)).transpose(1, 2)
+            for projection in (self.query, self.key, self.value)
+        )
+        output: Tensor = self.out(self.attend(query, key, value).transpose(1, 2).flatten(2))
+        return output
+
+
+class Attend(nn.Module):
+    """All of attention that depends on positions. Tensors are `[batch, heads, length, width]`."""
+
+    def __init__(self, rotary: bool, dropout: float) -> None:
+        super().__init__()
+        self.rotary, self.dropout = rotary, dropout
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if self.rotary:
+            cos, sin = _rotations(query)
+            query, key = (_rotate(x, cos, sin) for x in (query, key))
+        if query.is_cpu and query.dtype in (torch.bfloat16, torch.float16):
+            # The CPU's kernel for the backward pass takes five times as long in 16 bits.
+            with torch.autocast("cpu", enabled=False):
+                return self._attend(query.float(), key.float(), value.float()).to(query.dtype)
+        return self._attend(query, key, value)
+
+    def _attend(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return scaled_dot_product_attention(
+            query,
+            key,
+            value,
+            dropout_p=self.dropout if self.training else 0.0,
+            is_causal=True,
+            enable_gqa=key.shape[1] != query.shape[1],
+        )
+
+
+def _rotations(like: Tensor) -> tuple[Tensor, Tensor]:
+    """Not a buffer, which 16-bit weights would round until far positions are the same."""
+    length, width = like.shape[-2:]
+    exact = torch.promote_types(like.dtype, torch.float32)
+    speeds = _ROTARY_BASE ** -(torch.arange(0, width, 2, dtype=exact, device=like.device) / width)
+    angles = torch.arange(length, dtype=exact, device=like.device)[:, None] * speeds
+    return angles.cos().to(like.dtype), angles.sin().to(like.dtype)
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = x.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+
+
+# A mixture of experts. Each sequence is routed alone, so its neighbours in a batch have no say.
+
+
+class Router(nn.Module):
+    def __init__(self, top_k: int, capacity_factor: float | None, aux_loss: float) -> None:
+        super().__init__()
+        self.top_k, self.capacity_factor, self.aux_loss = top_k, capacity_factor, aux_loss
+
+    def forward(self, scores: Tensor) -> tuple[Tensor, Tensor]:
+        """From `[batch, length, experts]` to gates and choices, each `[batch, length, top_k]`.
+
+        A choice that finds its expert full becomes the number of experts.
+        """
+        _, length, experts = scores.shape
+        odds = scores.softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32))
+        gates, choices = odds.topk(self.top_k)
+        if self.top_k > 1:  # A single gate would become 1, and teach the router nothing.
+            gates = gates / gates.sum(-1, keepdim=True)
+
+        # Experts fill up in the order of the tokens, so that no token depends on a later one.
+        queues = torch.zeros_like(scores, dtype=torch.long).scatter(-1, choices, 1).cumsum(1)
+        is_dropped = queues.gather(-1, choices) > self._capacity(length, experts)
+        loads = queues[:, -1].to(odds.dtype) * experts / (length * self.top_k)
+        add_loss(self.aux_loss * (loads * odds.mean(1)).sum(-1))
+        add_metric("expert_load", loads.amax(-1))
+        add_metric("drop_rate", is_dropped.to(odds.dtype).mean((1, 2)))
+        return gates, choices.masked_fill(is_dropped, experts)
+
+    def _capacity(self, length: int, experts: int) -> int:
+        if self.capacity_factor is None:
+            return length
+        exact = Fraction(repr(self.capacity_factor)) * self.top_k * length / experts
+        return min(length, math.ceil(exact))
+
+
+class Experts(nn.Module):
+    """Feed-forward networks without biases, stacked along the first dimension."""
+
+    def __init__(self, count: int, width: int, inner: int, gated: bool) -> None:
+        super().__init__()
+        self.gate = nn.Parameter(torch.empty(count, inner, width)) if gated else None
+        self.up = nn.Parameter(torch.empty(count, inner, width))
+        self.out = nn.Parameter(torch.empty(count, width, inner))
+
+    def forward(self, rows: Tensor, counts: list[int]) -> Tensor:
+        """The rows are sorted by expert, and `counts` says how many each has."""
+        gates = [None] * len(counts) if self.gate is None else self.gate.unbind()
+        outputs = []
+        for x, gate, up, out in zip(rows.split(counts), gates, self.up, self.out, strict=True):
+            inner = gelu(linear(x, up)) if gate is None else silu(linear(x, gate)) * linear(x, up)
+            outputs.append(linear(inner, out))
+        return torch.cat(outputs)
+
+
+class Mixture(nn.Module):
+    def __init__(self, experts: Experts, router: Router) -> None:
+        super().__init__()
+        count, _, width = experts.up.shape
+        self.scores = nn.Linear(width, count, bias=False)
+        self.router, self.experts = router, experts
+
+    def forward(self, x: Tensor) -> Tensor:
+        gates, choices = self.router(self.scores(x))
+        counts = _count(choices.flatten(), self.scores.out_features)
+        kept = choices.flatten().argsort(stable=True)[: sum(counts)]
+        rows = x.unsqueeze(2).expand(*gates.shape, -1).flatten(0, 2)
+        answers = self.experts(rows.index_select(0, kept), counts)
+        answers = answers.new_zeros(rows.shape).index_copy(0, kept, answers)
+        mixed: Tensor = (answers.view(*gates.shape, -1) * gates.unsqueeze(-1)).sum(2)
+        return mixed.to(answers.dtype)
+
+
+def _count(choices: Tensor, experts: int) -> list[int]:
+    if choices.untyped_storage().device.type == "meta":
+        # Memory is planned on tensors without values, for an even load.
+        return [(len(choices) + expert) // experts for expert in range(experts)]
+    return choices.bincount(minlength=experts)[:experts].tolist()
+
+
+# A decoder-only transformer: GPT-2 by default, and with its options Llama or Mixtral.
+
 
 _INIT_STD = 0.02
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map, tree_map_only
 
 from evenstep.errors import UsageError
-from evenstep.optim.adam import FusedAdam
+from evenstep.optim.algorithms import FusedAdam
 
 NAME = "evenstep_name"
 """The key in a group for the name under which its state is saved."""

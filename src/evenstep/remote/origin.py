@@ -3,8 +3,8 @@
 from contextlib import closing
 from pathlib import Path
 
+from evenstep.config.fields import is_url
 from evenstep.config.saving import Init
-from evenstep.config.urls import is_url
 from evenstep.errors import UsageError
 from evenstep.remote.courier import Courier, RemoteError
 

@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 from evenstep.config.wording import counted
 from evenstep.errors import listing
-from evenstep.inputs.conflicts import Contents, conflicts
-from evenstep.report.comparison import Comparison
-from evenstep.report.grouping import RATE, Configuration, spell
+from evenstep.inputs.changes import Contents, conflicts
+from evenstep.report.comparison import RATE, Comparison, Configuration, spell
 from evenstep.runs.result import AT_RUNG, Status
 
 _SIGNIFICANT = 0.05

@@ -1,8 +1,9 @@
-"""Figures for a paper: 5.5 inches wide at most, with text that stays text in the PDF."""
+"""The numbers behind each chart, and the figures for a paper."""
 
 import itertools
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,121 @@ from typing import Any
 import numpy as np
 
 from evenstep.errors import needs
-from evenstep.report import series
-from evenstep.report.comparison import AXES, Comparison
-from evenstep.report.formats import printable
-from evenstep.report.series import COLOURS
-from evenstep.report.workers import map_on_cores
+from evenstep.report.comparison import AXES, RATE, Comparison, Configuration, spell
+from evenstep.report.records import Numbers, map_on_cores
+from evenstep.report.tables import is_number, printable
+
+# The numbers behind each chart, for the figures and for the page alike.
+
+
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#888888")
+"""Okabe and Ito's, which colour-blind readers can tell apart. Grey replaces their faint yellow."""
+
+_MOST_CELLS_A_SIDE = 16
+
+
+@dataclass(frozen=True)
+class Curve:
+    """The mean over seeds, and the band from their lowest to their highest."""
+
+    x: dict[str, Numbers]
+    mean: Numbers
+    low: Numbers
+    high: Numbers
+
+
+def curve(configuration: Configuration, metric: str, points: int) -> Curve | None:
+    """Of the finished seeds, if any. With more rows than `points`, neighbours are averaged."""
+    begun = [run for run in configuration.runs.values() if len(run.series(metric)[0])]
+    runs = [run for run in begun if run.status == "finished"] or begun
+    if not runs:
+        return None
+    series = [run.series(metric) for run in runs]
+    # Up to where the first seed ends, or the mean would jump there.
+    first, last = max(s[0] for s, _ in series), min(s[-1] for s, _ in series)
+    steps = np.unique(np.concatenate([s[(first <= s) & (s <= last)] for s, _ in series]))
+    steps = steps if len(steps) else np.array([last])
+    starts = np.unique(np.linspace(0, len(steps), points, endpoint=False).astype(int))
+
+    def thinned(values: Numbers) -> Numbers:
+        return np.add.reduceat(values, starts) / np.diff(starts, append=len(steps))
+
+    seeds = np.array([thinned(np.interp(steps, *one)) for one in series])
+    x = {axis: thinned(np.mean([run.at_steps(axis, steps) for run in runs], 0)) for axis in AXES}
+    return Curve(x, seeds.mean(0), seeds.min(0), seeds.max(0))
+
+
+def sensitivity(comparison: Comparison) -> dict[str, dict[float, Configuration]]:
+    """For each method, its best configuration at each rate. Empty unless some have several."""
+    found: dict[str, dict[float, Configuration]] = {}
+    methods = {"all": comparison.configurations} if comparison.by == RATE else comparison.methods
+    for method, tried in methods.items():
+        best = {c.example.settings.optimizer.lr: c for c in reversed(tried)}
+        found[method] = {rate: best[rate] for rate in sorted(best) if rate}
+    scored = (
+        [c for c in rates.values() if c.scores(comparison.metric)] for rates in found.values()
+    )
+    counts = zip(map(len, scored), map(len, found.values()), strict=True)
+    return found if any(with_result and tried > 1 for with_result, tried in counts) else {}
+
+
+@dataclass(frozen=True)
+class HeatMap:
+    keys: tuple[str, str]
+    rows: list[str]
+    columns: list[str]
+    cells: dict[tuple[str, str], Configuration]
+    """The best of those with these two values."""
+
+
+def heat_map(comparison: Comparison) -> HeatMap | None:
+    def values(key: str) -> list[str]:
+        found: list[Any] = [c.example.values.get(key) for c in comparison.configurations]
+        ordered = sorted(found, key=lambda v: (0, v, "") if is_number(v) else (1, 0, spell(v)))
+        return list(dict.fromkeys(map(spell, ordered)))
+
+    keys = list(comparison.question.heat_map)
+    if not keys:
+        shared = (
+            key
+            for key in comparison.keys
+            if all(key in c.example.values for c in comparison.configurations)
+        )
+        keys = [key for key in shared if len(values(key)) <= _MOST_CELLS_A_SIDE]
+        keys = sorted(sorted(keys, key=lambda key: -len(values(key)))[:2], key=RATE.__eq__)
+    if len(keys) < 2:
+        return None
+    cells = {
+        (spell(c.example.values.get(keys[0])), spell(c.example.values.get(keys[1]))): c
+        for c in reversed(comparison.configurations)
+    }
+    is_a_list = len(cells) == max(len(values(key)) for key in keys)
+    if is_a_list and not comparison.question.heat_map:
+        return None
+    return HeatMap((keys[0], keys[1]), values(keys[0]), values(keys[1]), cells)
+
+
+def shades_of(comparison: Comparison, grid: HeatMap) -> dict[tuple[str, str], float]:
+    """Up to 1 for the best. By rank, so that one bad cell cannot flatten the rest."""
+    sign = 1 if comparison.higher_is_better else -1
+    means = {
+        at: sign * m for at, c in grid.cells.items() if (m := c.mean(comparison.metric)) is not None
+    }
+    order = sorted(set(means.values()))
+    return {at: (order.index(mean) + 1) / len(order) for at, mean in means.items()}
+
+
+def cell_text(comparison: Comparison, configuration: Configuration) -> str:
+    """A star marks one that lacks seeds."""
+    if (mean := configuration.mean(comparison.metric)) is None:
+        return "div." if configuration.diverged else "n/a"
+    return f"{mean:#.3g}".removesuffix(".") + "*" * bool(
+        configuration.diverged or configuration.missing
+    )
+
+
+# Figures for a paper: 5.5 inches wide at most, with text that stays text in the PDF.
+
 
 NAMES = ("curves_steps", "curves_samples", "curves_seconds", "sensitivity", "heat_map", "schedule")
 SUFFIXES = (".pdf", ".png")
@@ -65,9 +176,7 @@ def _figures(comparison: Comparison) -> Iterator[tuple[str, Callable[[], Any]]]:
         ("train/loss", comparison.metric, "train/lr"),
     )
     curves = {
-        metric: {
-            n: found for n, c in enumerate(shown) if (found := series.curve(c, metric, _POINTS))
-        }
+        metric: {n: found for n, c in enumerate(shown) if (found := curve(c, metric, _POINTS))}
         for metric in metrics
     }
     names = [
@@ -78,9 +187,9 @@ def _figures(comparison: Comparison) -> Iterator[tuple[str, Callable[[], Any]]]:
         yield name, partial(_curves, panels, names, axis)
     if curves["train/lr"]:
         yield "schedule", partial(_curves, {_RATE: curves["train/lr"]}, names, "step")
-    if series.sensitivity(comparison):
+    if sensitivity(comparison):
         yield "sensitivity", partial(_sensitivity, comparison)
-    if grid := series.heat_map(comparison):
+    if grid := heat_map(comparison):
         yield "heat_map", partial(_heat_map, comparison, grid)
 
 
@@ -122,7 +231,7 @@ def _label_plainly(axis: Any, span: float) -> None:
     axis.set_minor_locator(ticker.NullLocator())
 
 
-def _curves(panels: dict[str, dict[int, series.Curve]], names: list[str], axis: str) -> Any:
+def _curves(panels: dict[str, dict[int, Curve]], names: list[str], axis: str) -> Any:
     figure, lines = _figure(5.5 if len(panels) > 1 else 3.4, 2.2), {}
     for axes, (metric, curves) in zip(
         figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True
@@ -150,7 +259,7 @@ def _curves(panels: dict[str, dict[int, series.Curve]], names: list[str], axis: 
 def _sensitivity(comparison: Comparison) -> Any:
     figure, metric, lines, means = _figure(3.4, 2.3), comparison.metric, {}, list[float]()
     axes = figure.subplots()
-    methods = itertools.islice(series.sensitivity(comparison).items(), len(COLOURS))
+    methods = itertools.islice(sensitivity(comparison).items(), len(COLOURS))
     for number, (method, by_rate) in enumerate(methods):
         scores = {rate: list(c.scores(metric).values()) for rate, c in by_rate.items()}
         rates = [rate for rate in scores if scores[rate]]
@@ -172,7 +281,7 @@ def _sensitivity(comparison: Comparison) -> Any:
             )
     if len(lines) == 1:
         lines.clear()
-    if any(c.diverged for some in series.sensitivity(comparison).values() for c in some.values()):
+    if any(c.diverged for some in sensitivity(comparison).values() for c in some.values()):
         axes.margins(y=0.15)
         (lines["a seed diverged"],) = axes.plot([], [], "x", color="#444444", ms=5)
     _use_log_if_wide(axes, means)
@@ -183,15 +292,15 @@ def _sensitivity(comparison: Comparison) -> Any:
     return figure
 
 
-def _heat_map(comparison: Comparison, grid: series.HeatMap) -> Any:
-    rows, columns, shades = grid.rows, grid.columns, series.shades(comparison, grid)
+def _heat_map(comparison: Comparison, grid: HeatMap) -> Any:
+    rows, columns, shades = grid.rows, grid.columns, shades_of(comparison, grid)
     figure = _figure(min(5.5, max(3.4, 1.6 + 0.55 * len(columns))), 0.9 + 0.28 * len(rows))
     axes = figure.subplots()
     image = [[shades.get((row, column), np.nan) for column in columns] for row in rows]
     axes.pcolormesh(image, cmap="Blues", vmin=-0.1, vmax=1.1, edgecolors="white", linewidth=1)
     for (row, column), configuration in grid.cells.items():
         colour = "white" if shades.get((row, column), 0) > 0.6 else "black"
-        text, size = series.cell_text(comparison, configuration), min(7, 64 / len(columns))
+        text, size = cell_text(comparison, configuration), min(7, 64 / len(columns))
         axes.text(
             columns.index(column) + 0.5,
             rows.index(row) + 0.5,
@@ -205,7 +314,7 @@ def _heat_map(comparison: Comparison, grid: series.HeatMap) -> Any:
     axes.set_xticks(np.arange(len(columns)) + 0.5, map(_plain, columns), rotation=45 * is_crowded)
     axes.set_yticks(np.arange(len(rows)) + 0.5, map(_plain, rows))
     axes.set(ylabel=_plain(grid.keys[0]), xlabel=_plain(grid.keys[1]))
-    has_stars = any("*" in series.cell_text(comparison, c) for c in grid.cells.values())
+    has_stars = any("*" in cell_text(comparison, c) for c in grid.cells.values())
     title = f"final {comparison.metric}; darker is better" + "; * lacks seeds" * has_stars
     axes.set_title(_plain(title))
     axes.invert_yaxis()

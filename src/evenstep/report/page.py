@@ -10,9 +10,18 @@ from typing import Any
 import numpy as np
 
 from evenstep.config.wording import counted
-from evenstep.report import series, tables
+from evenstep.report import tables
 from evenstep.report.cautions import Caution
 from evenstep.report.comparison import AXES, Comparison
+from evenstep.report.figures import (
+    COLOURS,
+    Curve,
+    cell_text,
+    curve,
+    heat_map,
+    sensitivity,
+    shades_of,
+)
 from evenstep.report.records import Numbers
 from evenstep.report.tables import Spread, Table, is_number, text_of
 
@@ -99,12 +108,12 @@ def _scrolling(attributes: str, content: str) -> str:
 
 
 def _heat_map(comparison: Comparison) -> str:
-    if not (grid := series.heat_map(comparison)):
+    if not (grid := heat_map(comparison)):
         return ""
-    shades = series.shades(comparison, grid)
+    shades = shades_of(comparison, grid)
 
     def cell(at: tuple[str, str]) -> str:
-        text = series.cell_text(comparison, grid.cells[at]) if at in grid.cells else ""
+        text = cell_text(comparison, grid.cells[at]) if at in grid.cells else ""
         shade = shades.get(at, 0)
         ink = ";color:#fff" * (shade > 0.7)
         return f'<td style="background:rgb(0 90 156/{shade:.2f}){ink}">{text}</td>'
@@ -147,25 +156,25 @@ def _data(comparison: Comparison) -> dict[str, Any]:
     metrics.pop("val/count", None)
     return {
         "axes": AXES,
-        "colours": series.COLOURS,
+        "colours": COLOURS,
         "metric": metric,
         "metrics": list(metrics),
-        "shown": [configurations.index(c) for c in comparison.contenders[: len(series.COLOURS)]],
+        "shown": [configurations.index(c) for c in comparison.contenders[: len(COLOURS)]],
         "configurations": [
             {
                 "name": c.short_label() or comparison.name_of(c),
-                "curves": {m: _curve(series.curve(c, m, points)) for m in metrics},
+                "curves": {m: _curve(curve(c, m, points)) for m in metrics},
             }
             for c in configurations
         ],
         "sensitivity": [
             _rates(method, {rate: list(c.scores(metric).values()) for rate, c in by_rate.items()})
-            for method, by_rate in series.sensitivity(comparison).items()
+            for method, by_rate in sensitivity(comparison).items()
         ],
     }
 
 
-def _curve(curve: series.Curve | None) -> dict[str, Any] | None:
+def _curve(curve: Curve | None) -> dict[str, Any] | None:
     if curve is None:
         return None
     band = (

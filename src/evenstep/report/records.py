@@ -1,12 +1,16 @@
-"""Run folders as plain records. Nothing in them is imported or run."""
+"""Reads run folders as plain records. Nothing in them is imported or run."""
 
 import math
+import multiprocessing
+import os
 import shlex
-from collections.abc import Iterable, Mapping
+import signal
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from itertools import repeat
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,13 +19,49 @@ from pydantic_core import from_json
 from evenstep.config.credentials import shareable, shareable_overrides
 from evenstep.config.identity import hashed_values
 from evenstep.config.job import key_of
-from evenstep.config.quoting import as_override
 from evenstep.config.settings import GROUPS, Settings
+from evenstep.config.wording import as_override
 from evenstep.errors import UsageError
-from evenstep.report.workers import map_on_cores
+from evenstep.processes import START_METHOD, exit_with_parent
 from evenstep.runs.folder import RunFolder, shown
 from evenstep.runs.result import Result, Status
 from evenstep.runs.status import state_on_disk
+
+# Spreads a report's work over the cores.
+
+
+Item = TypeVar("Item")
+_Value = TypeVar("_Value")
+
+_MOST_WORKERS = 4
+"""A login node's cores are shared."""
+
+_work: Callable[[Any], Any]
+
+
+def map_on_cores(work: Callable[[Item], _Value], items: Sequence[Item]) -> list[_Value]:
+    """Workers are forked, so `work` and what it refers to need no copying."""
+    count = min(os.cpu_count() or 1, _MOST_WORKERS, len(items))
+    if count < 2 or START_METHOD != "fork":
+        return list(map(work, items))
+    context = multiprocessing.get_context(START_METHOD)
+    with ProcessPoolExecutor(count, context, _start, (work,)) as pool:
+        return list(pool.map(_do, items, chunksize=1 + len(items) // 32))
+
+
+def _start(work: Callable[[Any], Any]) -> None:
+    global _work
+    _work = work
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    exit_with_parent()
+
+
+def _do(item: Any) -> Any:
+    return _work(item)
+
+
+# Run folders as plain records. Nothing in them is imported or run.
+
 
 Numbers = NDArray[np.float64]
 

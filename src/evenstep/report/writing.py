@@ -1,19 +1,28 @@
-"""From run folders to the report's files."""
+"""Writes a report's files, or gives its records to a notebook."""
 
 import logging
+import warnings
 from collections.abc import Iterable
+from os import PathLike
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from evenstep.errors import UsageError
-from evenstep.report import figures, formats, tables
+from evenstep.errors import UsageError, needs
+from evenstep.report import figures, tables
 from evenstep.report.cautions import cautions
 from evenstep.report.comparison import Comparison, Question
 from evenstep.report.page import MARK, render_page
 from evenstep.report.records import read_records
+from evenstep.report.tables import as_csv, as_latex, as_markdown, for_terminal, summary
 from evenstep.runs.files import write_text
 from evenstep.runs.folder import RunFolder
+from evenstep.runs.status import find_runs
 
 log = logging.getLogger(__name__)
+
+
+# From run folders to the report's files.
+
 
 PAGE = "index.html"
 
@@ -36,9 +45,9 @@ def write_report(comparison: Comparison, out: Path, with_figures: bool) -> str:
     leaders, every = tables.leaders(comparison), tables.summary(comparison)
     texts = (
         render_page(comparison, found),
-        formats.as_csv(every),
-        formats.as_markdown(conclusion, leaders, found, every),
-        formats.as_latex(leaders),
+        as_csv(every),
+        as_markdown(conclusion, leaders, found, every),
+        as_latex(leaders),
     )
     drawn = [
         out / "figures" / f"{name}{suffix}" for name in figures.NAMES for suffix in figures.SUFFIXES
@@ -56,7 +65,7 @@ def write_report(comparison: Comparison, out: Path, with_figures: bool) -> str:
         raise UsageError(
             f"{out} cannot be written ({error.strerror}). Choose another --out."
         ) from None
-    return formats.for_terminal(leaders, found)
+    return for_terminal(leaders, found)
 
 
 def _draw_if_possible(comparison: Comparison, folder: Path) -> None:
@@ -72,3 +81,39 @@ def _check_is_ours(out: Path, drawn: list[Path]) -> None:
         raise UsageError(
             f"{taken[0]} is not from a report, and would be overwritten. Choose another --out."
         )
+
+
+# `evenstep.load_runs`: the report's records, for a notebook.
+
+
+class Runs(NamedTuple):
+    """Three pandas data frames."""
+
+    runs: Any
+    """A row for each run, indexed by its folder: status, every setting, the last metrics, and
+    whether it is `superseded`."""
+    metrics: Any
+    """The rows of every metrics.jsonl, with the folder as `run`."""
+    summary: Any
+    """A row for each configuration, as in summary.csv. Superseded runs have no part in it."""
+
+
+def load_runs(*paths: str | PathLike[str]) -> Runs:
+    """All runs under `paths`. A damaged one is skipped with a warning."""
+    pandas = needs("pandas", "report", "load_runs")
+    folders = [folder for path in paths or ["runs"] for folder in find_runs(Path(path))]
+    comparison = compare(folders, Question())
+    for folder, reason in comparison.skipped.items():
+        warnings.warn(f"{folder} is skipped: {reason}.", stacklevel=2)
+    rows, histories = [], []
+    for record in (*comparison.records, *comparison.superseded):
+        name, result = record.folder.shown(), record.result
+        state: dict[str, Any] = (
+            {"run_id": result.run_id, "step": result.step, **result.metrics} if result else {}
+        )
+        state["superseded"] = record.folder in comparison.successors
+        rows.append({"run": name, "status": str(record.status), **record.values, **state})
+        histories.append(pandas.DataFrame({"run": name, "step": None} | record.columns))
+    metrics = pandas.concat(histories, ignore_index=True).astype({"step": int})
+    configurations = pandas.DataFrame(summary(comparison).rows)
+    return Runs(pandas.DataFrame(rows).set_index("run"), metrics, configurations)

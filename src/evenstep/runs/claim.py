@@ -25,7 +25,7 @@ def folder_of(settings: Settings, identifier: str) -> RunFolder:
     return RunFolder(Path(settings.run_dir or Path(settings.root, settings.name, identifier)))
 
 
-class Claim:
+class RunLock:
     """The right to write to one run folder."""
 
     def __init__(

@@ -1,18 +1,28 @@
-"""The names inside a run folder."""
+"""A run's folder: the names in it, reopening it, and noticing damage."""
 
+import logging
 import re
+import sys
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from evenstep.config import yaml_files
 from evenstep.config.credentials import shareable
 from evenstep.config.job import Submission
-from evenstep.config.settings import Settings
-from evenstep.config.validation import validate
-from evenstep.runs.checkpoints import saved_in
-from evenstep.runs.files import write_text
+from evenstep.config.settings import Settings, validate
+from evenstep.errors import UsageError
+from evenstep.runs.checkpoints import name_of, saved_in
+from evenstep.runs.files import Digest, sha256, write_text
 from evenstep.runs.result import Result, Status, new_wandb_id
+
+log = logging.getLogger(__name__)
+
+
+# The names inside a run folder.
+
 
 _HEADER = "# The settings of Evenstep run "
 
@@ -155,3 +165,90 @@ def shown(path: Path) -> str:
     """The path as short as it can be typed."""
     here = Path.cwd()
     return str(path.relative_to(here) if path.is_relative_to(here) else path)
+
+
+# What a run is called in places that many runs share.
+
+
+def shared_name(settings: Settings, folder: RunFolder, run_id: str) -> str:
+    """`<name>/<run id>` on every machine, with the ending that tells sibling folders apart."""
+    own = folder.path.name
+    if not own.startswith(run_id):
+        number = re.search(r"-[0-9]+$", own)
+        own = run_id + (number[0] if number else "")
+    return f"{settings.name}/{own}"
+
+
+# What a start does about a record or final weights that are not as they were written.
+
+
+def check_record(folder: RunFolder, written: Digest, step: int, accept_gaps: bool) -> None:
+    """The record must begin with what had been `written` by that step."""
+    if Digest.of(folder.metrics, written.size) != written:
+        _report_record(folder, step, accept_gaps)
+
+
+def check_ended_run(folder: RunFolder, accept_gaps: bool) -> None:
+    """Damaged weights are set aside, so that the run makes them anew from its last checkpoint."""
+    result = folder.read_result()
+    if not result or not result.status.is_final:
+        return
+    if result.record and result.record != (found := Digest.of(folder.metrics)):
+        _report_record(folder, result.step, accept_gaps)
+        result.record = found
+        result.write(folder.result)
+    if result.status is not Status.FINISHED or not folder.weights.exists():
+        return
+    if result.weights_sha256 not in (None, sha256(folder.weights)):
+        problem = f"{shown(folder.weights)} fails its checksum"
+        if not saved_in(folder.checkpoints):
+            raise UsageError(
+                f"{problem}, and the run has no checkpoint. Put back an intact copy, or remove "
+                "the file to train again."
+            )
+        aside = folder.path / f"damaged-{time.time_ns()}-{folder.weights.name}"
+        folder.weights.rename(aside)
+        log.warning("%s. It is kept as %s, and written anew.", problem, aside.name)
+
+
+def _report_record(folder: RunFolder, step: int, accept_gaps: bool) -> None:
+    fate = "is damaged or cut short" if folder.metrics.exists() else "is missing"
+    problem = f"{shown(folder.metrics)} {fate}: it is not the record written up to step {step:,}"
+    if not accept_gaps:
+        raise UsageError(
+            f"{problem}. Put back an intact copy, or add log.accept_gaps=true to go on with the "
+            "rows that are left."
+        )
+    log.warning("%s. The rows that are left are kept.", problem)
+
+
+# Coming back to a run in order to use its weights.
+
+
+class Reopened(NamedTuple):
+    folder: RunFolder
+    result: Result | None
+    source: Path
+    """Of the weights: the folder itself, or a checkpoint in it."""
+
+
+def reopen(path: Path, best: bool) -> Reopened:
+    """The user's modules become importable from where the run was started, too."""
+    path = path.absolute()
+    folder = next(
+        (RunFolder(p) for p in (path, *path.parents[:2]) if RunFolder(p).config.is_file()), None
+    )
+    if folder is None or not path.exists():
+        raise UsageError(
+            f"{path} is not a run folder or one of its checkpoints. Name a folder with a "
+            "config.yaml, such as runs/<experiment>/<run id>."
+        )
+    result = folder.read_result()
+    if best:
+        if not result or not result.best:
+            raise UsageError(f"--best: {folder.shown()} has not been validated. Leave it out.")
+        best_path = saved_in(folder.checkpoints).get(step := result.best.step)
+        path = best_path or folder.checkpoints / name_of(step)
+    if result and result.workdir:
+        sys.path.append(result.workdir)
+    return Reopened(folder, result, path)

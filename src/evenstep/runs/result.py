@@ -1,7 +1,10 @@
-"""result.json: where a run stands."""
+"""result.json: where a run stands, and which code it was made with."""
 
 import json
+import os
+import platform
 import secrets
+import subprocess
 from datetime import UTC, datetime
 from enum import StrEnum
 from pathlib import Path
@@ -9,9 +12,13 @@ from typing import NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict
 
+import evenstep
 from evenstep.config.identity import Fingerprints
 from evenstep.errors import UsageError
 from evenstep.runs.files import Digest, strict_json, write_text
+
+# result.json: where a run stands.
+
 
 FORMAT = 1
 
@@ -55,7 +62,7 @@ class Best(_Record):
     step: int
 
 
-class Leg(_Record):
+class Attempt(_Record):
     """One start of the run, and where it ran."""
 
     started: str
@@ -119,7 +126,7 @@ class Result(_Record):
     arguments: list[str] = []
     workdir: str | None = None
     wandb_id: str
-    legs: list[Leg] = []
+    legs: list[Attempt] = []
 
     @property
     def fingerprints(self) -> Fingerprints:
@@ -159,3 +166,28 @@ def check_format(path: Path, found: int, newest_known: int) -> None:
             f"{path} has format {found}, and this version of Evenstep reads up to "
             f"{newest_known}. Upgrade Evenstep."
         )
+
+
+# Which code a run was made with.
+
+
+def versions(**libraries: str) -> dict[str, str]:
+    return {"evenstep": evenstep.__version__, "python": platform.python_version(), **libraries}
+
+
+def git_commit() -> str | None:
+    """The working folder's commit, with `-dirty` if tracked files have changed since."""
+    command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
+    try:
+        answer = subprocess.run(
+            command, capture_output=True, encoding="utf-8", timeout=5, check=True
+        )
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return answer.stdout.strip()
+
+
+def slurm_job_id() -> str | None:
+    if array := os.environ.get("SLURM_ARRAY_JOB_ID"):
+        return f"{array}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    return os.environ.get("SLURM_JOB_ID")

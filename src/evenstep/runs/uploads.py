@@ -11,9 +11,8 @@ from typing import Any, Literal, NamedTuple
 
 from evenstep.config.settings import Settings
 from evenstep.runs.files import read_json, write_text
-from evenstep.runs.folder import RunFolder
+from evenstep.runs.folder import RunFolder, shared_name
 from evenstep.runs.lock import holder_of
-from evenstep.runs.naming import shared_name
 
 Kind = Literal["copy", "hub"]
 

@@ -1,8 +1,4 @@
-"""Random and TPE search, with Optuna.
-
-A journal holds the trials that were drawn. Each start goes through all of their rounds again, which
-costs nothing where the runs are done, and then draws more.
-"""
+"""Random and TPE search with Optuna, and successive halving."""
 
 import itertools
 import logging
@@ -11,6 +7,7 @@ import os
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -19,14 +16,55 @@ from evenstep.compose.overrides import spell
 from evenstep.errors import UsageError
 from evenstep.runs.folder import shown
 from evenstep.runs.lock import Lock
+from evenstep.runs.metrics import rank
 from evenstep.runs.result import check_format
-from evenstep.sweep.definition import Space
-from evenstep.sweep.files import Search
-from evenstep.sweep.grid import Choice
-from evenstep.sweep.halving import WHOLE, Scores
-from evenstep.sweep.ranges import Range
+from evenstep.sweep.definition import Halving, Search, Space
+from evenstep.sweep.grid import Choice, Range
 
 log = logging.getLogger(__name__)
+
+
+# Successive halving: train all a little, and only the best on.
+
+
+WHOLE = Fraction(1)
+
+
+@dataclass(frozen=True)
+class Scores:
+    """A configuration's value of `eval.metric` for each seed, or None where it has none."""
+
+    values: Sequence[float | None]
+    has_failed: bool = False
+    """By an error, which says nothing about the configuration. Divergence does."""
+
+
+Measure = Callable[[Sequence[Choice], Fraction], list[Scores]]
+"""Trains configurations to a share of their run."""
+
+
+def race(
+    entrants: Sequence[Choice], measure: Measure, halving: Halving | None, higher_is_better: bool
+) -> dict[Choice, tuple[Fraction, Scores]]:
+    """How far each configuration got, and its scores there."""
+    reached: dict[Choice, tuple[Fraction, Scores]] = {}
+    entrants = list(dict.fromkeys(entrants))
+    rungs = [rung.amount / 100 for rung in halving.rungs] if halving else []
+    for share in (*rungs, WHOLE):
+        scores = dict(zip(entrants, measure(entrants, share), strict=True))
+        reached |= {choice: (share, found) for choice, found in scores.items()}
+        if halving:
+            seeds = [(choice, value) for choice, found in scores.items() for value in found.values]
+            leaders = rank(seeds, higher_is_better)[: math.ceil(len(entrants) / halving.factor)]
+            entrants = [standing.configuration for standing in leaders]
+    return reached
+
+
+# Random and TPE search, with Optuna.
+#
+# A journal holds the trials that were drawn. Each start goes through all of their rounds again,
+# which costs nothing where the runs are done, and then draws more.
+
 
 Race = Callable[[Sequence[Choice]], dict[Choice, tuple[Fraction, Scores]]]
 

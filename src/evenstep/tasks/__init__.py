@@ -4,9 +4,8 @@ from evenstep.config import problem
 from evenstep.config.fields import BuiltIn, Section
 from evenstep.errors import UsageError
 from evenstep.protocols import SampleSpec, Task
-from evenstep.tasks.classification import CausalLM, Classification
+from evenstep.tasks.builtin import CausalLM, Classification, Regression
 from evenstep.tasks.custom import CustomTask
-from evenstep.tasks.regression import Regression
 
 
 def build_task(settings: Section, spec: SampleSpec) -> Task:

@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from evenstep.config.settings import Settings
-from evenstep.runs.folder import RunFolder
+from evenstep.runs.folder import RunFolder, shared_name
 from evenstep.runs.metrics import Row, last_training_row, read_rows
-from evenstep.runs.naming import shared_name
 from evenstep.tracking import event_file
 
 log = logging.getLogger(__name__)
@@ -27,7 +26,7 @@ def _own_folder(shared: Path, tag: str, owns_untagged: bool) -> Path:
     return shared if is_free and not beside.exists() else beside
 
 
-class TensorBoardMirror:
+class TensorBoardLogger:
     def __init__(self, settings: Settings, folder: RunFolder, run_id: str) -> None:
         """Starts with the rows that the record holds."""
         self._file: BinaryIO | None = None

@@ -40,7 +40,7 @@ def config_of(settings: Settings, result: Result) -> dict[str, Any]:
     return shareable(settings.stored()) | {"run_id": result.run_id}
 
 
-class WandbMirror:
+class WandbLogger:
     def __init__(self, settings: Settings, folder: RunFolder, result: Result) -> None:
         """Mirrors the rows that are written from now on, and any earlier ones that W&B lacks."""
         wandb = settings.wandb

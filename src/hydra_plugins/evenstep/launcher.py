@@ -22,6 +22,6 @@ class EvenstepLauncher(Launcher):
         self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
     ) -> list[JobReturn]:
         # Hydra imports this module in every application that is installed beside Evenstep.
-        from evenstep.launch.launcher import launch_for_sweeper
+        from evenstep.launch.plugins import launch_for_sweeper
 
         return launch_for_sweeper(self._app, job_overrides, self._config)

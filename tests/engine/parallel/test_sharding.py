@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from evenstep.engine.engine import Engine
-from evenstep.engine.passes import Pass
+from evenstep.engine.passes import ForwardContext
 from evenstep.models.gpt import GPT as Model
 from tests.support.layouts import GPT, STACK, on
 from tests.support.meter import measure
@@ -49,7 +49,7 @@ def test_each_rank_holds_its_experts(lab):
 
 def test_recomputation_and_split_sequences_keep_fewer_activations(lab):
     def note_what_the_forward_pass_leaves():
-        run = Pass.run
+        run = ForwardContext.run
 
         def measured(*arguments):
             with torch.profiler.profile(profile_memory=True) as profile:
@@ -58,7 +58,7 @@ def test_recomputation_and_split_sequences_keep_fewer_activations(lab):
             Path(f"kept.{arguments[0].grid.world.rank}").write_text(json.dumps(left))
             return loss
 
-        Pass.run = measured
+        ForwardContext.run = measured
 
     def kept(devices, layout):
         command = BRIEF, "model.layers=4", on(devices, layout)

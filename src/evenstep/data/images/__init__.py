@@ -1,24 +1,81 @@
-"""`data=images`: a folder of images for each class."""
+"""`data=images`: loads a folder of images for each class."""
 
+import json
+import os
 from collections import Counter
 from collections.abc import Collection
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Self
 
 import numpy as np
 
-from evenstep.config.images import Images
-from evenstep.data.codec import Loaded, Wishes
-from evenstep.data.holdout import split_indices
-from evenstep.data.images.codec import Codec
-from evenstep.data.images.dataset import ImageFiles, Sample
-from evenstep.data.images.decoding import pillow
-from evenstep.data.images.folders import ClassFolders, find_splits
-from evenstep.data.images.inspection import inspect_files
+from evenstep.config.data import Images
+from evenstep.data.codec import Inputs, Loaded, LoadOptions, Targets
+from evenstep.data.images.dataset import EXTENSIONS, ImageFiles, Sample, is_image, pillow
+from evenstep.data.images.folders import ClassFolders, files_under, find_splits, inspect_files
+from evenstep.data.sources import find_files
+from evenstep.data.splits import split_indices
 from evenstep.errors import UsageError, choices, listing
+from evenstep.runs.files import write_text
+
+# What a run remembers of its images: the classes and the shape.
+
+
+_FILE = "images.json"
+_FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Codec:
+    labels: tuple[str, ...]
+    size: int
+    channels: int
+
+    @property
+    def targets(self) -> Targets:
+        return Targets(names=("class",), labels=self.labels)
+
+    def save(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        write_text(folder / _FILE, json.dumps({"format": _FORMAT, **asdict(self)}, indent=2))
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        file = folder / _FILE
+        try:
+            saved = json.loads(file.read_bytes())
+            if saved["format"] != _FORMAT:
+                raise UsageError(
+                    f"{file} has format {saved['format']}, and this Evenstep reads format "
+                    f"{_FORMAT}. Use the version that wrote it."
+                )
+            return cls(tuple(saved["labels"]), int(saved["size"]), int(saved["channels"]))
+        except (OSError, ValueError, KeyError, TypeError):
+            raise UsageError(f"{file} is missing or damaged. Restore it, or train again.") from None
+
+    def read(self, source: str) -> Inputs:
+        """One image, a glob, or all the images under a folder."""
+        path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises on ~unknown)
+        files = list(files_under(path)) if path.is_dir() else find_files("INPUT", str(path), ())[0]
+        # A file that is named outright is tried whatever its extension.
+        images = [str(file) for file in files if is_image(file) or file == path]
+        if not images:
+            raise UsageError(f"{source} holds no file of {listing(EXTENSIONS)}.")
+        unread = [file for file in files if not is_image(file) and file != path]
+        notes = (f"These are not read: {listing(unread, 5)}.",) if unread else ()
+        samples = [Sample(image) for image in images]
+        dataset = ImageFiles(samples, self.size, self.channels, len(self.labels))
+        return Inputs(dataset, {"file": images}, notes)
+
+
+# `data=images`: a folder of images for each class.
+
 
 __all__ = ["Codec", "load"]
 
 
-def load(settings: Images, wishes: Wishes, codec: Codec | None = None) -> Loaded:
+def load(settings: Images, wishes: LoadOptions, codec: Codec | None = None) -> Loaded:
     if wishes.task not in ("classification", "custom"):
         raise UsageError(
             f"data=images gives each image a class, which does not suit task={wishes.task}. "

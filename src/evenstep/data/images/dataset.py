@@ -1,20 +1,152 @@
-"""Image files as a data set."""
+"""Decodes, crops and augments image files, as a data set."""
+
+from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Sequence
+import math
+import random
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import NamedTuple
+from functools import cache, cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from evenstep.config.images import Augmentation
+from evenstep.config.data import Augmentation
 from evenstep.data.digests import Digested, of_texts, paired
-from evenstep.data.images.decoding import decode, open_image
-from evenstep.data.images.transforms import to_square
+from evenstep.errors import UsageError, needs
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+
+# From an image file, however it was saved, to upright 8-bit pixels.
+
+
+EXTENSIONS = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".gif", ".bmp"),
+    *(".tif", ".tiff", ".pbm", ".pgm", ".ppm"),
+)
+
+
+def is_image(file: Path) -> bool:
+    return file.suffix.strip().lower() in EXTENSIONS
+
+
+@cache
+def pillow(module: str = "Image") -> Any:
+    return needs(f"PIL.{module}", "files", "data=images")
+
+
+@contextmanager
+def open_image(file: str | Path) -> Iterator[Image]:
+    """Damage that shows while it is decoded becomes a `UsageError`."""
+    formats = _formats()
+    try:
+        with pillow().open(file, formats=formats) as image:
+            yield image
+    except Exception as error:  # Each of Pillow's decoders fails in its own way.
+        is_unknown = isinstance(error, pillow().UnidentifiedImageError)
+        cause = "it is no image" if is_unknown else getattr(error, "strerror", None) or str(error)
+        raise UsageError(
+            f"{file} cannot be read: {cause.rstrip('.')}. Replace or remove it."
+        ) from None
+
+
+def decode(image: Image, channels: int, least_side: int) -> Image:
+    """A large JPEG is decoded at a smaller scale, which is much faster."""
+    image.draft(None, (least_side, least_side))
+    image = pillow("ImageOps").exif_transpose(image)
+    if image.mode.startswith(("I", "F")):
+        image = _to_8_bits(image)
+    if image.has_transparency_data:
+        white = pillow().new("RGBA", image.size, "white")
+        image = pillow().alpha_composite(white, image.convert("RGBA"))
+    return image.convert("RGB" if channels == 3 else "L")
+
+
+def _to_8_bits(image: Image) -> Image:
+    """Pillow's own conversion would clip all above 255 to white."""
+    values, white = np.asarray(image), 1 if image.mode == "F" else 65535
+    if not 0 <= values.min() <= values.max() <= white:
+        raise ValueError(f"its values are not between 0 and {white}")
+    converted: Image = pillow().fromarray((values * (255 / white)).round().astype(np.uint8))
+    return converted
+
+
+@cache
+def _formats() -> list[str]:
+    """Pillow goes by content, and would hand PostScript named x.jpg to Ghostscript."""
+    known = pillow().registered_extensions()
+    return [known[extension] for extension in EXTENSIONS if extension in known]
+
+
+# Cropping and augmentation. All draws are from `random`, which is seeded for each sample.
+
+
+Box = tuple[float, float, float, float]
+
+_LEAST_AREA = 0.35
+_MOST_STRETCH = 4 / 3
+_MOST_DEGREES = 15
+_MOST_JITTER = 0.3
+
+
+def to_square(image: Image, size: int, augment: Sequence[Augmentation]) -> Image:
+    box = _random_box(*image.size) if "crop" in augment else _central_box(*image.size)
+    image = image.resize((size, size), pillow().Resampling.BILINEAR, box)
+    for name, change in _CHANGES.items():
+        if name in augment:
+            image = change(image)
+    return image
+
+
+def _central_box(width: int, height: int) -> Box:
+    side = min(width, height)
+    return (width - side) / 2, (height - side) / 2, (width + side) / 2, (height + side) / 2
+
+
+def _random_box(width: int, height: int) -> Box:
+    side = min(width, height) * math.sqrt(random.uniform(_LEAST_AREA, 1))
+    stretch = math.sqrt(_MOST_STRETCH ** random.uniform(-1, 1))
+    across, down = min(side * stretch, width), min(side / stretch, height)
+    left, top = random.uniform(0, width - across), random.uniform(0, height - down)
+    return left, top, min(left + across, width), min(top + down, height)
+
+
+def _flip(image: Image) -> Image:
+    return image.transpose(pillow().Transpose.FLIP_LEFT_RIGHT) if random.random() < 0.5 else image
+
+
+def _vertical_flip(image: Image) -> Image:
+    return image.transpose(pillow().Transpose.FLIP_TOP_BOTTOM) if random.random() < 0.5 else image
+
+
+def _rotate(image: Image) -> Image:
+    return image.rotate(random.uniform(-1, 1) * _MOST_DEGREES, pillow().Resampling.BILINEAR)
+
+
+def _jitter(image: Image) -> Image:
+    enhancers = pillow("ImageEnhance")
+    for enhancer in (enhancers.Brightness, enhancers.Contrast, enhancers.Color):
+        image = enhancer(image).enhance(1 + random.uniform(-1, 1) * _MOST_JITTER)
+    return image
+
+
+_CHANGES: dict[Augmentation, Callable[[Image], Image]] = {
+    "flip": _flip,
+    "vertical_flip": _vertical_flip,
+    "rotate": _rotate,
+    "jitter": _jitter,
+}
+
+
+# Image files as a data set.
 
 
 class Sample(NamedTuple):

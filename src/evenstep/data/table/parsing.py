@@ -1,19 +1,34 @@
-"""From a raw table's columns to arrays of numbers or of labels."""
+"""Parses a raw table's columns into arrays of numbers or labels."""
 
 from collections import Counter
+from collections.abc import Collection, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from evenstep.config.tables import DecimalMark
-from evenstep.data.table import spelling
-from evenstep.data.table.raw import RawTable, quoted
-from evenstep.data.table.spelling import EITHER_WAY, ONLY_WITH, OTHER_MARK
-from evenstep.errors import UsageError
+from evenstep.config.data import DecimalMark, Missing
+from evenstep.config.wording import counted
+from evenstep.data.batches import Indices
+from evenstep.data.table.cells import (
+    EITHER_WAY,
+    ONLY_WITH,
+    OTHER_MARK,
+    RawTable,
+    label_in,
+    number_in,
+    quoted,
+    resembles_number,
+    suits_float,
+)
+from evenstep.errors import UsageError, listing
+
+# From a raw table's columns to arrays of numbers or of labels.
+
 
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
@@ -32,7 +47,7 @@ class Parser:
         values, is_word = self._attempt(name)
         cells = self.table.columns[name]
         words = Counter(map(str, compress(cells, is_word.tolist())))
-        near = sum(count for word, count in words.items() if spelling.resembles_number(word))
+        near = sum(count for word, count in words.items() if resembles_number(word))
         return bool(np.count_nonzero(~np.isnan(values)) + near >= words.total() - near)
 
     def is_empty(self, name: str) -> bool:
@@ -46,7 +61,7 @@ class Parser:
             written = {".": " with a decimal point", ",": " with a decimal comma"}
             row = int(is_word.argmax())
             mark = self._mark_of(self._text_of(name)) or "."
-            fits_other = spelling.number_in(self.table.columns[name][row], OTHER_MARK[mark])
+            fits_other = number_in(self.table.columns[name][row], OTHER_MARK[mark])
             cause = "which is not a number" + ("" if fits_other is None else written[mark])
             raise self.refusal(name, row, f"{cause}. Write a plain number or nothing{otherwise}")
         if (is_huge := (np.abs(values) > _LARGEST).any(1)).any():
@@ -59,7 +74,7 @@ class Parser:
     def labels(self, name: str, as_written: bool) -> NDArray[np.object_]:
         cells = self.table.columns[name]
         try:
-            spelled = {cell: spelling.label_in(cell, as_written) for cell in set(cells)}
+            spelled = {cell: label_in(cell, as_written) for cell in set(cells)}
         except TypeError:
             row = next(row for row, cell in enumerate(cells) if isinstance(cell, _NESTED))
             cause = "which is no single category. Write one word, or do without the column"
@@ -84,11 +99,11 @@ class Parser:
             return self._parse_lists(name, first), no_words
         text = self._text_of(name)
         mark = self._mark_of(text) or "."
-        if spelling.suits_float(text, mark):  # A shortcut for columns with nothing but numbers.
+        if suits_float(text, mark):  # A shortcut for columns with nothing but numbers.
             pointed = cells if mark == "." else (cell.replace(",", ".") for cell in cells)
             with suppress(ValueError, TypeError, AttributeError, OverflowError):
                 return np.fromiter(map(float, pointed), np.float64)[:, None], no_words
-        parsed = [spelling.number_in(cell, mark) for cell in cells]
+        parsed = [number_in(cell, mark) for cell in cells]
         is_word = np.array([number is None for number in parsed])
         return np.array(parsed, dtype=np.float64)[:, None], is_word
 
@@ -153,3 +168,60 @@ class Parser:
 
 def _marks_shown(text: str) -> set[str]:
     return {mark for mark in OTHER_MARK if mark in text and ONLY_WITH[mark].search(text)}
+
+
+# The parsed rows of one split, which still know where in the files they stand.
+
+
+@dataclass(frozen=True)
+class Rows:
+    table: RawTable
+    values: Mapping[str, NDArray[Any]]
+    """By column: numbers [rows, width] with NaN for gaps, or labels [rows] with "" for gaps."""
+    indices: Indices
+    """Of these rows in `table`."""
+
+    @classmethod
+    def whole(cls, table: RawTable, values: Mapping[str, NDArray[Any]]) -> Self:
+        return cls(table, values, np.arange(len(table)))
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def take(self, chosen: Indices | Flags) -> Self:
+        values = {name: column[chosen] for name, column in self.values.items()}
+        return type(self)(self.table, values, self.indices[chosen])
+
+    def first(self, flagged: Flags) -> str:
+        return self.table.where(int(self.indices[flagged.argmax()]))
+
+    def is_numeric(self, name: str) -> bool:
+        return self.values[name].ndim == 2
+
+    def gaps(self, name: str) -> Flags:
+        column = self.values[name]
+        return np.asarray(np.isnan(column).any(1) if self.is_numeric(name) else column == "")
+
+
+def settle_gaps(rows: Rows, missing: Missing, targets: Collection[str], notes: list[str]) -> Rows:
+    """Drop or refuse the rows whose gaps may not be filled. A target's never may."""
+    names = targets if missing == "fill" else rows.values
+    gaps = {name: flags for name in names if (flags := rows.gaps(name)).any()}
+    if not gaps:
+        return rows
+    incomplete: Flags = np.any(list(gaps.values()), axis=0)
+    count, where = counted(int(incomplete.sum()), "row"), rows.first(incomplete)
+    if missing != "drop":
+        name = next(name for name, flags in gaps.items() if flags[incomplete.argmax()])
+        fix = "drop" if name in targets else "fill or drop"
+        raise UsageError(
+            f"{where}: the value of {name} is missing ({count} with gaps in all). Fill it in, or "
+            f"set data.missing to {fix}."
+        )
+    if incomplete.all():
+        raise UsageError(
+            f"data.missing=drop leaves no row of {rows.table.name}. The gaps are in "
+            f"{listing(gaps)}. Leave out the emptiest columns with data.ignore."
+        )
+    notes.append(f"Dropped {count} with gaps in {listing(gaps)}, from {where}.")
+    return rows.take(~incomplete)

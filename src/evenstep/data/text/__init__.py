@@ -1,36 +1,63 @@
-"""`data=text`: plain texts, prompts with completions, chats, and texts with a target."""
+"""`data=text`: loads plain texts, prompts with completions, chats, and labelled texts."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from evenstep import pretrained
 from evenstep.cache import cached
-from evenstep.config.text import Text
+from evenstep.config.data import Text
 from evenstep.config.wording import counted
-from evenstep.data.codec import Loaded, Wishes
-from evenstep.data.columns import plain
-from evenstep.data.holdout import split_indices, training_share
-from evenstep.data.sources import in_natural_order
+from evenstep.data.codec import Loaded, LoadOptions
+from evenstep.data.sources import in_natural_order, plain
+from evenstep.data.splits import split_indices, training_share
 from evenstep.data.streams import Reading, Stream
 from evenstep.data.text.codec import TextCodec as Codec
 from evenstep.data.text.corpus import Corpus, scan
 from evenstep.data.text.datasets import Cached, FileStream, HubStream
-from evenstep.data.text.doubts import find_objections
-from evenstep.data.text.forms import Form, find_form
-from evenstep.data.text.recipe import Collator, Recipe
+from evenstep.data.text.recipe import Collator, Form, Recipe, find_form
 from evenstep.data.text.source import TextSource, open_sources
 from evenstep.data.text.tokenizers import Bytes, Characters, Pretrained, Tokenizer
 from evenstep.errors import UsageError, listing
 from evenstep.protocols import Vocabulary
+
+# Finds what text files can be read as but probably do not mean. See `table/doubts.py`.
+
+
+def find_objections(
+    settings: Text, sources: Iterable[TextSource], train: Corpus | None
+) -> tuple[str, ...]:
+    """Returns a message for each missing header, and for classes that look like quantities."""
+    objections = [message for source in sources for message in source.objections()]
+    if train and train.recipe.form.kind == "classification" and not settings.categorical:
+        objections += _class_objections(train)
+    return tuple(objections)
+
+
+def _class_objections(train: Corpus) -> list[str]:
+    from evenstep.data.table.ambiguity import class_objections
+
+    name, labels = train.recipe.form.answer or "", train.census.labels
+    if hasattr((getattr(train.source.hub, "features", None) or {}).get(name), "names"):
+        return []  # The data set declares its classes.
+    counts = np.bincount(train.targets().astype(int), minlength=len(labels))
+    if not counts.any():  # A stream keeps no targets, so its rows are shared out evenly.
+        counts = np.bincount(np.arange(train.census.rows) % len(labels))
+    return class_objections(name, dict(zip(labels, counts.tolist(), strict=True)))
+
+
+# `data=text`: plain texts, prompts with completions, chats, and texts with a target.
+
 
 __all__ = ["Codec", "load"]
 
 _HELD_OUT_OF_ENDLESS = 1000
 
 
-def load(settings: Text, wishes: Wishes, codec: Codec | None) -> Loaded:
+def load(settings: Text, wishes: LoadOptions, codec: Codec | None) -> Loaded:
     sources = open_sources(settings)
     recipe = codec.recipe if codec else _recipe(settings, wishes, sources)
     is_ragged = wishes.tokenizer is not None and not recipe.pack
@@ -68,7 +95,7 @@ def load(settings: Text, wishes: Wishes, codec: Codec | None) -> Loaded:
     )
 
 
-def _recipe(settings: Text, wishes: Wishes, sources: dict[str, TextSource]) -> Recipe:
+def _recipe(settings: Text, wishes: LoadOptions, sources: dict[str, TextSource]) -> Recipe:
     form = find_form(settings, wishes.task, sources["train"].first_row())
     if form.is_labelled and settings.pack:
         raise UsageError("data.pack=true: texts with a target cannot be joined. Remove it.")
@@ -89,7 +116,7 @@ def _recipe(settings: Text, wishes: Wishes, sources: dict[str, TextSource]) -> R
 
 
 def _tokenizer(
-    settings: Text, wishes: Wishes, form: Form, sources: dict[str, TextSource]
+    settings: Text, wishes: LoadOptions, form: Form, sources: dict[str, TextSource]
 ) -> Tokenizer:
     if settings.tokenizer is None and wishes.tokenizer:
         return Pretrained(Path(wishes.tokenizer), "model.pretrained")

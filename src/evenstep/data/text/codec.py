@@ -8,14 +8,12 @@ from typing import Self
 
 import numpy as np
 
-from evenstep.config.files import ReadOptions
+from evenstep.config.data import ReadOptions
 from evenstep.data.batches import Samples
 from evenstep.data.codec import Inputs, Targets
-from evenstep.data.hub import is_hub
-from evenstep.data.text.forms import Form
-from evenstep.data.text.recipe import Collator, Recipe
-from evenstep.data.text.records import Row
-from evenstep.data.text.source import TextSource, is_file_name
+from evenstep.data.sources import is_hub
+from evenstep.data.text.recipe import Collator, Form, Recipe
+from evenstep.data.text.source import Row, TextSource, is_file_name
 from evenstep.data.text.tokenizers import Pretrained, Tokens, load_tokenizer
 from evenstep.errors import UsageError
 from evenstep.runs.result import check_format

@@ -16,8 +16,7 @@ from evenstep.data.digests import Digested, mix, of_texts
 from evenstep.data.streams import Reading, Stream
 from evenstep.data.text.corpus import Corpus
 from evenstep.data.text.recipe import Collator, Recipe, Sample, class_of
-from evenstep.data.text.records import Chunk
-from evenstep.data.text.source import TextSource
+from evenstep.data.text.source import Chunk, TextSource
 from evenstep.seeding import derive_seed
 
 _BLOCKS_PER_WINDOW = 16

@@ -1,19 +1,201 @@
-"""From rows to documents of tokens, and from those to batches."""
+"""Turns rows of text, prompts or chats into documents of tokens, and those into batches."""
 
+import json
+import math
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from evenstep.config.data import Text
 from evenstep.data.digests import Digests, of_texts, paired
-from evenstep.data.text.forms import Form, Span
-from evenstep.data.text.records import Chunk, Row
-from evenstep.data.text.tokenizers import Tokenizer, Tokens
-from evenstep.errors import UsageError
+from evenstep.data.sources import find_column, require_column
+from evenstep.data.text.source import Chunk, Row
+from evenstep.data.text.tokenizers import Message, Tokenizer, Tokens
+from evenstep.errors import UsageError, choices, listing
 from evenstep.protocols import IGNORED_TARGET
+
+# What a row means: a text, a prompt with its completion, a chat, or a text with a target.
+
+
+Kind = Literal["text", "prompt", "chat", "classification", "regression"]
+
+_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
+
+
+class Span(NamedTuple):
+    text: str
+    is_learnt: bool
+    then_end: bool = False
+    """Whether the token that closes a document follows it."""
+
+
+@dataclass(frozen=True)
+class Form:
+    kind: Kind
+    column: str
+    """With the text, the prompt or the chat."""
+    answer: str | None = None
+    """With the completion or the target."""
+
+    @property
+    def is_labelled(self) -> bool:
+        return self.kind in ("classification", "regression")
+
+    def text_of(self, row: Row) -> str:
+        return row.values if isinstance(row.values, str) else _text(row, self.column)
+
+    def spans(self, row: Row, tokenizer: Tokenizer) -> list[Span]:
+        if self.kind == "chat":
+            return list(_chat_spans(self.messages_of(row), tokenizer, row.where))
+        if self.kind == "prompt" and self.answer:
+            return [Span(self.text_of(row), False), Span(_text(row, self.answer), True, True)]
+        return [Span(self.text_of(row), True, True)]
+
+    def target_of(self, row: Row) -> str | float:
+        value = _cell(row, self.answer or "")
+        text = str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+        if not text or isinstance(value, list | dict) or value != value:
+            raise UsageError(f"{row.where}: {self.answer} is {value!r}. Give each row one target.")
+        if self.kind == "classification":
+            return text
+        try:
+            if math.isfinite(number := float(text)):
+                return number
+        except ValueError:
+            pass
+        raise UsageError(f"{row.where}: {self.answer} is {text!r}. Write a number such as 1.5.")
+
+    def messages_of(self, row: Row) -> list[Message]:
+        if isinstance(row.values, str):
+            return [{"role": "user", "content": row.values}]
+        try:
+            cell = _cell(row, self.column)
+            turns = json.loads(cell) if isinstance(cell, str) else cell
+            return [_message(turn) for turn in turns]
+        except (ValueError, TypeError, KeyError, AttributeError):
+            raise UsageError(
+                f"{row.where}: {self.column} must be a list such as "
+                '[{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}].'
+            ) from None
+
+
+def find_form(settings: Text, task: str, first: Row) -> Form:
+    try:
+        form = _find_form(settings, task, first)
+    except UsageError as error:  # A missing header is the cause of a missing column.
+        raise UsageError("\n".join([*first.objections, str(error)])) from None
+    classes = [form.answer or ""] if form.kind == "classification" else []
+    if others := [name for name in settings.categorical if not find_column(name, classes)]:
+        raise UsageError(
+            f"data.categorical holds {listing(others)}, but of text it can name only the target "
+            "of task=classification. Take it out."
+        )
+    return form
+
+
+def _find_form(settings: Text, task: str, first: Row) -> Form:
+    is_labelled = task in ("classification", "regression") or (task == "custom" and settings.target)
+    if settings.target and not is_labelled:
+        raise UsageError(
+            f"data.target={settings.target}: task={task} predicts the next token. Remove it, or "
+            "use task=classification."
+        )
+    if isinstance(first.values, str):
+        keys = ("column", "prompt", "completion", "target")
+        if key := next((key for key in keys if getattr(settings, key)), None):
+            raise UsageError(
+                f"data.{key}={getattr(settings, key)}: {first.where} is plain text, and has no "
+                "columns. Use a file that ends in .jsonl, .csv or .parquet."
+            )
+        return Form("text", "text")
+    columns = list(first.values)
+
+    def pick(key: str, *usual: str) -> str | None:
+        if given := getattr(settings, key):
+            return require_column(f"data.{key}", given, columns, first.where)
+        return next(filter(None, (find_column(name, columns) for name in usual)), None)
+
+    def require(key: str, found: str | None, more: str = "") -> str:
+        if found is None:
+            raise UsageError(
+                f"data.{key} is missing. Set it to one of the columns in {first.where}: "
+                f"{listing(columns)}.{more}"
+            )
+        return found
+
+    if is_labelled and not (settings.prompt or settings.completion):
+        hint = " To predict the next token, use task=causal_lm."
+        target = require("target", pick("target", "label", "target"), hint)
+        others = [column for column in columns if column != target]
+        column = pick("column", "text", *(others if len(others) == 1 else ()))
+        kind: Kind = "regression" if task == "regression" else "classification"
+        return Form(kind, require("column", column), target)
+    has_prompt = settings.prompt or (
+        pick("prompt", "prompt") and not find_column("messages", columns)
+    )
+    if not settings.column and (settings.completion or has_prompt):
+        prompt, answer = pick("prompt", "prompt"), pick("completion", "completion", "response")
+        return Form("prompt", require("prompt", prompt), require("completion", answer))
+    found = pick("column", "messages", "conversations", "text", *columns[: len(columns) == 1])
+    column = require("column", found, " Or set data.prompt and data.completion.")
+    is_chat = isinstance(first.values[column], list) or find_column("messages", [column])
+    return Form("chat" if is_chat else "text", column)
+
+
+def _cell(row: Row, name: str) -> Any:
+    if isinstance(row.values, str):
+        raise UsageError(f"{row.where} is plain text, and {name} needs a file with columns.")
+    if (column := find_column(name, row.values)) is None:
+        lack = f"{row.where}: this row has no {name}. {choices(name, row.values)}"
+        raise UsageError("\n".join([*row.objections, lack]))
+    if row.values[column] is None:
+        raise UsageError(f"{row.where}: {name} is empty. Fill it in, or remove the row.")
+    return row.values[column]
+
+
+def _text(row: Row, name: str) -> str:
+    if isinstance(value := _cell(row, name), list | dict):
+        raise UsageError(f"{row.where}: {name} is a {type(value).__name__}. It must be text.")
+    return str(value).replace("\r\n", "\n")
+
+
+def _message(turn: dict[str, Any]) -> Message:
+    """ShareGPT's files say `from` and `value`."""
+    role = str(turn["role"] if "role" in turn else turn["from"]).strip().lower()
+    content = turn["content"] if "content" in turn else turn["value"]
+    if not isinstance(content, str):
+        raise TypeError(content)
+    return turn | {"role": _ROLES.get(role, role), "content": content}
+
+
+def _chat_spans(messages: list[Message], tokenizer: Tokenizer, where: str) -> Iterator[Span]:
+    """An answer is what the template adds to the text that asks for it."""
+    answers = [n for n, message in enumerate(messages) if n and message["role"] == "assistant"]
+    if not answers:
+        raise UsageError(f"{where}: this chat has no answer from the assistant. Remove it.")
+    done = ""
+    for number in answers:
+        try:
+            asked = tokenizer.render(messages[:number], asks_for_answer=True)
+            answered = tokenizer.render(messages[: number + 1], asks_for_answer=False)
+        except UsageError as error:
+            raise UsageError(f"{where}: {error}") from None
+        if not asked.startswith(done) or not answered.startswith(asked):
+            raise UsageError(
+                f"{where}: the tokenizer's chat template rewrites earlier turns, so the answers "
+                "cannot be told apart. Use rows with a prompt and a completion."
+            )
+        yield Span(asked[len(done) :], False)
+        yield Span(answered[len(asked) :], True, then_end=not tokenizer.has_chat_template)
+        done = answered
+
+
+# From rows to documents of tokens, and from those to batches.
+
 
 Sample = tuple[Tokens, float]
 """Tokens, and a labelled text's class or value. A token that is not learnt is `~token`."""

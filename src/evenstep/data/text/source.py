@@ -1,18 +1,225 @@
-"""The rows of one split: from files, or from a Hugging Face data set."""
+"""Reads the rows of one split in chunks, from files or from a Hugging Face data set."""
 
+import itertools
+import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from evenstep.cache import cached, identity
-from evenstep.config.files import ReadOptions, setting_of
-from evenstep.config.text import Text
-from evenstep.data.hub import is_hub, open_hub
-from evenstep.data.sources import check_options_are_used, find_files, format_of
-from evenstep.data.text import records
-from evenstep.data.text.records import Chunk, Row
-from evenstep.errors import UsageError
+from evenstep.config.data import ReadOptions, Text, setting_of
+from evenstep.config.decoding import TextReader
+from evenstep.data.sources import (
+    check_options_are_used,
+    find_files,
+    format_of,
+    is_hub,
+    open_bytes,
+    open_hub,
+    open_text,
+)
+from evenstep.errors import UsageError, needs
+
+# Reads text files in chunks of rows, from their start or from any chunk's.
+
+
+JSON = (".jsonl", ".ndjson", ".json")
+TABLES = (".csv", ".tsv", ".xlsx")
+FORMATS = (".txt", ".text", ".md", *JSON, ".parquet", *TABLES)
+
+_CHUNK_BYTES = 2**16
+_CHUNK_ROWS = 256
+_LONGEST_LINE = 2**28
+
+
+class Row(NamedTuple):
+    values: dict[str, Any] | str
+    """A plain file gives text."""
+    where: str
+    objections: Sequence[str] = ()
+    """To the header of its table, which looks like data."""
+
+
+@dataclass(frozen=True)
+class Chunk:
+    offset: int
+    line: int
+    """With `offset`, where to start reading to get this chunk again."""
+    rows: list[Row]
+    opens: bool = True
+    closes: bool = True
+    """False where a plain file's text began in the last chunk, or goes on in the next."""
+    notes: Sequence[str] = ()
+
+
+def is_plain(file: Path) -> bool:
+    return format_of(file) not in (*JSON, ".parquet", *TABLES)
+
+
+def is_streamable(file: Path, options: ReadOptions) -> bool:
+    kind = format_of(file)
+    return kind not in TABLES and not (kind in JSON and _is_array(file, options))
+
+
+def seeks_cheaply(file: Path, options: ReadOptions) -> bool:
+    if format_of(file) == ".parquet":
+        return False
+    with open_text(file, options) as text:
+        return text.can_jump
+
+
+def read_chunks(
+    file: Path, options: ReadOptions, whole: bool, columns: Sequence[str], offset: int, line: int
+) -> Iterator[Chunk]:
+    """A plain file is one text if `whole`, and otherwise one for each line.
+
+    The names of likely `columns` help to find a table's header below a title.
+    """
+    kind = format_of(file)
+    if kind == ".parquet":
+        return _parquet(file, offset)
+    if kind in TABLES:
+        return _table(file, options, columns)
+    if kind in JSON and _is_array(file, options):
+        return _array(file, options)
+    if kind not in JSON and whole:
+        return _running_text(file, options, offset, line)
+    return _lines(file, options, offset, line, is_json=kind in JSON)
+
+
+def in_chunks(rows: Iterable[Row], offset: int = 0) -> Iterator[Chunk]:
+    remaining = iter(rows)
+    while some := list(itertools.islice(remaining, _CHUNK_ROWS)):
+        yield Chunk(offset, 0, some)
+        offset += len(some)
+
+
+def _lines(
+    file: Path, options: ReadOptions, offset: int, line: int, is_json: bool
+) -> Iterator[Chunk]:
+    with open_text(file, options) as reader:
+        reader.seek(offset, line)
+        while lines := _some_lines(reader, file):
+            rows = []
+            for number, whole_line in enumerate(lines, start=line):
+                if (text := whole_line.rstrip("\r\n")).strip():
+                    where = f"{file}, line {number:,}"
+                    rows.append(Row(_object_in(text, where) if is_json else text, where))
+            yield Chunk(offset, line, rows)
+            offset, line = reader.tell(), reader.line
+
+
+def _some_lines(reader: TextReader, file: Path) -> list[str]:
+    lines, size, first = list[str](), 0, reader.line
+    while size < _CHUNK_BYTES and (text := reader.readline(_LONGEST_LINE)):
+        if len(text) == _LONGEST_LINE:
+            where = f"{file}, line {first + len(lines):,}"
+            raise UsageError(f"{where}: this is over 256 MiB. Split it.")
+        lines.append(text)
+        size += len(text)
+    return lines
+
+
+def _object_in(text: str, where: str) -> dict[str, Any]:
+    try:
+        values = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        cause = getattr(error, "msg", "it is nested too deeply")
+        raise UsageError(f"{where}: this is not JSON ({cause}). Write one object a line.") from None
+    return _checked(values, where)
+
+
+def _checked(values: object, where: str) -> dict[str, Any]:
+    if not isinstance(values, dict):
+        raise UsageError(f'{where}: this is not an object. Write rows such as {{"text": "..."}}.')
+    return values
+
+
+def _running_text(file: Path, options: ReadOptions, offset: int, line: int) -> Iterator[Chunk]:
+    """Chunks end by lines and characters, so that they are the same however the file was saved."""
+    with open_text(file, options) as reader:
+        reader.seek(offset, line)
+        while True:
+            pieces, length = list[str](), 0
+            while length < _CHUNK_BYTES and (piece := _piece_of_line(reader)):
+                pieces.append(piece.replace("\r\n", "\n").replace("\r", "\n"))
+                length += len(pieces[-1])
+            if not pieces:
+                return
+            row = Row("".join(pieces), f"{file}, line {line:,}")
+            yield Chunk(offset, line, [row], opens=offset == 0, closes=not reader.peek())
+            offset, line = reader.tell(), reader.line
+
+
+def _piece_of_line(reader: TextReader) -> str:
+    """A file may be one endless line. It is cut by its size in UTF-8, whatever its encoding."""
+    piece, room = "", 16 * _CHUNK_BYTES
+    while room > 0 and (more := reader.readline(max(1, room // 4))):
+        piece += more
+        if more.endswith("\n"):
+            return piece
+        room -= len(more.encode())
+    return piece + reader.read(1) if reader.peek() == "\n" else piece
+
+
+def _is_array(file: Path, options: ReadOptions) -> bool:
+    with open_text(file, options) as reader:
+        while (first := reader.read(1)).isspace():
+            pass
+        return first == "["
+
+
+def _array(file: Path, options: ReadOptions) -> Iterator[Chunk]:
+    with open_text(file, options) as reader:
+        text = reader.read()
+    try:
+        items = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        where, cause = f"{file}, line {getattr(error, 'lineno', 1):,}", getattr(error, "msg", error)
+        raise UsageError(f"{where}: this is not JSON ({cause}). Mend it.") from None
+    places = (f"{file}, item {number:,}" for number in itertools.count(1))
+    return in_chunks(Row(_checked(item, at), at) for item, at in zip(items, places, strict=False))
+
+
+def _table(file: Path, options: ReadOptions, columns: Sequence[str]) -> Iterator[Chunk]:
+    from evenstep.data.table.reading import read_file
+
+    if not len(table := read_file(file, columns, options)):
+        raise UsageError(f"{file}: this table has no rows. Add a row for each sample.")
+    cells = zip(*table.columns.values(), strict=True)
+    yield Chunk(0, 0, [], notes=table.notes)
+    yield from in_chunks(
+        Row(dict(zip(table.columns, row, strict=True)), table.where(number), table.objections)
+        for number, row in enumerate(cells)
+    )
+
+
+def _parquet(file: Path, start: int) -> Iterator[Chunk]:
+    arrow, parquet = (needs(name, "files", str(file)) for name in ("pyarrow", "pyarrow.parquet"))
+
+    def rows() -> Iterator[Row]:
+        first = 0
+        for group in range(opened.num_row_groups):
+            count = opened.metadata.row_group(group).num_rows
+            batches = opened.iter_batches(_CHUNK_ROWS, [group]) if first + count > start else ()
+            values = itertools.chain.from_iterable(batch.to_pylist() for batch in batches)
+            for number, row in enumerate(values, start=first):
+                if number >= start:
+                    yield Row(row, f"{file}, row {number + 1:,}")
+            first += count
+
+    try:
+        with open_bytes(file) as stream:
+            opened = parquet.ParquetFile(stream)
+            yield from in_chunks(rows(), start)
+    except arrow.ArrowException as error:
+        raise UsageError(f"{file} cannot be read as Parquet: {error}") from None
+
+
+# The rows of one split: from files, or from a Hugging Face data set.
+
 
 _LARGE_BYTES = 20 * 2**20
 
@@ -29,7 +236,7 @@ class TextSource:
         self._columns, self.options = columns, options or ReadOptions()
         self.setting, self.name = f"{key}={source}", source if is_hub(source) else Path(source).name
         self.hub: Any = open_hub(key, source, streaming) if is_hub(source) else None
-        found = ([], []) if is_hub(source) else find_files(key, source, records.FORMATS)
+        found = ([], []) if is_hub(source) else find_files(key, source, FORMATS)
         self.files, self.notes = found
         self._identities = [identity(file) for file in self.files]
         reading = [self.options.encoding, self.options.header]
@@ -37,9 +244,7 @@ class TextSource:
         """Changes when the content does, or the way that it is read."""
         self.is_large = is_hub(source) or sum(f.stat().st_size for f in self.files) > _LARGE_BYTES
         if streaming and (
-            file := next(
-                (f for f in self.files if not records.is_streamable(f, self.options)), None
-            )
+            file := next((f for f in self.files if not is_streamable(f, self.options)), None)
         ):
             raise UsageError(
                 f"data.stream=true: {file} has to be read whole. Use plain text, JSON Lines or "
@@ -53,11 +258,11 @@ class TextSource:
         raise UsageError(f"{self.setting} has nothing to learn: it is empty.")
 
     def seeks_cheaply(self) -> bool:
-        return all(records.seeks_cheaply(file, self.options) for file in self.files)
+        return all(seeks_cheaply(file, self.options) for file in self.files)
 
     def objections(self) -> list[str]:
         """Returns a message for each table whose header looks like data."""
-        tables = [file for file in self.files if format_of(file) in records.TABLES]
+        tables = [file for file in self.files if format_of(file) in TABLES]
         if not tables or self.options.header is not None:
             return []
 
@@ -72,12 +277,10 @@ class TextSource:
     ) -> Iterator[tuple[int, Chunk]]:
         """Each with the number of its file."""
         if self.hub is not None:
-            yield from ((0, chunk) for chunk in records.in_chunks(self._hub_rows()))
+            yield from ((0, chunk) for chunk in in_chunks(self._hub_rows()))
         for number, file in enumerate(self.files[first:], start=first):
             self._check_unchanged(number)
-            for chunk in records.read_chunks(
-                file, self.options, whole, self._columns, offset, line
-            ):
+            for chunk in read_chunks(file, self.options, whole, self._columns, offset, line):
                 self._check_unchanged(number)
                 yield number, chunk
             self._check_unchanged(number)
@@ -104,7 +307,7 @@ class TextSource:
 
 def open_sources(settings: Text) -> dict[str, TextSource]:
     """Returns the source of each split that the settings name."""
-    check_options_are_used(settings, records.FORMATS, with_header=records.TABLES)
+    check_options_are_used(settings, FORMATS, with_header=TABLES)
     columns = [settings.column or settings.prompt or "text"]
     return {
         split: TextSource(
@@ -116,5 +319,5 @@ def open_sources(settings: Text) -> dict[str, TextSource]:
 
 def is_file_name(source: str) -> bool:
     """Whether the INPUT of `evenstep predict` names files, and is not itself a text."""
-    is_name = "\n" not in source and len(source) < 255 and source.lower().endswith(records.FORMATS)
+    is_name = "\n" not in source and len(source) < 255 and source.lower().endswith(FORMATS)
     return is_name or os.path.exists(source)  # noqa: PTH110 (Path's raises on a long text)

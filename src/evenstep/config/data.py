@@ -1,0 +1,274 @@
+"""The settings of data that comes from the user's files: tables, images and text."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Annotated, Any, Literal, Self, get_args
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from evenstep.config.decoding import UTF8, encoding_named
+from evenstep.config.fields import (
+    BadSettingError,
+    BuiltIn,
+    Int,
+    NonNegative,
+    PositiveInt,
+    Seed,
+    Several,
+    Unhashed,
+    absolute,
+)
+
+# What the settings of all data that comes from the user's files have in common.
+
+
+HUB = "hf:"
+"""Starts the name of a Hugging Face data set, where a path could stand."""
+
+_SPLITS = ("train", "val", "test")
+_ONCE_GUESSED = ("cp1252", "iso8859-1", "utf-16-le", "utf-16-be")
+"""What the files of a run may be in, if it was stored without `data.encoding`."""
+
+
+def _place(source: str) -> str:
+    return source if source.startswith(HUB) else absolute(source)
+
+
+def _check_holdout(holdout: float) -> float:
+    if holdout >= 1 and not holdout.is_integer():
+        raise ValueError("write a share below 1, such as 0.1, or a whole count")
+    return holdout
+
+
+def _read_header(header: object) -> object:
+    """Hydra leaves yes and no as words, and one name needs no brackets."""
+    if isinstance(header, str):
+        header = {"yes": True, "no": False, "none": False}.get(header.lower(), [header])
+    if header is None or isinstance(header, bool):
+        return header
+    if isinstance(header, list | tuple) and all(isinstance(n, str | int | float) for n in header):
+        names = [" ".join(str(name).split()) for name in header]
+        if names and all(names) and len(set(names)) == len(names):
+            return names
+    raise ValueError("write true, false, or a different name for each column, as in [a,b,c]")
+
+
+Encoding = Annotated[str, AfterValidator(encoding_named)]
+Header = Annotated[bool | tuple[str, ...] | None, BeforeValidator(_read_header)]
+Source = Annotated[str, AfterValidator(_place)]
+Holdout = Annotated[NonNegative, AfterValidator(_check_holdout)]
+
+
+class FileData(BuiltIn):
+    path: Annotated[Source, Unhashed]
+    """A file, a folder or a glob. The run id follows the content, not the place."""
+    val_path: Annotated[Source | None, Unhashed] = None
+    """Validation data of its own, in place of a holdout."""
+    test_path: Annotated[Source | None, Unhashed] = None
+    holdout: Holdout | None = None
+    """What is held out for validation: a share below 1, or a count. By default a tenth, and at
+    most 10,000 samples."""
+    split_seed: Seed | None = 0
+    """Picks the held-out samples; `null` holds out the last ones. The run's seed has no say."""
+
+    @property
+    def sources(self) -> dict[str, str]:
+        """By split."""
+        given = {"train": self.path, "val": self.val_path, "test": self.test_path}
+        return {split: source for split, source in given.items() if source}
+
+    @model_validator(mode="after")
+    def _check_one_split(self) -> Self:
+        for key in ("holdout", "split_seed"):
+            if self.val_path and getattr(self, key) != self.defaults()[key]:
+                reason = "nothing is held out, since data.val_path is set. Keep one of the two"
+                raise BadSettingError(key, getattr(self, key), reason)
+        return self
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """How the files of one split, or the input of `evenstep predict`, are read."""
+
+    encoding: str = UTF8
+    header: Header = None
+    sheet: str | None = None
+    split: str = "train"
+    optional: tuple[str, ...] = ()
+    """The names in `header` whose columns a file may lack, as new inputs lack the targets."""
+    may_be_wider: bool = False
+    """Whether `header` only numbers the columns, so that a file may have more."""
+
+
+class TextualData(FileData):
+    """The settings of data whose files may be text: tables and texts, but not images."""
+
+    encoding: Annotated[Encoding, Unhashed] = UTF8
+    """The encoding of text files, such as `windows-1251` or `shift_jis`. A byte-order mark
+    overrules it."""
+    val_encoding: Annotated[Encoding | None, Unhashed] = None
+    """The encoding of `val_path`, where it differs."""
+    test_encoding: Annotated[Encoding | None, Unhashed] = None
+    """The encoding of `test_path`, where it differs."""
+    header: Annotated[Header, Unhashed] = None
+    """For CSV, TSV and xlsx files without a header: the columns' names, or `false` for `column1`,
+    `column2` and so on. `true` accepts a header that looks like data."""
+
+    def read_options(self, split: str) -> ReadOptions:
+        encoding = getattr(self, key_of(split, "encoding")) or self.encoding
+        return ReadOptions(encoding, self.header, split=split)
+
+    def encodings_after(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns the encoding settings of a stored run whose data settings get `changes`.
+
+        A file that is named anew never inherits an encoding: nearly any bytes decode in one such
+        as Windows-1251, so a UTF-8 file would turn into nonsense without an error.
+        """
+        given = changes.get("encoding")
+        has_new = any(changes.get(key_of(split, "path")) for split in _SPLITS)
+        is_known = "encoding" in self.model_fields_set or not _was_guessed(given)
+        found = {}
+        for split in _SPLITS:
+            path, key = key_of(split, "path"), key_of(split, "encoding")
+            if split != "train" and (key in changes or not changes.get(path, getattr(self, path))):
+                found[key] = changes.get(key)
+            elif path in changes:
+                found[key] = given or UTF8
+            else:
+                stored = self.read_options(split).encoding
+                found[key] = stored if has_new and is_known else given or stored
+        main = found.pop("encoding")
+        return {"encoding": main} | {k: None if v == main else v for k, v in found.items()}
+
+    @model_validator(mode="after")
+    def _check_encodings(self) -> Self:
+        self.refuse_unless(self.val_path, "data.val_path", "val_encoding")
+        self.refuse_unless(self.test_path, "data.test_path", "test_encoding")
+        return self
+
+
+def _was_guessed(name: object) -> bool:
+    try:
+        return encoding_named(str(name)) in _ONCE_GUESSED
+    except ValueError:
+        return False
+
+
+def key_of(split: str, setting: str) -> str:
+    """Returns a split's own form of a setting, such as `val_path` for `path`."""
+    return setting if split == "train" else f"{split}_{setting}"
+
+
+def setting_of(split: str) -> str:
+    return f"data.{key_of(split, 'path')}"
+
+
+# `data=table`.
+
+
+DecimalMark = Literal["point", "comma"]
+Missing = Literal["fill", "drop", "error"]
+Scaling = Literal["standard", "minmax", "none"]
+
+
+class Table(TextualData):
+    target: Several[str]
+    """The column to predict. For regression, there may be several."""
+    inputs: Several[str] = ()
+    """The columns that the model sees, in this order. By default all but the target, though one
+    that looks like an id must be listed here or in `ignore`."""
+    ignore: Several[str] = ()
+    """Columns to leave out, in place of listing `inputs`."""
+    categorical: Several[str] = ()
+    """Columns that hold categories whatever they look like, such as postal codes, or a target
+    whose classes look like quantities. Columns of words need no mention."""
+    missing: Missing = "fill"
+    """`fill` gives a missing number the training median, and makes a missing category one of its
+    own. `drop` leaves the row out, also for a missing target."""
+    scaling: Scaling = "standard"
+    """Of numeric inputs, by the training rows: to mean 0 and deviation 1, or to between 0 and 1."""
+    scale_targets: bool = True
+    """Standardise the targets of a regression. Predictions are scaled back."""
+    decimal: Annotated[DecimalMark | None, Unhashed] = None
+    """The decimal mark, for a file that leaves open what 1,234 or 1.234 means."""
+    sheet: Annotated[str | None, Unhashed] = None
+    """The sheet to read, where several in a workbook have the target column."""
+
+    def read_options(self, split: str) -> ReadOptions:
+        return replace(super().read_options(split), sheet=self.sheet)
+
+    @model_validator(mode="after")
+    def _check_columns(self) -> Self:
+        if not self.target:
+            raise BadSettingError("target", self.target, "name the column to predict")
+        if self.inputs and self.ignore:
+            reason = "data.inputs already says which columns are read. Keep one of the two"
+            raise BadSettingError("ignore", self.ignore, reason)
+        return self
+
+
+# `data=images`.
+
+
+Augmentation = Literal["crop", "flip", "vertical_flip", "rotate", "jitter"]
+
+
+def _check_channels(channels: int) -> int:
+    if channels not in (1, 3):
+        raise ValueError("write 3 for colour or 1 for grey")
+    return channels
+
+
+def _in_order_of_use(chosen: tuple[Augmentation, ...]) -> tuple[Augmentation, ...]:
+    return tuple(name for name in get_args(Augmentation) if name in chosen)
+
+
+class Images(FileData):
+    path: Annotated[Source, Unhashed]
+    """A folder with a subfolder for each class, or with such folders named train, val and test.
+    The run id follows the content, not the place."""
+    size: Annotated[Int, Field(ge=1, le=8192)] = 64
+    """The side of the square that each image is scaled and cropped to, in pixels."""
+    channels: Annotated[Int, AfterValidator(_check_channels)] = 3
+    """3 for colour, 1 for grey."""
+    augment: Annotated[Several[Augmentation], AfterValidator(_in_order_of_use)] = ()
+    """Random changes to the training images: any of `crop`, `flip`, `vertical_flip`, `rotate` and
+    `jitter`."""
+
+
+# `data=text`.
+
+
+class Text(TextualData):
+    tokenizer: Annotated[str | None, Unhashed] = None
+    """`characters`, `bytes`, or a Hugging Face name or folder. By default a pretrained model's
+    own, and otherwise `characters`."""
+    context: PositiveInt = 256
+    """The most tokens in a sample."""
+    pack: bool | None = None
+    """Join all texts and cut them into full samples. By default plain texts are packed, and
+    prompts, chats and labelled texts are padded."""
+    column: Annotated[str | None, Unhashed] = None
+    """The column with a text or a chat. By default `text` or `messages`."""
+    prompt: Annotated[str | None, Unhashed] = None
+    """The column with what the model is given. By default `prompt`, if there is one."""
+    completion: Annotated[str | None, Unhashed] = None
+    """The column with what it learns to answer. By default `completion`."""
+    target: Annotated[str | None, Unhashed] = None
+    """For classification and regression, the column to predict. By default `label`."""
+    categorical: Annotated[Several[str], Unhashed] = ()
+    """Names the target column, to say that its numbers are classes and not quantities."""
+    stream: bool = False
+    """Read the files as training goes, and keep no copy of their tokens."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for key in ("prompt", "completion"):
+            if getattr(self, key) and (
+                other := "column" * bool(self.column) or "target" * bool(self.target)
+            ):
+                raise BadSettingError(key, getattr(self, key), f"data.{other} is set too. Keep one")
+        if self.stream and self.split_seed:
+            reason = "a stream holds out its last samples. Remove it, or set data.val_path"
+            raise BadSettingError("split_seed", self.split_seed, reason)
+        return self

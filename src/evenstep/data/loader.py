@@ -1,0 +1,204 @@
+"""One rank's share of each batch, loaded here or by workers."""
+
+import itertools
+import logging
+import pickle
+import signal
+from collections.abc import Callable, Generator, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from evenstep.config.layout import Layout
+from evenstep.data.batches import Indexed, Indices, Samples, load_batch, load_measured, on_device
+from evenstep.data.sampler import Cursor, GlobalBatch
+from evenstep.data.splits import Split
+from evenstep.data.streams import Reading, Stream, once_round
+from evenstep.errors import UsageError
+from evenstep.processes import PAUSE_SIGNALS, START_METHOD, exit_with_parent
+from evenstep.protocols import MicroBatch
+from evenstep.seeding import derive_seed
+
+log = logging.getLogger(__name__)
+
+Request = TypeVar("Request")
+Loaded = TypeVar("Loaded")
+
+_LONG_EVALUATION = 100_000
+_SHARED_UP_TO = 4
+_STREAM_PREFETCH = 8
+_RESIDENT_SHARE = 0.02
+"""Of a GPU's memory. It fits in what the estimate of a run's memory leaves free."""
+
+
+@dataclass(frozen=True)
+class StepBatch:
+    micro_batches: list[MicroBatch]
+    global_size: int
+    end: Cursor
+    """Travels with the batch, so that prefetching cannot move the saved position."""
+    lengths: frozenset[int | None]
+    """In tokens, of this rank's samples. None stands for those that differ or are not measured."""
+
+
+@dataclass(frozen=True)
+class Restartable(Generic[Request]):
+    """Unlike a generator, it can be handed to a worker that is not forked."""
+
+    start: Callable[[], Iterator[Request]]
+
+    def __iter__(self) -> Iterator[Request]:
+        return self.start()
+
+
+@dataclass(frozen=True)
+class Loader:
+    layout: Layout
+    rank: int
+    workers: int
+    prefetch: int | None = None
+    gpu: torch.device | None = None
+    """Where to keep training data that is small enough."""
+
+    def training(self, dataset: Split, batches: Iterable[GlobalBatch]) -> Generator[StepBatch]:
+        if self.gpu and not self.workers:
+            room = _RESIDENT_SHARE * torch.cuda.get_device_properties(self.gpu).total_memory
+            dataset = on_device(dataset, self.gpu, int(room))
+        return self._load(dataset, partial(self._load_step, dataset), batches)
+
+    def evaluation(
+        self, dataset: Split, split: str, most: int | None, turn: int = 0
+    ) -> Generator[MicroBatch]:
+        """Each sample counts on one data-parallel rank, also where the shares are uneven.
+
+        Each `turn` takes the `most` samples that follow those of the turn before.
+        """
+        # Of its own, or a split that is drawn at random would repeat another.
+        seed, first = derive_seed("evaluation", split), turn * (most or 0)
+        if isinstance(dataset, Stream):
+            batches = Restartable(partial(self._evaluation_stream, dataset, seed, first, most))
+            return self._load(dataset, _unchanged, batches)
+        total, micro = len(dataset), self.layout.eval_micro_batch
+        size = min(total, most or total)
+        offset, stride = self._data_rank * micro, self.layout.data_parallel * micro
+        starts = range(offset, size + offset * self.layout.in_lockstep, stride)
+        requests = (
+            (first + np.arange(start, min(start + micro, size))) % total for start in starts
+        )
+        load = partial(_load_micro_batch, dataset, seed=seed, spare=np.arange(1))
+        return self._load(dataset, load, requests)
+
+    def _evaluation_stream(
+        self, stream: Stream, seed: int, first: int, most: int | None
+    ) -> Iterator[MicroBatch]:
+        micro = self.layout.eval_micro_batch
+        samples: Iterator[Any] = itertools.islice(once_round(stream, Reading(seed), first), most)
+        if most is None and stream.size is None:
+            samples = _warning_if_long(samples)
+        while some := list(itertools.islice(samples, micro * self.layout.data_parallel)):
+            own = np.arange(len(some))[self._data_rank * micro :][:micro]
+            if len(own) or self.layout.in_lockstep:
+                yield _load_micro_batch(Samples.of(stream, some), own, 0, spare=np.arange(1))
+
+    @cached_property
+    def _data_rank(self) -> int:
+        return self.layout.place(self.rank).data
+
+    def _load_step(self, split: Split, batch: GlobalBatch) -> StepBatch:
+        dataset: Any = batch.samples or split
+        layout, size, rank = self.layout, len(batch.indices), self._data_rank
+        first, last, most = (-(-size * r // layout.data_parallel) for r in (rank, rank + 1, 1))
+        count = max(1, -(-(most if layout.in_lockstep else last - first) // layout.micro_batch))
+        # Even parts, since a short batch's last part could be one sample, which batch norm refuses.
+        own = batch.indices[first:last]
+        parts = np.array_split(own, count) if count > 1 else [own]
+        spare = batch.indices[: layout.micro_batch]
+        loaded = [load_measured(dataset, p if len(p) else spare, batch.seed) for p in parts]
+        micro_batches = [MicroBatch(*x[0], len(p)) for x, p in zip(loaded, parts, strict=True)]
+        return StepBatch(micro_batches, size, batch.end, frozenset(x[1] for x in loaded))
+
+    def _load(
+        self, dataset: Split, load: Callable[[Request], Loaded], requests: Iterable[Request]
+    ) -> Generator[Loaded]:
+        if not self.workers:
+            yield from map(load, requests)
+            return
+        options: Any = {
+            "dataset": _Requests(load),
+            "sampler": requests,
+            "num_workers": self.workers,
+            "prefetch_factor": self.prefetch,
+        }
+        if isinstance(dataset, Stream):  # It has to be read in order, so by one worker.
+            options = {"dataset": _InOrder(load, requests), "num_workers": 1}
+            options["prefetch_factor"] = self.prefetch or _STREAM_PREFETCH
+        loader = DataLoader(
+            **options,
+            batch_size=None,
+            collate_fn=_unchanged,
+            worker_init_fn=_start_worker,
+            multiprocessing_context=START_METHOD,
+        )
+        iterator: Any = iter(loader)
+        try:
+            for loaded in iterator:
+                if isinstance(loaded, UsageError):
+                    raise loaded
+                yield pickle.loads(loaded) if isinstance(loaded, bytes) else loaded
+        finally:
+            # Left to the garbage collector, a traceback could keep the workers alive until exit,
+            # where Python would wait for ever for them to heed the SIGTERM that they ignore.
+            iterator._shutdown_workers()
+
+
+def _warning_if_long(samples: Iterator[Any]) -> Iterator[Any]:
+    for number, sample in enumerate(samples):
+        if number == _LONG_EVALUATION:
+            log.warning("Evaluation has read %d samples. Set eval.max_samples to end it.", number)
+        yield sample
+
+
+def _load_micro_batch(dataset: Indexed, indices: Indices, seed: int, spare: Indices) -> MicroBatch:
+    """With no indices, a stand-in made of the `spare` ones."""
+    return MicroBatch(*load_batch(dataset, indices if len(indices) else spare, seed), len(indices))
+
+
+@dataclass
+class _Requests(Dataset[Any], Generic[Request]):
+    load: Callable[[Request], Any]
+
+    def __getitem__(self, request: Request) -> Any:
+        try:
+            loaded = self.load(request)
+        except UsageError as error:
+            return error  # Raised here, torch would put a traceback into its message.
+        # A tensor in shared memory holds a file descriptor, and too many of them hang the loader.
+        is_large = isinstance(loaded, StepBatch) and len(loaded.micro_batches) > _SHARED_UP_TO
+        return pickle.dumps(loaded) if is_large else loaded
+
+
+@dataclass
+class _InOrder(IterableDataset[Any], Generic[Request]):
+    load: Callable[[Request], Any]
+    requests: Iterable[Request]
+
+    def __iter__(self) -> Iterator[Any]:
+        try:
+            yield from map(_Requests(self.load).__getitem__, self.requests)
+        except UsageError as error:
+            yield error
+
+
+def _unchanged(loaded: Any) -> Any:
+    return loaded
+
+
+def _start_worker(_worker: int) -> None:
+    """Slurm and terminals signal every process. The run needs its workers until it has saved."""
+    exit_with_parent()
+    for number in PAUSE_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)

@@ -1,1 +1,0 @@
-"""Layouts. Each is a small module that is applied to a plain model; see `arrangement.py`."""

@@ -1,0 +1,93 @@
+"""Measures devices: the memory that they have and have used, and their peak FLOPs."""
+
+import os
+import re
+import resource
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from evenstep.config.fields import Size
+from evenstep.config.hardware import Hardware, Slurm
+
+# How much memory a device has for a run.
+
+
+_ASSUMED_GPU = Size("80", "G")
+
+
+class Capacity(NamedTuple):
+    size: int
+    source: str
+    """Where the figure comes from, in words."""
+    is_gpu: bool
+
+
+def capacity_of(hardware: Hardware, device: torch.device | None = None) -> Capacity:
+    """Of `device`, or without one, of the devices that `hardware` asks for."""
+    has_gpu = device.type == "cuda" if device else torch.cuda.device_count() > 0
+    is_gpu = hardware.device == "gpu" or (hardware.device == "auto" and has_gpu)
+    is_here = device is not None or not isinstance(hardware, Slurm)
+    known = []
+    if hardware.device_memory:
+        known.append((hardware.device_memory.bytes, "hardware.device_memory"))
+    if is_gpu and has_gpu and is_here and (device or not known):
+        total, jobs = (
+            torch.cuda.get_device_properties(device or 0).total_memory,
+            hardware.jobs_per_gpu,
+        )
+        known.append((total // jobs, "this GPU" if jobs == 1 else "its share of this GPU"))
+    if not is_gpu and isinstance(hardware, Slurm) and hardware.memory not in (None, "0"):
+        known.append(
+            (Size.parse(hardware.memory).bytes // (hardware.devices or 1), "hardware.memory")
+        )
+    if not is_gpu and (device or not known):
+        known.append((host_memory() // (hardware.devices or 1), "its share of this machine"))
+    assumed = (_ASSUMED_GPU.bytes, "assumed; set hardware.device_memory")
+    return Capacity(*min(known, default=assumed), is_gpu)
+
+
+def host_memory() -> int:
+    """All of it and not what is free, so that the same command chooses the same."""
+    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    with suppress(OSError):
+        own = Path("/proc/self/cgroup").read_text("utf-8").splitlines()[-1].rpartition(":")[2]
+        for group in (Path(own), *Path(own).parents):
+            with suppress(OSError, ValueError):
+                limits.append(int(Path(f"/sys/fs/cgroup{group}/memory.max").read_text("utf-8")))
+    return min(limits)
+
+
+# What a device has used, and what it could do.
+
+
+_PEAK_TERAFLOPS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "B200": 2250,
+    "A100": 312,
+    "L40S": 362,
+    "V100": 125,
+    "MI300X": 1307,
+}
+"""Dense 16-bit matrix products, from the makers' data sheets. The first name that fits counts."""
+
+
+def peak_flops(name: str) -> float | None:
+    # An RTX A1000 is no A100.
+    fitting = (peak for kind, peak in _PEAK_TERAFLOPS.items() if re.search(rf"{kind}(?!\d)", name))
+    return next((1e12 * peak for peak in fitting), None)
+
+
+def peak_memory(on_gpu: bool) -> int:
+    """Of this rank's tensors on its GPU, or else of its process."""
+    if on_gpu:
+        return torch.cuda.max_memory_allocated()
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

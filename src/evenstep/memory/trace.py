@@ -1,0 +1,278 @@
+"""Takes a model's footprint from one traced forward and backward pass."""
+
+import math
+import weakref
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import flop_registry
+
+from evenstep.config.parallel import Parallel, Sharded
+from evenstep.engine.precision import Numerics, call
+from evenstep.memory.estimate import Footprint, Load, Segment, Weight
+from evenstep.memory.fake import faking, make_fake
+from evenstep.parallel.activations import COSTLY, blocks_or_layers
+from evenstep.parallel.parallelize import allocate
+from evenstep.parallel.plan import Modules, Parts, find_parts, parameters_of
+from evenstep.protocols import MicroBatch, Task
+
+# Watches the tensors that a forward and backward pass make and free.
+
+
+_aten = torch.ops.aten
+
+
+@dataclass
+class _Allocation:
+    size: int
+    elements: int
+    segment: int
+    kind: str
+    born: int
+    is_costly: bool
+    died: float = math.inf
+
+
+class Recording(TorchDispatchMode):
+    def __init__(
+        self, model: nn.Module, blocks: Modules, parts: Parts, rows: int, splits_logits: bool
+    ) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.flops, self.segments = 0, [Segment(None)]
+        self.users: dict[nn.Parameter, set[int]] = {p: set() for p in model.parameters()}
+        self._rows, self._segment, self._kind = rows, 0, "plain"
+        self._moments: list[int] = []
+        """The segment of each operation."""
+        self._forward_end: float = math.inf
+        self._allocations: list[_Allocation] = []
+        self._live: dict[int, _Allocation] = {}
+        self._weights = {_key(p): p for p in model.parameters()}
+        self._weight_sizes = {p.numel() // n for p in self.users for n in (1, *p.shape[:-2]) if n}
+
+        for name, block in blocks.items():
+            block.register_forward_pre_hook(lambda _, x, name=name: self._begin(name, x))
+        if blocks:
+            last = list(blocks.values())[-1]
+            last.register_forward_hook(lambda _, __, output: self._begin(None, output))
+        heads = (layer for layer in parts.vocabulary.values() if isinstance(layer, nn.Linear))
+        for layer in (*parts.columns.values(), *(heads if splits_logits else ())):
+            layer.register_forward_pre_hook(self._switch("gathered"))
+            layer.register_forward_hook(self._switch("split"))
+        for layer in parts.rows.values():
+            layer.register_forward_hook(self._switch("plain"))
+        for parameter in (p for p in self.users if p.requires_grad):
+            # The estimate adds the gradients as each layout keeps them.
+            parameter.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None))
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        output = op(*args, **(kwargs or {}))
+        self.flops += _flops(op, args, kwargs or {}, output)
+        inputs = {_key(x) for x in _dense(args)}
+        for key in inputs & self._weights.keys():
+            self.users[self._weights[key]].add(self._segment)
+        for tensor in _dense(output):
+            if (key := _key(tensor)) not in inputs and key not in self._live:
+                self._allocate(tensor, is_costly=op in COSTLY)
+        self._moments.append(self._segment)
+        return output
+
+    def end_forward(self) -> None:
+        self._forward_end = len(self._moments)
+
+    def summarise(self) -> list[Segment]:
+        forward = [a for a in self._allocations if a.born < self._forward_end]
+        # A gradient is split as the activation of its size is.
+        kinds = {(a.segment, a.elements): a.kind for a in forward if a.kind == "split"}
+        kinds |= {(a.segment, a.elements): "plain" for a in forward if a.kind != "split"}
+        changes = [Load() for _ in range(len(self._moments) + 1)]
+        for allocation in self._allocations:
+            if allocation.born >= self._forward_end:
+                allocation.kind = kinds.get((allocation.segment, allocation.elements), "plain")
+            load, segment = self._load(allocation), self.segments[allocation.segment]
+            changes[allocation.born] += load
+            changes[int(min(allocation.died, len(self._moments)))] -= load
+            if allocation.born < self._forward_end < allocation.died:
+                segment.kept += load
+            if allocation.born < self._forward_end and allocation.is_costly:
+                segment.costly += load
+        self._find_bursts(changes)
+        return self.segments
+
+    def _find_bursts(self, changes: list[Load]) -> None:
+        live, kept_up_to = Load(), [Load()]
+        for segment in self.segments:
+            kept_up_to.append(kept_up_to[-1] + segment.kept)
+        for number, change in zip(self._moments, changes, strict=False):
+            live += change
+            self.segments[number].bursts.append(live - kept_up_to[number + 1])
+        for segment in self.segments:
+            segment.bursts = [
+                max(segment.bursts, key=lambda b: b.fixed + rows * b.per_sample, default=Load())
+                for rows in (1, 16, 2**20)
+            ]
+
+    def _allocate(self, tensor: Tensor, is_costly: bool) -> None:
+        storage, now = tensor.untyped_storage(), len(self._moments)
+        new = _Allocation(
+            storage.nbytes(), tensor.numel(), self._segment, self._kind, now, is_costly
+        )
+        self._allocations.append(new)
+        self._live[_key(tensor)] = new
+        weakref.finalize(storage, self._free, _key(tensor))
+
+    def _free(self, key: int) -> None:
+        self._live.pop(key).died = len(self._moments)
+
+    def _load(self, allocation: _Allocation) -> Load:
+        if allocation.elements in self._weight_sizes:
+            return Load(fixed=allocation.size)
+        return Load(**{allocation.kind: allocation.size / self._rows})
+
+    def _begin(self, block: str | None, inputs: Any) -> None:
+        earlier, tensors = self._segment, _dense(inputs)
+        size = sum(tensor.nbytes for tensor in tensors[:1]) / self._rows
+        self.segments.append(Segment(block, input=Load(plain=size)))
+        self._segment = len(self.segments) - 1
+        for tensor in (tensor for tensor in tensors[:1] if tensor.requires_grad):
+            tensor.register_hook(lambda _: setattr(self, "_segment", min(earlier, self._segment)))
+
+    def _switch(self, kind: str) -> Callable[..., None]:
+        """A hook from which on tensors are of `kind`, starting with the one that passes it."""
+
+        def hook(_layer: nn.Module, *passing: Any) -> None:
+            self._kind = kind
+            for tensor in _dense(passing[-1]):
+                if allocation := self._live.get(_key(tensor)):
+                    allocation.kind = kind
+
+        return hook
+
+
+def _dense(tree: Any) -> list[Tensor]:
+    return [x for x in tree_leaves(tree) if isinstance(x, Tensor) and x.layout is torch.strided]
+
+
+def _key(tensor: Tensor) -> int:
+    return id(tensor.untyped_storage())
+
+
+def _flops(op: Any, args: Any, kwargs: Any, output: Any) -> int:
+    # torch has no formula for the CPU's attention, and would count it as nothing.
+    if op is _aten._scaled_dot_product_flash_attention_for_cpu.default:
+        return int(4 * args[0].numel() * args[1].shape[-2])
+    if op is _aten._scaled_dot_product_flash_attention_for_cpu_backward.default:
+        return int(8 * args[1].numel() * args[2].shape[-2])
+    formula = flop_registry.get(op.overloadpacket)
+    return int(formula(*args, **kwargs, out_val=output)) if formula else 0
+
+
+# Takes a model's footprint from one forward and backward pass.
+
+
+FAKE_ROWS, REAL_ROWS = 7, 3
+"""Odd batch sizes, so that no activation has the size of a weight and is taken for one."""
+
+
+@dataclass(frozen=True)
+class Tracer:
+    sketch: Callable[[], nn.Module]
+    """Builds the model on the meta device."""
+    make_model: Callable[[], nn.Module]
+    load: Callable[[int], MicroBatch]
+    """Gives a batch of so many samples."""
+    task: Task
+    numerics: Numerics
+    parallel: Parallel
+    length: int | None
+    for_gpu: bool
+
+    def trace(self) -> tuple[nn.Module, Footprint]:
+        """Without values if possible. A model that depends on them is run on a few samples."""
+        if traced := self.trace_without_values():
+            return traced
+        model = self.make_model()
+        allocate(model)
+        self.numerics.cast_model(model)
+        return self._trace(model, self.load(REAL_ROWS))
+
+    def trace_without_values(self) -> tuple[nn.Module, Footprint] | None:
+        batch = self.load(FAKE_ROWS)
+        with suppress(Exception):
+            sketch = self.sketch()
+            with faking():
+                return self._trace(make_fake(sketch, self.numerics.weight_type), batch)
+        return None
+
+    def _trace(self, model: nn.Module, batch: MicroBatch) -> tuple[nn.Module, Footprint]:
+        parts = find_parts(model, self.parallel)
+        recording = Recording(
+            model, blocks_or_layers(model, parts), parts, batch.size, self.task.takes_parts
+        )
+        dtype = self.numerics.autocast_type or self.numerics.weight_type
+        with recording, _FlashAttention(dtype) if self.for_gpu else nullcontext():
+            with self.numerics.autocast():
+                output = call(model, self.numerics.place_input(batch.input))
+            loss = self.task.loss(output, self.numerics.place_target(batch.target)).sum
+            del output
+            recording.end_forward()
+            loss.backward()
+        return model, Footprint(
+            weights=self._weights(model, parts, recording),
+            element_bytes=self.numerics.weight_type.itemsize,
+            buffer_bytes=sum(buffer.nbytes for buffer in model.buffers()),
+            segments=recording.summarise(),
+            flops_per_sample=recording.flops / batch.size,
+            parts=parts,
+            limits=parts.limits(self.length),
+        )
+
+    def _weights(self, model: nn.Module, parts: Parts, recording: Recording) -> list[Weight]:
+        from evenstep.parallel import fsdp
+
+        sharded = self.parallel if isinstance(self.parallel, Sharded) else Sharded(name="fsdp")
+        units: dict[nn.Parameter, str] = {}
+        narrow: set[nn.Parameter] = set()
+        for name, unit in reversed(fsdp.find_units(model, parts, sharded).items()):
+            units |= dict.fromkeys(unit.parameters(), name)
+            if self.numerics.autocast_type and sharded.gather_narrow:
+                narrow |= fsdp.autocast_weights(unit, parts.experts) or set()
+        split = parameters_of(parts.columns | parts.rows | parts.vocabulary)
+        experts = parameters_of(parts.experts)
+        return [
+            Weight(
+                name,
+                p.numel(),
+                is_trained=p.requires_grad,
+                segments=frozenset(recording.users[p] or [0]),
+                is_split=p in split,
+                is_expert=p in experts,
+                is_gathered_narrow=p in narrow,
+                unit=units.get(p),
+            )
+            for name, p in model.named_parameters()
+        ]
+
+
+class _FlashAttention(TorchFunctionMode):
+    """With dropout, the CPU's attention keeps a matrix of length × length. A GPU's does not.
+
+    Nor does it widen 16 bits, as the built-in GPT does on the CPU.
+    """
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is scaled_dot_product_attention:
+            args = (*(x.to(self._dtype) for x in args[:3]), *args[3:])
+            args = (*args[:4], *[0.0] * (len(args) > 4), *args[5:])
+            kwargs = {key: value for key, value in (kwargs or {}).items() if key != "dropout_p"}
+        return func(*args, **(kwargs or {}))

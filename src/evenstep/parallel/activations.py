@@ -1,0 +1,160 @@
+"""Keeps fewer activations on the device, by recomputing or offloading them."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.checkpoint import checkpoint
+
+from evenstep import side_outputs
+from evenstep.parallel.dims import is_dtensor
+from evenstep.parallel.plan import Modules, Parts
+from evenstep.parallel.surgery import wrap_forward
+
+# Keeps the results of costly operations, so that recomputation repeats only the cheap ones.
+#
+# torch's own refuses a block that changes such a result in place, or that holds an FSDP unit.
+
+
+_aten = torch.ops.aten
+COSTLY = {
+    _aten.mm.default,
+    _aten.addmm.default,
+    _aten.bmm.default,
+    _aten.convolution.default,
+    _aten._scaled_dot_product_flash_attention_for_cpu.default,
+    _aten._scaled_dot_product_flash_attention.default,
+    _aten._scaled_dot_product_efficient_attention.default,
+    _aten._scaled_dot_product_cudnn_attention.default,
+}
+
+
+class Keeping(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.kept: deque[tuple[Any, Any, list[int]]] = deque()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        before = _generator_position(args) if op in COSTLY else None
+        output = op(*args, **(kwargs or {}))
+        if op in COSTLY:
+            # Attention with dropout is repeated, or later masks would be drawn out of turn.
+            alias = _alias(output) if before == _generator_position(args) else None
+            self.kept.append((op, alias, _versions(alias)))
+        return output
+
+
+class Reusing(TorchDispatchMode):
+    def __init__(self, keeping: Keeping) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._kept = keeping.kept
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op in COSTLY and self._kept and self._kept[0][0] is op:
+            _, output, versions = self._kept.popleft()
+            if output is not None and _versions(output) == versions:
+                return output
+        return op(*args, **(kwargs or {}))
+
+
+def _alias(output: Any) -> Any:
+    """Shares the version counter, which down here `detach` would not."""
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
+        return tree_map_only(Tensor, Tensor.detach, output)
+
+
+def _versions(output: Any) -> list[int]:
+    return [leaf._version for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
+
+
+def _generator_position(args: Any) -> int | None:
+    """The CPU's costly operations draw nothing."""
+    device = args[0].device
+    return (
+        torch.cuda.default_generators[device.index].get_offset() if device.type == "cuda" else None
+    )
+
+
+# Two ways to keep fewer activations on the device: compute them again, or move them away.
+
+
+def blocks_or_layers(model: nn.Module, parts: Parts) -> Modules:
+    layers = {name: child for name, child in model.named_children() if list(child.parameters())}
+    return parts.blocks or layers or {"": model}
+
+
+def recompute(model: nn.Module, modules: Modules, selective: bool) -> None:
+    for config in (getattr(module, "config", None) for module in model.modules()):
+        if config is not None and getattr(config, "use_cache", False) is True:
+            config.use_cache = False  # A Hugging Face block would add its keys to it twice.
+    for module in set(modules.values()):
+        wrap_forward(module, partial(_checkpointed, partial(_contexts, module, selective)))
+
+
+def _checkpointed(
+    contexts: Callable[[], Any], forward: Callable[..., Any], /, *inputs: Any, **named: Any
+) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*inputs, **named)
+    return checkpoint(partial(forward, **named), *inputs, use_reentrant=False, context_fn=contexts)
+
+
+def _contexts(module: nn.Module, selective: bool) -> tuple[AbstractContextManager[Any], ...]:
+    if not selective:
+        return nullcontext(), _AsAtFirst(module, nullcontext())
+    keeping = Keeping()
+    return keeping, _AsAtFirst(module, Reusing(keeping))
+
+
+class _AsAtFirst:
+    """The second pass sees the buffers that the first one saw, and its changes to them are lost.
+
+    Otherwise batch norm would count each batch twice.
+    """
+
+    def __init__(self, module: nn.Module, inner: AbstractContextManager[Any]) -> None:
+        self._inner, self._counted = inner, side_outputs.counted_samples()
+        self._tables = [
+            (part._buffers, {name: b.clone() for name, b in part.named_buffers(recurse=False)})
+            for part in module.modules()
+        ]
+
+    def __enter__(self) -> None:
+        self._active = self._rewound()
+        self._active.__enter__()
+
+    def __exit__(self, *error: Any) -> bool | None:
+        return self._active.__exit__(*error)
+
+    @contextmanager
+    def _rewound(self) -> Iterator[None]:
+        current = [(table, dict(table)) for table, _ in self._tables]
+        for table, earlier in self._tables:
+            table.update(earlier)
+        try:
+            with self._inner, side_outputs.SideOutputs(self._counted):
+                yield
+        finally:
+            for table, buffers in current:
+                table.update(buffers)
+
+
+def offloading() -> AbstractContextManager[Any]:
+    """Unlike torch's `save_on_cpu`, this leaves weights alone: they stay on the device anyway."""
+    return torch.autograd.graph.saved_tensors_hooks(_to_host, _to_device)
+
+
+def _to_host(tensor: Tensor) -> tuple[Tensor, torch.device]:
+    is_weight = isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter)
+    device = (tensor._local_tensor if is_dtensor(tensor) else tensor).device
+    return tensor.detach() if is_weight else tensor.detach().to("cpu", non_blocking=True), device
+
+
+def _to_device(saved: tuple[Tensor, torch.device]) -> Tensor:
+    return saved[0].to(saved[1], non_blocking=True)

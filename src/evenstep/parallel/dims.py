@@ -1,0 +1,136 @@
+"""The groups of ranks that a layout needs, and which shard of a tensor each rank holds."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TYPE_CHECKING, TypeGuard
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
+
+from evenstep.config.layout import Layout
+from evenstep.parallel.world import World
+from evenstep.protocols import Shard
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+
+# Importing DTensor takes half as long as importing torch, and one device has no use for it.
+
+
+def is_dtensor(value: object) -> TypeGuard["DTensor"]:
+    return type(value).__name__ == "DTensor"
+
+
+# The groups of ranks that a layout needs.
+
+
+Group = ProcessGroup | None
+"""None is this rank alone."""
+
+# torch 2.14 made it public, and warns of the private name.
+_set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
+
+
+class ParallelDims:
+    """Making a group takes every rank, so all of them are made here, in one order."""
+
+    def __init__(self, layout: Layout, world: World, splits_targets: bool) -> None:
+        self.splits_targets = splits_targets
+        """Whether each context-parallel rank takes the loss of its own positions only."""
+        self.layout, self.world, self.place = layout, world, layout.place(world.rank)
+        self.parallel = parallel = layout.parallel
+        keeps_less = parallel.offload_activations or parallel.recompute != "none"
+        self.saves_memory = layout.uses_fsdp or keeps_less
+        self._timeout = timedelta(seconds=float(parallel.timeout.amount))
+        self._groups: dict[str, Group] = {}
+        stages, tensor = parallel.pipeline, parallel.tensor
+        ranks = torch.arange(world.size).view(stages, layout.copies, tensor)
+
+        self.tensor = self._along(ranks, 2)
+        self.context = self._along(ranks.view(stages, -1, parallel.context, tensor), 2)
+        self.copies = self._along(ranks, 1)
+        """The ranks that compute with the same weights."""
+        self.stage = self._along(ranks, 1, 2)
+        self.pipeline = self._along(ranks, 0)
+        self.ends = self._along(ranks[sorted({0, stages - 1})], 0)
+        """The first and the last stage, which may share weights."""
+        by_expert = ranks.view(stages, -1, parallel.expert, tensor)
+        self.expert, self.expert_copies = self._along(by_expert, 2), self._along(by_expert, 1)
+
+        self.mesh = self.expert_mesh = None
+        if layout.uses_fsdp or tensor > 1:
+            sizes = {"shard": layout.shard_size, "tensor": tensor}
+            self.mesh = self._mesh(ranks, sizes)
+        if parallel.expert > 1:
+            sizes = {"shard": layout.expert_shard_size, "expert": parallel.expert, "tensor": tensor}
+            self.expert_mesh = self._mesh(ranks, sizes)
+
+    @property
+    def sequence(self) -> list[ProcessGroup]:
+        """The groups that split the sequence in the blocks, the outer one first."""
+        groups = [self.context, self.tensor if self.parallel.sequence else None]
+        return [group for group in groups if group]
+
+    def _along(self, ranks: Tensor, *dims: int) -> Group:
+        size = math.prod(ranks.shape[dim] for dim in dims)
+        if size == 1:
+            return None
+        if size == self.world.size:
+            return dist.group.WORLD
+        rows = ranks.movedim(dims, tuple(range(-len(dims), 0))).reshape(-1, size).tolist()
+        if (key := repr(rows)) not in self._groups:
+            self._groups[key] = dist.new_subgroups_by_enumeration(rows, self._timeout)[0]
+        return self._groups[key]
+
+    def _mesh(self, ranks: Tensor, sizes: dict[str, int]) -> DeviceMesh:
+        shaped = ranks.view(len(ranks), -1, *sizes.values())
+        names = ("pipeline", "replicate", *sizes)
+        mesh = DeviceMesh(self.world.device.type, shaped, mesh_dim_names=names)
+        for group in mesh.get_all_groups():  # A mesh does not inherit the time-out.
+            _set_timeout(self._timeout, group)
+        return mesh
+
+
+# Which rank holds which piece of a tensor.
+
+
+@dataclass(frozen=True)
+class ParamShard:
+    """This rank's share in a trained parameter."""
+
+    parameter: nn.Parameter
+    piece: Shard
+    is_first: bool
+    """Among all ranks with this piece. The first one counts it towards the gradient norm."""
+    is_first_in_stage: bool
+    copies: Group
+    """The data-parallel ranks that compute with it."""
+
+
+def piece_of(tensor: Tensor) -> Shard:
+    """Its values share their memory with `tensor`."""
+    if not is_dtensor(tensor):
+        return Shard.whole(tensor.detach())
+    mesh, start, sizes = tensor.device_mesh, [0] * tensor.ndim, list(tensor.shape)
+    # From the last dimension of the mesh, since FSDP shards what the other layouts have left.
+    for axis in reversed(range(mesh.ndim)):
+        if (dim := getattr(tensor.placements[axis], "dim", None)) is not None:
+            chunk = -(-sizes[dim] // mesh.size(axis))
+            skipped = min(chunk * mesh.get_local_rank(axis), sizes[dim])
+            start[dim], sizes[dim] = start[dim] + skipped, min(chunk, sizes[dim] - skipped)
+    with torch.no_grad():
+        values = tensor.to_local().detach()
+    return Shard(values.view(sizes), tuple(start), tuple(tensor.shape))
+
+
+def held_first(pieces: Mapping[str, Shard], world: World, from_rank: int = 0) -> set[str]:
+    """The names of the pieces that no lower rank has too."""
+    own = {(name, piece.start, tuple(piece.values.shape)) for name, piece in pieces.items()}
+    lower = world.gather(own)[from_rank : world.rank]
+    return {name for name, *_ in own.difference(*lower)}

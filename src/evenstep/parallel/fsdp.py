@@ -1,0 +1,193 @@
+"""FSDP and HSDP: weights are gathered one unit at a time, for as long as it computes."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+)
+from torch.distributed.tensor import DTensor
+from torch.nn.modules.conv import _ConvNd
+from torch.utils._pytree import tree_map_only
+
+from evenstep.config.parallel import Sharded
+from evenstep.errors import UsageError, choices, listing
+from evenstep.parallel.dims import ParallelDims
+from evenstep.parallel.plan import Modules, Parts, parameters_of
+
+
+def find_units(model: nn.Module, parts: Parts, settings: Sharded) -> Modules:
+    """Inner units come first. What is in none of them belongs to the root."""
+    classes = {type(module).__name__ for module in model.modules()}
+    for name in settings.wrap:
+        if name not in classes:
+            hint = choices(name, sorted(classes))
+            raise UsageError(f"parallel.wrap={name}: the model has no such module. {hint}")
+    uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+    blocks = () if settings.wrap or settings.wrap_size else parts.blocks.values()
+    named = {*blocks, *(parts.experts.values() if settings.expert > 1 else ())}
+    units: Modules = {}
+
+    def visit(name: str, module: nn.Module) -> set[nn.Parameter]:
+        """Returns the parameters that no unit has taken."""
+        left = set(module.parameters(recurse=False))
+        for child_name, child in module.named_children():
+            is_called = not isinstance(module, nn.MultiheadAttention)
+            left |= visit(f"{name}.{child_name}", child) if is_called else set(child.parameters())
+        size = sum(parameter.numel() for parameter in left)
+        is_large = settings.wrap_size is not None and size >= settings.wrap_size
+        is_chosen = module in named or type(module).__name__ in settings.wrap or is_large
+        if left and is_chosen and module is not model and _stands_alone(module, uses):
+            units[name[1:]] = module
+            return set()
+        return left
+
+    visit("", model)
+    return units
+
+
+def _stands_alone(module: nn.Module, uses: Counter[nn.Parameter]) -> bool:
+    """Whether it has a forward pass, and no weight that is tied to one outside it."""
+    inside = Counter(p for _, p in module.named_parameters(remove_duplicate=False))
+    has_forward = type(module).forward is not nn.Module.forward
+    return has_forward and all(uses[parameter] == count for parameter, count in inside.items())
+
+
+def check_gradients_are_dense(model: nn.Module, layout: str) -> None:
+    if sparse := [name for name, m in model.named_modules() if getattr(m, "sparse", 0) is True]:
+        raise UsageError(
+            f"{layout} cannot exchange the sparse gradients of {listing(sparse)}. Use "
+            "parallel=ddp or zero without other degrees, or build the model with sparse=False."
+        )
+
+
+def autocast_weights(unit: nn.Module, experts: Modules) -> set[nn.Parameter] | None:
+    """The parameters that autocast would cast anyway, if all of the unit's matrices are such.
+
+    Gathering those in 16 bits halves the traffic and changes no result.
+    """
+    layers = {name: m for name, m in unit.named_modules() if isinstance(m, nn.Linear | _ConvNd)}
+    cast = parameters_of(layers) | parameters_of(experts)
+    own = set(unit.parameters())
+    return own & cast if all(p in cast or p.ndim < 2 for p in own) else None
+
+
+class Sharder:
+    def __init__(self, parts: Parts, grid: ParallelDims, autocast: torch.dtype | None) -> None:
+        assert isinstance(grid.parallel, Sharded)
+        self._grid, self._settings = grid, grid.parallel
+        self._autocast = autocast if grid.parallel.gather_narrow else None
+        self._experts = parts.experts
+        self.left_whole: set[nn.Parameter] = set()
+
+    def shard(self, unit: nn.Module, is_root: bool) -> None:
+        grid, settings = self._grid, self._settings
+        cast = autocast_weights(unit, self._experts) if self._autocast and not is_root else None
+        # FSDP cannot shard scalars. Norm weights, which autocast leaves in fp32, are not worth it.
+        self.left_whole |= {
+            p
+            for p in _unclaimed(unit)
+            if not (p.ndim and p.is_contiguous() and p.is_floating_point())
+            or (cast is not None and p not in cast)
+        }
+        is_narrow = cast is not None or any(p.element_size() < 4 for p in unit.parameters())
+        policy = MixedPrecisionPolicy(
+            param_dtype=None if cast is None else self._autocast,
+            reduce_dtype=torch.float32 if is_narrow else None,
+            cast_forward_inputs=False,
+        )
+        offload = OffloadPolicy()
+        if settings.offload_parameters:
+            offload = CPUOffloadPolicy(pin_memory=grid.world.device.type == "cuda")
+        holds_experts = grid.expert and unit in self._experts.values()
+        unit.register_forward_hook(_without_views)
+        for layer in unit.modules() if cast else ():
+            if isinstance(layer, nn.Linear | _ConvNd):
+                layer.register_forward_pre_hook(_require_autocast)
+        sharded = fully_shard(
+            unit,
+            mesh=_data_dimensions(grid.expert_mesh if holds_experts else grid.mesh),
+            reshard_after_forward=settings.reshard and not is_root,
+            mp_policy=policy,
+            offload_policy=offload,
+            ignored_params=self.left_whole,
+        )
+        # Sums, and not FSDP's means: the engine divides once, by the step's weight.
+        sharded.set_gradient_divide_factor(1.0)
+        sharded.set_force_sum_reduction_for_comms(True)
+        if settings.unused_parameters and hasattr(sharded, "set_reduce_scatter_unused_params"):
+            sharded.set_reduce_scatter_unused_params(True, recurse=False)
+
+
+def watch(unit: nn.Module, on_gradient: Callable[[nn.Parameter], None]) -> None:
+    """FSDP gives an unused parameter a gradient of zeros, so the used ones are noted as they go.
+
+    It also throws away what a forward pass writes into a weight, so that is refused.
+    """
+    inner = {part for module in _inner_units(unit) for part in module.modules()}
+    slots = [
+        (module, name, parameter)
+        for module in unit.modules()
+        for name, parameter in module.named_parameters(recurse=False)
+        if module not in inner and isinstance(parameter, DTensor)
+    ]
+    gathered: list[nn.Parameter] = []
+    versions: list[int] = []
+
+    def before(*_: object) -> None:
+        for module, name, sharded in () if gathered else slots:
+            gathered.append(whole := module.get_parameter(name))
+            if whole.requires_grad:
+                whole.register_post_accumulate_grad_hook(lambda _, p=sharded: on_gradient(p))
+        versions[:] = (parameter._version for parameter in gathered)
+
+    def after(*_: object) -> None:
+        for (module, name, _sharded), whole, version in zip(slots, gathered, versions, strict=True):
+            if whole._version != version:
+                raise UsageError(
+                    f"The forward pass changes the {name} of a {type(module).__name__} in place, "
+                    "which FSDP would undo. Use parallel=ddp or zero."
+                )
+
+    unit.register_forward_pre_hook(before)
+    unit.register_forward_hook(after, prepend=True)
+
+
+def units_in(root: nn.Module) -> list[Any]:
+    return [module for module in root.modules() if isinstance(module, FSDPModule)]
+
+
+def _inner_units(unit: nn.Module) -> list[nn.Module]:
+    return [module for module in units_in(unit) if module is not unit]
+
+
+def _unclaimed(unit: nn.Module) -> Iterable[nn.Parameter]:
+    return set(unit.parameters()) - {p for inner in _inner_units(unit) for p in inner.parameters()}
+
+
+def _data_dimensions(mesh: DeviceMesh | None) -> DeviceMesh:
+    assert mesh
+    return mesh["replicate", "shard"] if mesh["replicate"].size() > 1 else mesh["shard"]
+
+
+def _require_autocast(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
+    if inputs and not torch.is_autocast_enabled(inputs[0].device.type):
+        raise UsageError(
+            f"The model calls a {type(layer).__name__} with autocast off, and FSDP has gathered "
+            "its weights in 16 bits. Set parallel.gather_narrow=false."
+        )
+
+
+def _without_views(_unit: nn.Module, _inputs: Any, output: Any) -> Any:
+    """A later operation in place on a view would drop the hook that gathers for backward."""
+    if not torch.is_grad_enabled() or not isinstance(output, Tensor | tuple):
+        return None
+    return tree_map_only(Tensor, lambda x: x.clone() if x._is_view() else x, output)

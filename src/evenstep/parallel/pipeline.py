@@ -1,0 +1,142 @@
+"""Runs micro-batches through the stages of a pipeline, on torch's schedules.
+
+Every stage loads the batch itself, and the last one takes the loss. So only hidden states travel,
+and inputs, targets and outputs can be of any kind.
+"""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed import pipelining
+from torch.utils._pytree import tree_leaves
+
+from evenstep.engine.passes import ForwardContext
+from evenstep.engine.precision import call, map_tensors
+from evenstep.errors import UsageError
+from evenstep.parallel.dims import ParallelDims
+from evenstep.parallel.plan import Modules
+from evenstep.protocols import MicroBatch
+
+
+class Stage(nn.Module):
+    def __init__(self, layers: Modules, number: int, count: int) -> None:
+        super().__init__()
+        self.layers = nn.ModuleList(layers.values())
+        self.number, self.is_last = number, number == count - 1
+
+    def load(self, batches: Iterator[MicroBatch], work: ForwardContext, rows: int) -> None:
+        """Every schedule takes a stage's forward passes in the order of the batches."""
+        self._batches, self._work, self._rows = batches, work, rows
+
+    def forward(self, *hidden: Tensor) -> Any:
+        batch = next(self._batches)
+        output = self._work.run(batch, partial(self._run_layers, batch, hidden), self.is_last)
+        # torch sends a gradient back for every output, even from a stage that is all frozen.
+        return map_tensors(output, _with_gradient) if self._work.training else output
+
+    def _run_layers(self, batch: MicroBatch, hidden: tuple[Tensor, ...]) -> Any:
+        layers = iter(self.layers)
+        # Copies, since a layer may work in place, and these are leaves of the stage's graph.
+        x: Any = hidden[0].clone() if len(hidden) == 1 else map_tensors(hidden, Tensor.clone)
+        if self.number == 0:
+            x = call(next(layers), _padded(self._work.input_of(batch), self._rows))
+        for layer in layers:
+            x = layer(*x) if isinstance(x, tuple) else layer(x)
+        if not self.is_last:
+            return map_tensors(x, Tensor.contiguous)
+        rows = _rows_of(batch.input)
+        return x if rows == self._rows else map_tensors(x, lambda t: t[:rows] if t.ndim else t)
+
+
+class Pipeline:
+    """torch fixes the number and the shape of the micro-batches, so short ones are padded."""
+
+    def __init__(self, stages: list[Stage], grid: ParallelDims) -> None:
+        self._stages, self._grid = stages, grid
+        self.evaluated_together = 2 * grid.parallel.pipeline
+        self._schedules: dict[bool, Any] = {}
+        self._shapes: dict[bool, list[list[int]]] = {}
+
+    def needs_rehearsal(self, training: bool) -> bool:
+        """A schedule's first use makes an extra forward pass, to find the shapes."""
+        return True
+
+    def rehearse(self, stand_in: MicroBatch, work: ForwardContext) -> None:
+        self._schedules[work.training] = self._make_schedule(work.training)
+        self._shapes[work.training] = _sample_shapes(stand_in)
+        self.run([stand_in], work)
+
+    def run(self, batches: Sequence[MicroBatch], work: ForwardContext) -> None:
+        layout, expected = self._grid.layout, self._shapes[work.training]
+        if odd := next((s for s in map(_sample_shapes, batches) if s != expected), None):
+            raise UsageError(
+                f"parallel.pipeline needs samples of one shape, and this data has {expected} and "
+                f"{odd}. Pad them to one length, or use another layout."
+            )
+        rows = layout.micro_batch if work.training else layout.eval_micro_batch
+        for stage in self._stages:
+            stand_ins = itertools.repeat(batches[0]._replace(size=0))
+            stage.load(itertools.chain(batches, stand_ins), work, rows)
+        # torch counts the micro-batches by splitting an input and a target.
+        tickets = torch.zeros(self._count(work.training), device=self._grid.world.device)
+        inputs = [tickets] if self._stages[0].number == 0 else []
+        target = tickets if self._stages[-1].is_last and work.training else None
+        self._schedules[work.training].step(*inputs, target=target, return_outputs=False)
+
+    def _count(self, training: bool) -> int:
+        return self._grid.layout.accumulation if training else self.evaluated_together
+
+    def _make_schedule(self, training: bool) -> Any:
+        grid, parallel, count = self._grid, self._grid.parallel, self._count(training)
+        stages = [
+            pipelining.PipelineStage(
+                stage, stage.number, parallel.stages, grid.world.device, group=grid.pipeline
+            )
+            for stage in self._stages
+        ]
+        # The losses are sums, which torch would otherwise divide by the number of micro-batches.
+        options: Any = {"loss_fn": _already_taken if training else None, "scale_grads": False}
+        if parallel.schedule == "interleaved":
+            return pipelining.ScheduleInterleaved1F1B(list(stages), count, **options)
+        # With fewer micro-batches than stages, or no backward pass, the two are the same.
+        if parallel.schedule == "1f1b" and training and count >= parallel.pipeline:
+            return pipelining.Schedule1F1B(stages[0], count, **options)
+        return pipelining.ScheduleGPipe(stages[0], count, **options)
+
+
+def _already_taken(loss: Tensor, _ticket: Tensor) -> Tensor:
+    return loss
+
+
+def _with_gradient(x: Tensor) -> Tensor:
+    return x if x.requires_grad or not x.is_floating_point() else x.detach().requires_grad_()
+
+
+def _tensors_in(inputs: Any) -> list[Tensor]:
+    leaves = tree_leaves(dict(inputs) if isinstance(inputs, Mapping) else inputs)
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.ndim]
+
+
+def _rows_of(inputs: Any) -> int:
+    return len(_tensors_in(inputs)[0])
+
+
+def _sample_shapes(batch: MicroBatch) -> list[list[int]]:
+    tensors = _tensors_in(batch.input)
+    if len({len(tensor) for tensor in tensors}) != 1:
+        raise UsageError(
+            "parallel.pipeline needs inputs that are tensors with one row for each sample. "
+            "Use another layout."
+        )
+    return [list(tensor.shape[1:]) for tensor in tensors]
+
+
+def _padded(inputs: Any, rows: int) -> Any:
+    def repeated(x: Tensor) -> Tensor:
+        return x[torch.arange(rows, device=x.device) % len(x)] if x.ndim else x
+
+    return inputs if _rows_of(inputs) == rows else map_tensors(inputs, repeated)

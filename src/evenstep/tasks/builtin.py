@@ -1,0 +1,152 @@
+"""The built-in tasks: classification, language modelling and regression."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+from torch.nn.functional import cross_entropy
+
+from evenstep.errors import UsageError
+from evenstep.protocols import IGNORED_TARGET, SampleSpec, Total
+
+
+def prediction_in(output: object) -> Tensor:
+    """The model's prediction, in at least fp32, since a sum over a batch overflows in fp16."""
+    found = output
+    if not isinstance(output, Tensor):
+        found = (
+            output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
+        )
+    if not isinstance(found, Tensor):
+        raise UsageError(
+            f"The model returned {type(output).__name__}. Return one tensor, or something with "
+            "`logits`, or bring a loss of your own with task=custom."
+        )
+    return found if found.dtype in (torch.float32, torch.float64) else found.float()
+
+
+class Classification:
+    """Logits `[..., classes]` against integer targets `[...]`, each of which weighs the same."""
+
+    _more_metrics = ("f1",)
+
+    def __init__(self, top_k: Sequence[int] = (), smoothing: float = 0.0) -> None:
+        self._smoothing = smoothing
+        self.takes_parts = not smoothing  # torch cannot smooth logits that are split by class.
+        self._top_k = {f"top{k}_accuracy": k for k in top_k}
+        self.metric_names: tuple[str, ...] | None
+        self.metric_names = ("loss", "accuracy", *self._top_k, *self._more_metrics)
+
+    def loss(self, output: Any, target: Any) -> Total:
+        return _cross_entropy(*_flatten(output, target), self._smoothing)
+
+    def measure(self, output: Any, target: Any) -> dict[str, Total]:
+        logits, targets = _flatten(output, target)
+        loss, predicted = _cross_entropy(logits, targets), logits.argmax(-1)
+        sums = {"accuracy": (predicted == targets).sum()}
+        for name, k in self._top_k.items():
+            likeliest = logits.topk(min(k, logits.shape[-1])).indices
+            sums[name] = (likeliest == targets[:, None]).sum()
+        if "f1" in self._more_metrics:
+            counted = targets != IGNORED_TARGET
+            groups = targets[predicted == targets], predicted[counted], targets[counted]
+            sums["f1"] = torch.cat([group.bincount(minlength=logits.shape[-1]) for group in groups])
+        return {"loss": loss} | {name: Total(total, loss.weight) for name, total in sums.items()}
+
+    def summarize(self, means: dict[str, Any]) -> dict[str, float]:
+        """F1 is the mean over the classes that occur as a target or as a prediction."""
+        hits, predicted, actual = np.reshape(means["f1"], (3, -1))
+        occurs = predicted + actual != 0
+        return means | {"f1": float(np.mean(2 * hits[occurs] / (predicted + actual)[occurs]))}
+
+
+class CausalLM(Classification):
+    """The data does the shift: each position's target is the token that follows it."""
+
+    _more_metrics = ("perplexity",)
+
+    def summarize(self, means: dict[str, Any]) -> dict[str, float]:
+        overflows = means["loss"] > 700
+        return means | {"perplexity": math.inf if overflows else math.exp(means["loss"])}
+
+
+def _flatten(output: Any, target: Tensor) -> tuple[Tensor, Tensor]:
+    logits = prediction_in(output)
+    if logits.shape[:-1] != target.shape:
+        needed = ", ".join([*map(str, target.shape), "classes"])
+        raise UsageError(
+            f"The model's output has shape {list(logits.shape)}, and the targets need logits of "
+            f"shape [{needed}]. Change the model's last layer, or the task."
+        )
+    if target.ndim != 1:
+        logits, target = logits.reshape(-1, logits.shape[-1]), target.reshape(-1)
+    return logits, target if target.dtype is torch.long else target.long()
+
+
+def _cross_entropy(logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Total:
+    try:
+        loss = cross_entropy(
+            logits, targets, ignore_index=IGNORED_TARGET, reduction="sum", label_smoothing=smoothing
+        )
+    except IndexError as error:
+        raise UsageError(
+            f"{error} The model has {logits.shape[-1]} outputs, so targets must lie between 0 and "
+            f"{logits.shape[-1] - 1}, or be {IGNORED_TARGET} to be ignored."
+        ) from None
+    return Total(loss, targets.ne(IGNORED_TARGET).count_nonzero())
+
+
+_LOSSES = {"mse": functional.mse_loss, "mae": functional.l1_loss, "huber": functional.huber_loss}
+
+
+class Regression:
+    """Every element of the target weighs the same."""
+
+    metric_names: tuple[str, ...] | None = ("loss", "mae", "rmse", "r2")
+    takes_parts = False
+
+    def __init__(self, loss: str, spec: SampleSpec) -> None:
+        self._loss, self._scale = loss, spec.target_scale or (1.0,)
+        has_columns = len(spec.target_shape or ()) == 1 and not spec.is_collated
+        self._columns = math.prod(spec.target_shape or ()) if has_columns else 1
+
+    def loss(self, output: Any, target: Any) -> Total:
+        return _total(self._loss, *_align(output, target))
+
+    def measure(self, output: Any, target: Any) -> dict[str, Total]:
+        """Errors are in the user's units, also where the loss is on scaled targets."""
+        pair = _align(output, target)
+        scale = pair[0].new_tensor(self._scale, dtype=torch.float64)
+        predicted, actual = (x.double().reshape(-1, self._columns) * scale for x in pair)
+        errors = predicted - actual
+        values = {"mae": errors.abs(), "mse": errors**2, "mean": actual, "square": actual**2}
+        totals = {name: Total(x.sum(0), len(x)) for name, x in values.items()}
+        return {"loss": _total(self._loss, *pair), **totals}
+
+    def summarize(self, means: dict[str, Any]) -> dict[str, float]:
+        """R² is the mean over the target's columns. A constant one scores 1 if exact, or else 0."""
+        mse, square = np.array(means["mse"]), np.array(means["square"])
+        variance = square - np.square(means["mean"])
+        varies = variance > 1e-14 * square
+        r2 = np.where(varies, 1 - mse / np.where(varies, variance, 1), mse == 0)
+        errors = {"mae": np.mean(means["mae"]), "rmse": np.sqrt(mse.mean()), "r2": r2.mean()}
+        return {"loss": means["loss"]} | {name: float(value) for name, value in errors.items()}
+
+
+def _total(kind: str, prediction: Tensor, target: Tensor) -> Total:
+    return Total(_LOSSES[kind](prediction, target, reduction="sum"), target.numel())  # type: ignore[operator]
+
+
+def _align(output: Any, target: Tensor) -> tuple[Tensor, Tensor]:
+    """Broadcasting `[n, 1]` against `[n]` would compare every sample with every other."""
+    prediction = prediction_in(output)
+    if prediction.squeeze().shape != target.squeeze().shape:
+        raise UsageError(
+            f"The model's output has shape {list(prediction.shape)} and the targets have "
+            f"{list(target.shape)}. For task=regression, make them agree."
+        )
+    return prediction, target.reshape(prediction.shape).to(prediction.dtype)

@@ -1,0 +1,160 @@
+"""The main rank's hold on a run's folder, and its entry for each attempt."""
+
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from evenstep.config.identity import run_id, settings_id
+from evenstep.config.job import Job, recorded_arguments
+from evenstep.config.layout import DEGREES
+from evenstep.errors import UsageError
+from evenstep.inputs.record import Inputs
+from evenstep.inputs.tracing import TRACER
+from evenstep.parallel.world import World
+from evenstep.remote.remotes import Remotes
+from evenstep.runs.checkpoints import place_checkpoints
+from evenstep.runs.claim import RunLock, explaining_unwritable, raise_objections
+from evenstep.runs.folder import RunFolder, check_ended_run
+from evenstep.runs.result import (
+    Attempt,
+    Ending,
+    Result,
+    git_commit,
+    new_wandb_id,
+    now,
+    slurm_job_id,
+    versions,
+)
+from evenstep.tracking.tensorboard_mirror import TensorBoardLogger
+from evenstep.train import summary
+from evenstep.train.experiment import Experiment
+from evenstep.train.finding import Finder, has_inputs
+from evenstep.train.inheritance import inherit
+from evenstep.train.inputs import write_record
+from evenstep.train.preprocessing import Preprocessing, write_preprocessing
+
+# The entry in result.json for each start of a run.
+
+
+def begin_attempt(
+    job: Job, experiment: Experiment, world: World, folder: RunFolder, step: int, workers: int
+) -> Result:
+    layout, fingerprints, device = experiment.plan.layout, experiment.fingerprints, world.device
+    earlier = folder.read_result()
+    leg = Attempt(
+        started=datetime.now(UTC).isoformat(timespec="seconds"),
+        first_step=step,
+        last_step=step,
+        host=socket.gethostname(),
+        slurm_job=slurm_job_id(),
+        device=torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        parallel=job.settings.parallel.name,
+        data_parallel=layout.data_parallel,
+        **{key: getattr(layout.parallel, key) for key in DEGREES},
+        nodes=layout.nodes,
+        devices=layout.devices,
+        micro_batch=layout.micro_batch,
+        accumulation=layout.accumulation,
+        threads=torch.get_num_threads(),
+        workers=workers,
+        versions=versions(torch=str(torch.__version__)),
+        commit=git_commit(),
+        code_fingerprint=fingerprints.code,
+        edits=earlier.edits if earlier else [],
+    )
+    return Result(
+        run_id=experiment.run_id,
+        steps=experiment.plan.steps,
+        data_fingerprint=fingerprints.data,
+        code_fingerprint=fingerprints.code,
+        init_fingerprint=fingerprints.init,
+        inherits=bool(
+            fingerprints.init and experiment.inheritance and experiment.inheritance.earlier
+        ),
+        model_fingerprint=fingerprints.model,
+        settings_id=settings_id(job.settings),
+        is_revision=experiment.run_id != experiment.key,
+        requested=now(),
+        versions=leg.versions,
+        commit=leg.commit,
+        arguments=list(recorded_arguments(job)),
+        workdir=str(Path.cwd()),
+        wandb_id=earlier.wandb_id if earlier else new_wandb_id(experiment.run_id),
+        legs=[*(earlier.legs if earlier else []), leg],
+    )
+
+
+# The main rank's charge of a run's folder and of its remote copies.
+
+
+class RunDirectory:
+    def __init__(
+        self, experiment: Experiment, finder: Finder, folder: RunFolder, cleanup: ExitStack
+    ) -> None:
+        """Locks the folder until `cleanup`."""
+        self._experiment, self._settings = experiment, experiment.settings
+        self._finder, self.record = finder, Inputs()
+        self.claim = RunLock(self._settings, folder, partial(finder.check, experiment))
+        cleanup.callback(self.claim.release)
+        self.folder = self.claim.folder
+        self.remotes = Remotes(self._settings, self.folder, experiment.run_id)
+        cleanup.callback(self.remotes.close)
+
+    def prepare(self, objections: Sequence[str]) -> Ending | None:
+        """Makes the folder ready for training, or returns the ending that the run has already."""
+        settings, folder = self._settings, self.folder
+        with self._discarding_if_refused():
+            check_ended_run(folder, settings.log.accept_gaps)
+            if self.remotes.prepare():
+                self._finder.check(self._experiment, folder)  # If the store was down a moment ago.
+            raise_objections(objections, folder)
+        if result := folder.final_result():
+            self._mend_descriptions()
+            if self._finder.has_read_files and folder.inputs.exists():
+                with suppress(OSError):  # With new stamps, the next check need not read them.
+                    write_record(
+                        settings, folder, self._finder.record_for(self._experiment, folder)
+                    )
+            TensorBoardLogger(settings, folder, result.run_id).close()
+            summary.report_skip(settings, folder, result)
+            return Ending(result.status, result.reason)
+        with self._discarding_if_refused(), explaining_unwritable(settings):
+            folder.write_settings(settings, self._experiment.run_id)
+            if has_inputs(self._experiment):
+                self.record = self._finder.record_for(self._experiment, folder)
+                write_record(settings, folder, self.record)
+        place_checkpoints(
+            folder.checkpoints, settings.checkpoint.folder, settings.checkpoint.prefix
+        )
+        return None
+
+    def update_record(self) -> None:
+        """Adds what has been read since, before a checkpoint or a result can depend on it."""
+        if TRACER.collect():
+            write_record(self._settings, self.folder, TRACER.current)
+
+    @contextmanager
+    def _discarding_if_refused(self) -> Iterator[None]:
+        try:
+            yield
+        except UsageError:
+            if self.claim.is_new:
+                self.claim.discard()
+            raise
+
+    def _mend_descriptions(self) -> None:
+        """Those of an ended run, which are left as they are unless they are damaged."""
+        experiment, folder, described = self._experiment, self.folder, None
+        with suppress(UsageError):
+            described = run_id(folder.read_settings(), experiment.fingerprints)
+        if described != experiment.key:
+            folder.write_settings(self._settings, experiment.run_id)
+        try:
+            Preprocessing.read(folder.preprocessing)
+        except UsageError:
+            write_preprocessing(folder.preprocessing, inherit(experiment, folder))

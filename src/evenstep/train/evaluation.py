@@ -1,0 +1,160 @@
+"""Scores a whole split on any number of ranks, during a run or for `evenstep eval`."""
+
+import itertools
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from evenstep.checkpoint.store import find_weights
+from evenstep.checkpoint.tensors import check_fit
+from evenstep.config.data import FileData
+from evenstep.config.duration import Duration
+from evenstep.config.settings import Settings
+from evenstep.data.loader import Loader
+from evenstep.data.seen import AllSamples
+from evenstep.data.splits import Data
+from evenstep.engine.engine import Engine
+from evenstep.errors import UsageError
+from evenstep.inputs.changes import Checker, in_words
+from evenstep.inputs.tracing import TRACER
+from evenstep.parallel.world import World
+from evenstep.runs.folder import Reopened
+from evenstep.runs.metrics import Row
+from evenstep.train.experiment import Experiment, Preparer
+from evenstep.train.inheritance import changes, doubts, meanings_of, recall
+from evenstep.train.preprocessing import Preprocessing, classes_of
+from evenstep.train.state import TrainState
+
+log = logging.getLogger(__name__)
+
+
+# Exact metrics for a whole split, on any number of ranks.
+
+
+_NORM_STEPS = 50
+"""As many as the authors of schedule-free optimizers advise."""
+
+
+def evaluate(
+    experiment: Experiment,
+    engine: Engine,
+    loader: Loader,
+    split: str,
+    should_stop: Callable[[], object] = lambda: False,
+    turn: int = 0,
+) -> Row | None:
+    """None if any rank stopped early. A long evaluation must not use up the time left to save."""
+    stopped = False
+
+    def goes_on(_: object) -> bool:
+        nonlocal stopped
+        stopped = bool(should_stop())
+        stopped = engine.world.anyone(stopped)[0] if loader.layout.in_lockstep else stopped
+        return not stopped
+
+    dataset, most = experiment.data.splits[split], experiment.settings.eval.max_samples
+    with closing(loader.evaluation(dataset, split, most, turn)) as batches:
+        metrics = engine.evaluate(itertools.takewhile(goes_on, batches))
+    if engine.world.anyone(stopped)[0]:
+        return None
+    return {f"{split}/{name}": value for name, value in metrics.items()}
+
+
+def recompute_batch_norm(experiment: Experiment, engine: Engine, loader: Loader) -> None:
+    """Takes batch norm's statistics anew, from the batches that a run begins with."""
+    steps = min(_NORM_STEPS, experiment.plan.epoch.pass_steps or _NORM_STEPS)
+    layout = loader.layout
+    layout = replace(layout, micro_batch=min(layout.micro_batch, layout.eval_micro_batch))
+    with closing(experiment.batches(replace(loader, layout=layout), TrainState())) as batches:
+        some = itertools.islice(batches, steps)
+        engine.recompute_batch_norm(batch for step in some for batch in step.micro_batches)
+
+
+def rehearse_custom_task(experiment: Experiment, engine: Engine, loader: Loader) -> None:
+    """A custom task's metrics are known only by running them. Better now than after training."""
+    splits = [dataset for split, dataset in experiment.data.splits.items() if split != "train"]
+    if experiment.task.metric_names or not splits:
+        return
+    with closing(loader.evaluation(splits[0], "val", None)) as batches:
+        names = engine.evaluate(itertools.islice(batches, 1)).keys() - {"count"}
+    experiment.settings.eval.check_metric([f"val/{name}" for name in sorted(names)])
+
+
+# Evaluating saved weights, for `evenstep eval`.
+
+
+def score(settings: Settings, run: Reopened, sources: list[Path], world: World) -> Iterator[Row]:
+    """The val and test metrics of the weights at each source, a run folder or a checkpoint."""
+    origins = [world.ask_main(partial(find_weights, str(path), path, False)) for path in sources]
+    # Nothing is trained, so any number of ranks will do, whatever the batch size.
+    train = {"batch_size": world.size, "remainder": "keep", "duration": Duration.parse(10**18)}
+    settings = settings.model_copy(update={"train": settings.train.model_copy(update=train)})
+    is_same_kind = type(settings.data) is type(run.folder.read_settings().data)
+    saved = Preprocessing.read(run.folder.preprocessing) if is_same_kind else None
+    experiment = Preparer().prepare(settings, saved=saved)
+    if len(experiment.data.splits) < 2:
+        raise UsageError(f"The data of {run.source} has no val or test split. Add one to evaluate.")
+    _check_meanings(experiment.data, saved or Preprocessing.read(run.folder.preprocessing))
+    experiment = replace(experiment, data=_held_out(experiment, run))
+    splits = [split for split in experiment.data.splits if split != "train"]
+    if run.folder.inputs.exists():
+        # What the data holds may differ on purpose, and has its own warning.
+        now = replace(experiment.inputs, values={})
+        if changed := Checker(TRACER.search_path).changes(run.folder.inputs, now):
+            log.warning("Since the run was trained, %s.", in_words(changed))
+    elif run.result and run.result.code_fingerprint != experiment.fingerprints.code:
+        log.warning("The code of a _target_ has changed since the run was trained.")
+    for note in experiment.data.notes:
+        log.info("Note: %s", note)
+
+    engine = experiment.build_engine(world)
+    loader = experiment.loader(world)
+    for origin in origins:
+        check_fit(origin.path, weights := origin.weights(), engine.shapes)
+        engine.load_weights(weights)
+        log.info("Evaluating %s", origin.path)
+        metrics: Row = {}
+        for split in splits:
+            metrics |= evaluate(experiment, engine, loader, split) or {}
+        yield metrics
+
+
+def _check_meanings(data: Data, saved: Preprocessing) -> None:
+    """Refuses data that numbers its classes or tokens in its own way, such as a user's."""
+    trained = meanings_of(saved.codec, saved.class_names)
+    for kind, own in meanings_of(data.codec, classes_of(data)).items():
+        for place, (new, old) in enumerate(zip(own, trained.get(kind, own), strict=False)):
+            if new != old:
+                raise UsageError(
+                    f"data: number {place} of the {kind} is {new.name!r}, and in training it was "
+                    f"{old.name!r}. Evaluate on data that is numbered as the run's was."
+                )
+
+
+def _held_out(experiment: Experiment, run: Reopened) -> Data:
+    """Returns the data, with only such samples in val and test as the run was not trained on."""
+    data = experiment.data
+    samples = AllSamples(data, experiment.settings.data)
+    seen = recall(run.folder, samples)
+    samples = samples.ready_for(seen.trained)
+    is_same = data.fingerprint in (seen.fingerprint, run.result and run.result.data_fingerprint)
+    if run.result and not is_same:
+        log.warning("The data is not the same as when the run was trained.")
+    is_recorded = data.fingerprint == seen.fingerprint and not samples.is_patient
+    members = samples.members | seen.members if is_recorded else seen.divide(samples)
+    scored = [split for split in members if split != "train"]
+    if not any(len(members[split]) for split in scored):
+        if not is_same:
+            is_files = isinstance(experiment.settings.data, FileData)
+            raise UsageError(
+                f"The weights were trained on every sample of {' and '.join(scored)}, so none is "
+                f"held out. Evaluate on new samples{', named with data.test_path' * is_files}."
+            )
+        log.warning("These scores are of samples that the run at its init.path was trained on.")
+        return data
+    for note in (*changes(samples, members), *doubts(seen, samples, run.folder)):
+        log.info("Note: %s", note)
+    return samples.divided(members)

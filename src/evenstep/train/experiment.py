@@ -1,0 +1,338 @@
+"""Prepares an experiment from its settings: its data, plan, task, model and id."""
+
+import math
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
+from pathlib import Path
+from typing import Self
+
+import torch
+from torch import nn
+
+from evenstep.checkpoint.store import CheckpointStore, WeightsSource, find_weights
+from evenstep.checkpoint.tensors import misfits
+from evenstep.config.description import cautions
+from evenstep.config.fields import Section, Target
+from evenstep.config.identity import Fingerprints, run_id
+from evenstep.config.layout import Layout
+from evenstep.config.parallel import Replicated, ShardingPlan
+from evenstep.config.plan import Plan, Start, make_plan, objections_to_start
+from evenstep.config.problem import HuggingFace
+from evenstep.config.saving import Init
+from evenstep.config.settings import Settings, kind_of
+from evenstep.config.user_code import Snapshot, take_snapshot, targets_of
+from evenstep.data import load_data
+from evenstep.data.codec import Codec, LoadOptions
+from evenstep.data.loader import Loader, Restartable, StepBatch
+from evenstep.data.sampler import global_batches
+from evenstep.data.splits import Data, token_objections
+from evenstep.data.streams import Stream
+from evenstep.engine.compiling import Compiler
+from evenstep.engine.engine import Engine
+from evenstep.engine.precision import Numerics
+from evenstep.errors import UsageError
+from evenstep.inputs.record import Inputs
+from evenstep.inputs.tracing import TRACER
+from evenstep.memory.fake import faking, make_fake
+from evenstep.models import ModelFactory, check_saveable, huggingface, model_factory
+from evenstep.optim.build import Updaters, check_target, freeze, group_names
+from evenstep.parallel.dims import ParallelDims
+from evenstep.parallel.plan import check_chain, check_layout
+from evenstep.parallel.world import World
+from evenstep.protocols import Stored, Task
+from evenstep.remote.origin import is_available, local_path
+from evenstep.runs.folder import RunFolder
+from evenstep.seeding import seed_all
+from evenstep.tasks import build_task
+from evenstep.train.inheritance import Inheritance
+from evenstep.train.inputs import known_inputs, values_of, values_of_start
+from evenstep.train.preprocessing import Preprocessing
+from evenstep.train.state import TrainState
+
+# An experiment with its data loaded: enough to plan it, name it and build its engine.
+
+
+@dataclass(frozen=True)
+class Experiment:
+    settings: Settings
+    data: Data
+    plan: Plan
+    task: Task
+    model: ModelFactory
+    origin: WeightsSource | None
+    code: Snapshot
+    fingerprints: Fingerprints
+    inputs: Inputs
+    """What is known to be read before training begins."""
+    objections: tuple[str, ...] = ()
+    """Reasons to refuse a run that has not begun. A stored run goes on in spite of them."""
+    inheritance: Inheritance | None = None
+
+    found_id: str | None = None
+
+    @cached_property
+    def key(self) -> str:
+        """The hash of the settings and fingerprints, and the id of the first run that has them."""
+        return run_id(self.settings, self.fingerprints)
+
+    @property
+    def run_id(self) -> str:
+        return self.found_id or self.key
+
+    @property
+    def has_targets(self) -> bool:
+        return bool(targets_of(self.settings))
+
+    def laid_out(self, layout: Layout) -> Self:
+        return replace(self, plan=replace(self.plan, layout=layout))
+
+    def loader(self, world: World) -> Loader:
+        hardware = self.settings.hardware
+        gpu = world.device if world.device.type == "cuda" and not hardware.device_memory else None
+        return Loader(self.plan.layout, world.rank, hardware.workers, hardware.prefetch, gpu)
+
+    def batches(self, loader: Loader, progress: TrainState) -> Generator[StepBatch]:
+        """Those of the steps that follow."""
+        position = progress.cursor, progress.step
+        order = Restartable(partial(global_batches, self.data, self.plan, self.settings, *position))
+        return loader.training(self.data.splits["train"], order)
+
+    def cautions(self) -> Iterator[str]:
+        yield from self.data.notes
+        yield from self.inheritance.notes() if self.inheritance else ()
+        yield from cautions(self.settings, self.plan)
+        if not self.data.is_repeatable:
+            yield (
+                "The same sample differs from one read to the next, so this run cannot be repeated "
+                "or resumed exactly. Draw from the global generators of torch, NumPy or random, "
+                "which are seeded for each sample."
+            )
+
+    def check_model(self) -> None:
+        """Try the layout and the name patterns on a model without values.
+
+        Not every model can be built or run so. A run checks the real one again.
+        """
+        optimizer, parallel = self.settings.optimizer, self.settings.parallel
+        has_patterns = optimizer.freeze or optimizer.groups or getattr(optimizer, "adamw_for", ())
+        has_patterns = has_patterns or getattr(self.settings.model, "lora_modules", ())
+        if not has_patterns and parallel == Replicated(name="ddp"):
+            return
+        numerics = Numerics(self.settings.precision, torch.device("cpu"))
+        is_chain_in_doubt = parallel.pipeline > 1 and (
+            isinstance(self.settings.model, Target) or parallel.plan != ShardingPlan()
+        )
+        with _unless_values_are_needed():
+            model = self.sketch()
+            group_names(model, optimizer)
+            parts = check_layout(model, self.plan.layout, self.plan.data.tokens_per_sample)
+            if is_chain_in_doubt:
+                inputs = numerics.place_input(self.data.first_batch(2).input)
+                with faking():
+                    check_chain(make_fake(model, numerics.weight_type), parts, inputs)
+
+    def check_weights_fit(self, folder: RunFolder, weights: Mapping[str, Stored]) -> None:
+        """Refuses edits after which the model no longer takes the weights of its run."""
+        with _unless_values_are_needed():
+            shapes = {name: tuple(t.shape) for name, t in self.sketch().state_dict().items()}
+            if differing := misfits(weights, shapes):
+                raise UsageError(
+                    f"accept_edits=true: the edited model does not fit the run in "
+                    f"{folder.shown()}. Weights {differing}. Leave it out, to start a new run."
+                )
+
+    def sketch(self) -> nn.Module:
+        return self._prepared(self.model.sketch())
+
+    def build_model(self) -> nn.Module:
+        model = self.model.build()
+        check_saveable(model)
+        return self._prepared(model)
+
+    def _prepared(self, model: nn.Module) -> nn.Module:
+        freeze(model, self.settings.optimizer.freeze)
+        if not model.training:  # Otherwise, parts that it has put in eval mode stay so.
+            model.train()
+        return model
+
+    def build_engine(
+        self, world: World, in_eval_mode: bool = False, graphs: Path | None = None
+    ) -> Engine:
+        """What is compiled is written to the folder `graphs`."""
+        settings, plan = self.settings, self.plan
+        seed_all(settings.seed, world.device)
+        model = self.build_model()
+        if in_eval_mode:
+            _keep_in_eval_mode(model)
+        parts = check_layout(model, plan.layout, plan.data.tokens_per_sample)
+        targets = math.prod(self.data.spec.target_shape or ()) or 1
+        usual_weight = plan.epoch.usual_batch * targets
+        updaters = Updaters(settings.optimizer, model)
+        grid = ParallelDims(plan.layout, world, self.has_target_per_position)
+        compiler = Compiler(settings.compile, self.data.varies_in_shape, graphs)
+        return Engine(model, parts, self.task, updaters, settings, grid, compiler, usual_weight)
+
+    @property
+    def has_target_per_position(self) -> bool:
+        spec = self.data.spec
+        length = self.plan.data.tokens_per_sample or (spec.input_shape or (None,))[0]
+        return self.task.takes_parts and (spec.target_shape or ())[:1] == (length,)
+
+
+@contextmanager
+def _unless_values_are_needed() -> Iterator[None]:
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception:
+        return
+
+
+def _keep_in_eval_mode(model: nn.Module) -> None:
+    model.eval()
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):  # cuDNN has no backward pass in eval mode.
+            module.training, module.dropout = True, 0.0
+
+
+# From settings to an experiment: its data, plan, task and id.
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    """Data that several runs may share, with what was read to load it."""
+
+    reading: object
+    data: Data
+    reads: Inputs
+    values: dict[str, str]
+
+    @classmethod
+    def of(cls, settings: Section, wishes: LoadOptions, codec: Codec | None = None) -> Self:
+        with TRACER.apart() as reads:
+            data = load_data(settings, wishes, codec)
+        return cls((settings, wishes), data, reads, values_of(settings, data))
+
+
+_kept_for_forks: list[_Loaded] = []
+
+
+class Preparer:
+    """Remembers what the points of a sweep have in common: above all, their data."""
+
+    def __init__(self) -> None:
+        self._loaded: _Loaded | None = None
+        self._inputs: dict[frozenset[str], Inputs] = {}
+        self._snapshot = cache(take_snapshot)
+        self._origin = cache(_find_origin)
+
+    def prepare(
+        self, settings: Settings, code: Snapshot | None = None, saved: Preprocessing | None = None
+    ) -> Experiment:
+        """Find every mistake that can be found without allocating the model.
+
+        With what a run has `saved`, its tokenizer, scaling and model's sizes are used.
+        """
+        if targets := targets_of(settings):
+            TRACER.install()
+        is_queued, code = code is not None, code or self._snapshot(targets)
+        check_target(settings.optimizer)
+        recorded = _recorded_origin(settings)
+        origin, weights_id = (None, recorded) if recorded else self._origin(settings.init)
+        loaded = self._load(settings.data, _wishes(settings, saved), saved.codec if saved else None)
+        data = loaded.data
+        _check_stream_settings(settings, data)
+        plan = make_plan(settings, data.size, _start(settings, origin))
+        task = build_task(settings.task, data.spec)
+        if task.metric_names:
+            settings.eval.check_metric([f"val/{name}" for name in task.metric_names])
+        spec, folder = (saved.spec, saved.folder) if saved else (data.spec, None)
+        model = model_factory(settings.model, settings.task, spec, folder)
+        fingerprints = Fingerprints(
+            data.fingerprint, code.fingerprint, weights_id, model.fingerprint
+        )
+        if targets not in self._inputs:
+            known = self._inputs[targets] = known_inputs(settings, code, is_queued)
+            known.add(loaded.reads)
+            known.values |= loaded.values
+        values = self._inputs[targets].values | values_of_start(settings, data, origin)
+        inputs = replace(self._inputs[targets], key=run_id(settings, fingerprints), values=values)
+        objections = (
+            *data.objections,
+            *model.objections,
+            *token_objections(settings, data),
+            *objections_to_start(settings, plan),
+        )
+        return Experiment(
+            settings, data, plan, task, model, origin, code, fingerprints, inputs, objections
+        )
+
+    def _load(self, settings: Section, wishes: LoadOptions, codec: Codec | None) -> _Loaded:
+        if self._loaded is None or self._loaded.reading != (settings, wishes):
+            self._loaded, self._inputs = None, {}  # Two data sets may not fit in memory.
+            kept = (k for k in _kept_for_forks if k.reading == (settings, wishes) and not codec)
+            self._loaded = next(kept, None) or _Loaded.of(settings, wishes, codec)
+        return self._loaded
+
+
+def keep_for_forks(settings: Settings) -> None:
+    """Loads the data, for every `Preparer` in the processes that are forked from this one."""
+    reading = settings.data, _wishes(settings, None)
+    if not any(kept.reading == reading for kept in _kept_for_forks):
+        if isinstance(settings.data, Target):
+            TRACER.install()
+        _kept_for_forks.clear()
+        _kept_for_forks.append(_Loaded.of(*reading))
+
+
+def _wishes(settings: Settings, saved: Preprocessing | None) -> LoadOptions:
+    model, task = settings.model, kind_of("task", settings.stored()["task"]) or "custom"
+    if isinstance(model, HuggingFace) and not saved:
+        return LoadOptions(task, tokenizer=str(huggingface.fetch(model)))
+    return LoadOptions(task)
+
+
+def _check_stream_settings(settings: Settings, data: Data) -> None:
+    train, split = settings.train, data.splits["train"]
+    if train.samples_per_epoch and not (isinstance(split, Stream) and not split.seeks):
+        raise UsageError(
+            f"train.samples_per_epoch={train.samples_per_epoch}: this data is counted, and has "
+            f"{data.size.train:,} samples. Remove it."
+        )
+    is_windowed = isinstance(split, Stream) and train.shuffle
+    if train.shuffle_window != train.defaults()["shuffle_window"] and not is_windowed:
+        raise UsageError(
+            f"train.shuffle_window={train.shuffle_window}: only a shuffled stream uses it."
+        )
+
+
+def _recorded_origin(settings: Settings) -> str | None:
+    """A run that has a checkpoint of its own can do without an `init.path` that is gone."""
+    if not settings.init.path or settings.fresh:
+        return None
+    folder = RunFolder(Path(settings.run_dir)) if settings.run_dir else None
+    result = folder.read_result() if folder else None
+    if not result or is_available(settings.init):
+        return None
+    has_saved = folder and CheckpointStore(folder.checkpoints).newest()
+    return result.init_fingerprint if has_saved else None
+
+
+def _find_origin(init: Init) -> tuple[WeightsSource | None, str | None]:
+    if not init.path:
+        return None, None
+    origin = find_weights(f"init.path={init.path}", local_path(init), init.load != ("model",))
+    return origin, origin.fingerprint()
+
+
+def _start(settings: Settings, origin: WeightsSource | None) -> Start | None:
+    """Returns what was done before this run, if it takes another's progress."""
+    if "progress" not in settings.init.load:
+        return None
+    if origin and origin.checkpoint:
+        return TrainState.from_saved(origin.checkpoint.progress()).as_start()
+    own = CheckpointStore(RunFolder(Path(settings.run_dir or "")).checkpoints).newest()
+    return TrainState.from_saved(own.progress()).start if own else None

@@ -1,0 +1,336 @@
+"""Finds the run that a command means: the stored one whose inputs are unchanged, or a new one."""
+
+import hashlib
+import shlex
+from collections import defaultdict
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cache
+from pathlib import Path
+
+from evenstep.checkpoint.store import CheckpointStore
+from evenstep.config.credentials import referenced_variables
+from evenstep.config.identity import deciding_settings, differences, hash_of, settings_id
+from evenstep.config.job import Predecessor
+from evenstep.config.wording import as_override
+from evenstep.errors import UsageError, listing
+from evenstep.inputs.changes import Change, Checker, changed_values, digest_of, in_words
+from evenstep.inputs.record import Inputs
+from evenstep.inputs.tracing import TRACER
+from evenstep.remote.copies import Copies
+from evenstep.runs.claim import folder_of
+from evenstep.runs.folder import RunFolder, shown
+from evenstep.runs.lock import Lock, LockedError, holder_of
+from evenstep.runs.result import Result, Status, now
+from evenstep.runs.versions import Version
+from evenstep.train.experiment import Experiment
+from evenstep.train.inputs import ENCODING, encoding_of, first_record, write_record
+from evenstep.train.preprocessing import Preprocessing
+
+_CONTENTS = {
+    "data": "the data has changed",
+    "init": "the content of init.path has changed",
+    "model": "the pretrained model is another",
+}
+
+
+@dataclass(frozen=True)
+class Found:
+    run_id: str
+    folder: RunFolder
+    """Before `fresh` or a sweep's layouts add an ending to its name."""
+    stored: tuple[RunFolder, ...] = ()
+    """The folders that hold this run already."""
+    is_superseded: bool = False
+    predecessor: Predecessor | None = None
+
+
+class _Neighbours:
+    """The runs in one experiment's folder, by their settings."""
+
+    def __init__(self, parent: Path) -> None:
+        folders = list(map(RunFolder, parent.iterdir())) if parent.is_dir() else []
+        self._by_settings = defaultdict[str | None, list[Version]](list)
+        self._by_id = defaultdict[str, list[Version]](list)
+        for version in Version.all_of((folder, _readable_result(folder)) for folder in folders):
+            self._by_settings[version.result.settings_id].append(version)
+            self._by_id[version.result.run_id].append(version)
+        self._unlabelled = {version.result.fingerprints for version in self._by_settings[None]}
+
+    def with_id(self, run_id: str) -> list[Version]:
+        return self._by_id.get(run_id, [])
+
+    def with_settings(self, experiment: Experiment) -> list[Version]:
+        """Returns the latest first. Results without a `settings_id` are told by their run ids."""
+        deciding = deciding_settings(experiment.settings)
+        ids = {hash_of(deciding, prints) for prints in self._unlabelled} | {experiment.key}
+        found = [v for one in ids for v in self.with_id(one) if not v.result.settings_id]
+        found += self._by_settings[hash_of(deciding)]
+        return sorted(found, key=lambda version: version.requested, reverse=True)
+
+
+class Finder:
+    """Remembers what it has checked, which the jobs of a sweep mostly share."""
+
+    def __init__(self) -> None:
+        self._checker, self._neighbours = Checker(TRACER.search_path), cache(_Neighbours)
+        self._copies = Copies()
+        self._handed_out: dict[str, dict[str, str]] = {}
+        """The values of each new run, since two jobs of a sweep may differ in nothing else."""
+
+    def find(self, experiment: Experiment) -> Found:
+        """Writes nothing. A `run_dir` that holds another run is refused."""
+        settings, key = experiment.settings, experiment.key
+        if settings.run_dir:
+            folder = folder_of(settings, key)
+            if settings.fresh or not folder.contents():
+                while changes := self._changes_in_copy(experiment, key):
+                    key = revised(key, changes)
+                return Found(key, folder)
+            self.check(experiment, folder)
+            return Found(str(folder.owner()), folder, (folder,))
+
+        versions = self._neighbours(folder_of(settings, key).path.parent).with_settings(experiment)
+        compared = [(v, self.changes(experiment, v.folder, v.result)) for v in versions]
+        if not (chosen := _choose(compared, settings.accept_edits)):
+            run_id, predecessor = self._unused_id(experiment), _predecessor(experiment, compared)
+            if predecessor and settings.accept_edits:
+                raise UsageError(
+                    f"accept_edits=true keeps a run only through edits of its code. Since run "
+                    f"{predecessor.run_id}, {predecessor.changes}. Leave it out, to start anew."
+                )
+            return Found(run_id, folder_of(settings, run_id), predecessor=predecessor)
+        run_id, name = chosen.result.run_id, chosen.folder.path.name.partition("-")[0]
+        stored = tuple(v.folder for v in versions if v.result.run_id == run_id)
+        is_superseded = versions[0].result.run_id != run_id
+        return Found(run_id, folder_of(settings, name), stored, is_superseded)
+
+    def check(self, experiment: Experiment, folder: RunFolder) -> None:
+        """Refuses a folder that holds anything but this run."""
+        if not folder.contents():
+            return
+        if folder.owner() is None:
+            names = listing(path.name for path in folder.contents())
+            raise UsageError(
+                f"{folder.shown()} is not an Evenstep run, and its {names} would be overwritten. "
+                "Choose another run_dir."
+            )
+        changes = self.changes(experiment, folder, folder.read_result(), is_ours=True)
+        if not changes or (experiment.settings.accept_edits and _are_edits(changes)):
+            return
+        origin = shlex.quote(as_override("init.path", folder.shown()))
+        raise UsageError(
+            f"{folder.shown()} holds another run: {in_words(changes)}.\n"
+            "To start anew, choose another run_dir or add fresh=true. "
+            + (
+                "To keep that run, with the new code, add accept_edits=true."
+                if _are_edits(changes)
+                else f"To go on from that run with these settings, also add {origin} init.load=all."
+            )
+        )
+
+    def changes(
+        self,
+        experiment: Experiment,
+        folder: RunFolder,
+        result: Result | None,
+        is_ours: bool = False,
+    ) -> list[Change]:
+        """Returns all that sets the run in a folder apart from this experiment.
+
+        If the folder `is_ours`, its lock and its ticket are no sign of another command.
+        """
+        found = _other_settings(experiment, folder, result)
+        if result and result.legs:
+            before, prints = result.fingerprints, experiment.fingerprints
+            found += [
+                Change(phrase, str(getattr(prints, name)))
+                for name, phrase in _CONTENTS.items()
+                if getattr(before, name) != getattr(prints, name)
+            ]
+        is_edited = (
+            result and result.legs and result.code_fingerprint != experiment.fingerprints.code
+        )
+        is_active = not is_ours and (folder.ticket.exists() or holder_of(folder.lock))
+        if not (found or is_edited or is_active or folder.holds_work()):
+            return []  # Nothing in it could be stale, so it simply starts again.
+        recorded = self._recorded_changes(experiment, folder)
+        if any(change.phrase == _CONTENTS["data"] for change in found):
+            recorded = [c for c in recorded if not c.phrase.startswith(("the data ", "the data's"))]
+        if result and is_edited and not any(change.is_edit for change in recorded):
+            recorded = [_unrecorded_edit(experiment, result), *recorded]
+        return [*found, *recorded]
+
+    @property
+    def has_read_files(self) -> bool:
+        """Whether a record's stamps were out of date, so that its files had to be read."""
+        return self._checker.digests.has_read
+
+    def changes_since(self, experiment: Experiment, record: Path) -> list[Change]:
+        return self._checker.changes(record, experiment.inputs)
+
+    def renew(self, experiment: Experiment, found: Found) -> list[str]:
+        """Brings the stored run's files up to date, and returns the edits that it has accepted."""
+        edits: list[Change] = []
+        for folder in () if experiment.settings.fresh else found.stored:
+            result = folder.read_result()
+            changes = self.changes(experiment, folder, result, is_ours=True)
+            lacks_record = result and result.legs and not folder.inputs.exists()
+            is_due = changes or found.is_superseded or (lacks_record and has_inputs(experiment))
+            if is_due and (not changes or _are_edits(changes)):
+                if changes and (checkpoint := CheckpointStore(folder.checkpoints).newest()):
+                    experiment.check_weights_fit(folder, checkpoint.weights())
+                # A running run is left alone, and a read-only one can still be shown.
+                with suppress(LockedError, *[OSError] * (not changes)):
+                    self._rewrite(experiment, folder, changes)
+                    edits = changes or edits
+        return [edit.phrase for edit in edits]
+
+    def record_for(self, experiment: Experiment, folder: RunFolder) -> Inputs:
+        """Returns the record that the run in a folder goes on with."""
+        stored = Inputs.read(folder.inputs) if folder.holds_work() else None
+        if stored is None:
+            return first_record(experiment.settings, experiment.inputs, self._checker.digests)
+        record = self._checker.brought_here(stored, experiment.inputs)
+        record.key, record.values = experiment.key, record.values | experiment.inputs.values
+        record.modules |= experiment.inputs.modules
+        return record
+
+    def _rewrite(self, experiment: Experiment, folder: RunFolder, edits: list[Change]) -> None:
+        lock = Lock(folder.lock, "The run")
+        try:
+            result = folder.read_result()
+            if result and (edits or not folder.inputs.exists()) and has_inputs(experiment):
+                write_record(experiment.settings, folder, self.record_for(experiment, folder))
+            if result and edits:
+                result.settings_id = settings_id(experiment.settings)
+                result.code_fingerprint, result.is_revision = experiment.fingerprints.code, True
+                result.edits += [edit.phrase for edit in edits]
+            if result and (edits or self._is_outranked(experiment, result)):
+                result.requested = now()
+                result.write(folder.result)
+        finally:
+            lock.release()
+
+    def _is_outranked(self, experiment: Experiment, result: Result) -> bool:
+        if experiment.settings.run_dir:
+            return False
+        parent = folder_of(experiment.settings, result.run_id).path.parent
+        return self._neighbours(parent).with_settings(experiment)[0].result.run_id != result.run_id
+
+    def _recorded_changes(self, experiment: Experiment, folder: RunFolder) -> list[Change]:
+        if folder.inputs.exists():
+            return self.changes_since(experiment, folder.inputs)
+        # Without a record, the encoding can still be told from what `predict` uses.
+        with suppress(UsageError):
+            if experiment.data.codec and (codec := Preprocessing.read(folder.preprocessing).codec):
+                return list(
+                    changed_values({ENCODING: encoding_of(codec)}, experiment.inputs.values)
+                )
+        return []
+
+    def _changes_in_copy(self, experiment: Experiment, run_id: str) -> list[Change]:
+        """Returns how the inputs differ from those of the remote copy with this id."""
+        copy = has_inputs(experiment) and self._copies.description_of(experiment.settings, run_id)
+        return self._recorded_changes(experiment, copy) if copy else []
+
+    def _unused_id(self, experiment: Experiment) -> str:
+        """Returns the key, or if other inputs have taken that, an id that tells how they differ."""
+        run_id, values = experiment.key, experiment.inputs.values
+        while True:
+            folder = folder_of(experiment.settings, run_id)
+            others = self._neighbours(folder.path.parent).with_id(run_id)
+            changes = [c for v in others for c in self.changes(experiment, v.folder, v.result)]
+            if not others and folder.owner() == run_id:
+                changes = self.changes(experiment, folder, folder.read_result())
+            if not changes and not folder.holds_work():
+                changes = self._changes_in_copy(experiment, run_id)
+            if not changes:
+                changes = list(changed_values(self._handed_out.setdefault(run_id, values), values))
+            if not changes:
+                return run_id
+            run_id = revised(run_id, changes)
+
+
+def revised(run_id: str, changes: list[Change]) -> str:
+    return hashlib.sha256(f"{run_id} {digest_of(changes)}".encode()).hexdigest()[:12]
+
+
+def has_inputs(experiment: Experiment) -> bool:
+    """A run of built-in parts on built-in data reads nothing that its id lacks."""
+    return bool(experiment.inputs.values or experiment.has_targets)
+
+
+def _choose(compared: list[tuple[Version, list[Change]]], accept_edits: bool) -> Version | None:
+    """Returns the stored run that the command means. The latest comes first in `compared`."""
+    compared = [pair for pair in compared if not _is_fresh_sibling(pair[0])]
+    same = next((version for version, changes in compared if not changes), None)
+    if not accept_edits or (same and same.result.has_accepted_edits):
+        return same
+    with_work = (v for v, changes in compared if _are_edits(changes) and v.folder.holds_work())
+    edited = next(with_work, None)
+    # The user may have stopped the new run on reading that the old one can go on.
+    is_further = (
+        edited
+        and not (same and same.result.status.is_final)
+        and (not same or edited.result.step > same.result.step)
+    )
+    return edited if is_further else same
+
+
+def _is_fresh_sibling(version: Version) -> bool:
+    return version.folder.path.name[12:].rpartition("-")[2].isdecimal()
+
+
+def _are_edits(changes: list[Change]) -> bool:
+    return bool(changes) and all(change.is_edit for change in changes)
+
+
+def _predecessor(
+    experiment: Experiment, compared: list[tuple[Version, list[Change]]]
+) -> Predecessor | None:
+    for version, changes in compared:
+        is_own = _are_edits(changes) or version.reads_from(experiment.settings, str(Path.cwd()))
+        if changes and is_own and version.folder.holds_work():
+            result = version.result
+            state = f"has {result.status}"
+            if not result.status.is_final:
+                verb = "is paused" if result.status is Status.PAUSED else "stands"
+                state = f"{verb} at step {result.step:,}"
+            return Predecessor(result.run_id, state, in_words(changes), _are_edits(changes))
+    return None
+
+
+def _other_settings(
+    experiment: Experiment, folder: RunFolder, result: Result | None
+) -> list[Change]:
+    deciding = deciding_settings(experiment.settings)
+    if result and result.legs:
+        if result.run_id == hash_of(deciding, result.fingerprints) or result.settings_id == hash_of(
+            deciding
+        ):
+            return []
+    elif experiment.key in (folder.owner(), Inputs.key_in(folder.inputs)):
+        return []
+    phrases = []
+    with suppress(UsageError):
+        phrases = differences(deciding_settings(folder.read_settings()), deciding)
+    if not phrases and (variables := referenced_variables(deciding)):
+        phrases = [f"the value of {' or '.join(variables)} has changed"]
+    return [Change(phrase, experiment.key) for phrase in phrases or ["its id differs"]]
+
+
+def _unrecorded_edit(experiment: Experiment, result: Result) -> Change:
+    """Names the edited files by their times, where no record has their outlines."""
+    started = datetime.fromisoformat(result.legs[-1].started).timestamp()
+    files = [Path(module.file) for module in experiment.code.modules.values() if module.file]
+    newer = [file for file in files if file.exists() and file.stat().st_mtime >= started]
+    where = listing(sorted(map(shown, newer or files)), 4) or "a _target_"
+    return Change(f"the code in {where} has changed", str(experiment.fingerprints.code), True)
+
+
+def _readable_result(folder: RunFolder) -> Result | None:
+    with suppress(UsageError):  # A later version's, which only its own command should trip over.
+        return folder.read_result()
+    return None

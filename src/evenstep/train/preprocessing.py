@@ -1,0 +1,79 @@
+"""The part of a run folder that makes its model usable without the data that it was trained on."""
+
+import json
+import shutil
+from collections.abc import Collection
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from evenstep.data import reader_of
+from evenstep.data.batches import own_attribute
+from evenstep.data.codec import Codec, Targets
+from evenstep.data.splits import Data
+from evenstep.errors import UsageError
+from evenstep.protocols import SampleSpec, Vocabulary
+from evenstep.runs.result import check_format
+
+if TYPE_CHECKING:
+    from evenstep.train.experiment import Experiment
+
+FORMAT = 1
+_FILE = "samples.json"
+
+
+def write_preprocessing(folder: Path, experiment: "Experiment") -> None:
+    data, model = experiment.data, experiment.model
+    draft = folder.with_name(f".{folder.name}.partial")
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir()
+    spec = {key: value for key, value in vars(data.spec).items() if not callable(value)}
+    spec["vocabulary"] = spec["vocabulary"] and asdict(spec["vocabulary"])
+    reader = type(data.codec).__module__.split(".")[2] if data.codec else None
+    saved = {"format": FORMAT, "reader": reader, "classes": data.known_classes, "spec": spec}
+    named = {"class_names": names} if (names := classes_of(data)) else {}
+    (draft / _FILE).write_text(json.dumps(saved | named, indent=1), "utf-8")
+    if data.codec:
+        data.codec.save(draft)
+    model.save(draft)
+    if experiment.inheritance and (seen := experiment.inheritance.seen()):
+        seen.save(draft)
+    shutil.rmtree(folder, ignore_errors=True)
+    draft.rename(folder)
+
+
+def classes_of(data: Data) -> tuple[str, ...] | None:
+    """Returns the names of a user's own classes, from the attribute that torchvision uses."""
+    classes = own_attribute(data.splits["train"], "classes")
+    return tuple(map(str, classes)) if isinstance(classes, Collection) else None
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    folder: Path
+    spec: SampleSpec
+    codec: Codec | None
+    class_names: tuple[str, ...] | None = None
+    """Of a user's own data, which has no codec."""
+
+    @property
+    def targets(self) -> Targets:
+        return self.codec.targets if self.codec else Targets()
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        try:
+            saved = json.loads((folder / _FILE).read_bytes())
+            check_format(folder / _FILE, saved["format"], FORMAT)
+            values: Any = {
+                k: tuple(v) if isinstance(v, list) else v for k, v in saved["spec"].items()
+            }
+            values["vocabulary"] = values["vocabulary"] and Vocabulary(**values["vocabulary"])
+            spec = SampleSpec(**values, count_classes=lambda: int(saved["classes"]))
+            codec = reader_of(saved["reader"]).Codec.load(folder) if saved["reader"] else None
+        except (OSError, ValueError, KeyError, TypeError, ImportError) as error:
+            raise UsageError(
+                f"{folder} is missing or damaged ({error}). Run the training command again, which "
+                "writes it anew."
+            ) from None
+        return cls(folder, spec, codec, tuple(saved.get("class_names", ())) or None)
