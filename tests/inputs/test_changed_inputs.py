@@ -298,6 +298,24 @@ def test_a_run_that_failed_on_a_bad_file_goes_on_once_that_is_mended(lab):
         assert lab.train(command, into=f"run-{index}").state == ("finished", 3)
 
 
+def test_a_finished_run_is_found_again_after_a_failed_one_on_a_broken_file(lab):
+    write = on_demand(lab)
+    write(LABELS)
+    assert is_new_run(lab, DATA)
+    lab.write("labels/2.npy", "cut short")
+    lab.evenstep("run", DATA, code=1)
+    write(LABELS)
+    assert not is_new_run(lab, DATA)
+
+
+def test_a_named_file_that_was_missing_and_now_is_there(lab):
+    write_code(lab, "Own = Plain")
+    assert is_new_run(lab, MODEL, "+model.warm_start=earlier.pt")
+    lab.write("earlier.pt", "weights")
+    assert is_new_run(lab, MODEL, "+model.warm_start=earlier.pt")
+    assert "earlier.pt is new" in lab.said
+
+
 def test_a_library_data_set_is_traced_too(lab):
     lab.write(
         "site-packages/shelf.py",

@@ -14,10 +14,10 @@ from evenstep.inputs import modules
 from evenstep.inputs.record import UNKNOWN, Digests, Inputs, digest_in, digest_text, is_litter
 from evenstep.runs.folder import shown
 
-# Compares the record of a run's inputs with what is there now, wherever that has moved.
-
 
 class Change(NamedTuple):
+    """One difference between what a run read and what is there now."""
+
     phrase: str
     """Such as `teacher.pt has changed`."""
     state: str = ""
@@ -226,7 +226,7 @@ def _moves_of(files: dict[str, str]) -> list[tuple[str, str]]:
     return sorted(moves)
 
 
-# Whether stored runs have read different versions of one input.
+# Comparing stored runs with each other
 
 
 Contents = dict[str, str | None]

@@ -20,9 +20,6 @@ from typing import Any
 from evenstep.config.user_code import LIBRARY_FOLDERS, structure_of
 from evenstep.inputs.record import digest_text
 
-# Which Python modules are the user's own, and outlines of their source that can be compared.
-
-
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _NEVER_OWN = ("evenstep", "hydra_plugins.evenstep", "torch")
 _DEFINITIONS = (ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
@@ -124,16 +121,14 @@ def _defined_by(node: ast.stmt) -> Iterator[str]:
         yield from (target.id for target in targets if isinstance(target, ast.Name))
 
 
-# Digests of the classes and functions in `__main__`, as they are in memory.
-#
-# A notebook has no file to compare, and a script may define a name twice.
-
-
 _PLAIN = (bool, int, float, complex, str, bytes, type(None))
 
 
 class Definitions:
-    """What some names of `__main__` depend on there."""
+    """Digests some names of `__main__` as they are in memory, with all that they use there.
+
+    A notebook has no file to compare, and a script may define a name twice.
+    """
 
     def __init__(self, names: Iterable[str], digest_data: Callable[[object], str]) -> None:
         self.digests: dict[str, str] = {}

@@ -22,9 +22,6 @@ from evenstep.runs.result import check_format
 log = logging.getLogger(__name__)
 
 
-# inputs.json: the record of all that a run has read, as a build system keeps one.
-
-
 FORMAT = 1
 
 Kind = Literal["files", "folders", "listings", "modules", "written"]
@@ -89,7 +86,7 @@ class Inputs:
         return Inputs(self.key, self.workdir, self.values, **tables | {"written": self.written})
 
     def dumps(self) -> str:
-        """The same text for the same inputs, so that the jobs of a sweep are checked as one."""
+        """Returns the file's text. Equal inputs give equal text, which a sweep checks once."""
         by_folder: dict[str, dict[str, str | None]] = {}
         for path, entry in self.files.items():
             folder, _, name = path.rpartition(os.sep)
@@ -101,7 +98,7 @@ class Inputs:
 
     @classmethod
     def loads(cls, text: bytes, file: Path, head_only: bool = False) -> Self:
-        """The first line has the `key` and the `values`, and can be read without the long rest."""
+        """Parses the file, or with `head_only` just its first line: the `key` and `values`."""
         try:
             tree = json.loads(text.partition(b",\n")[0] + b"}" if head_only else text)
             check_format(file, tree["format"], FORMAT)
@@ -124,7 +121,7 @@ class Inputs:
         return cls.loads(file.read_bytes(), file) if file.exists() else None
 
 
-# Digests of files and folders, each read as seldom as can be.
+# Digests of files and folders
 
 
 UNKNOWN = "?"
@@ -159,7 +156,7 @@ def _is_settled(status: os.stat_result) -> bool:
 
 
 class Digests:
-    """The present content of files, each looked at once."""
+    """Digests the present content of files and folders, each once."""
 
     def __init__(self) -> None:
         self._files: dict[str, str | None] = {}

@@ -37,6 +37,8 @@ _CONTENTS = {
 
 @dataclass(frozen=True)
 class Found:
+    """The run that a command means, and where it is or will be."""
+
     run_id: str
     folder: RunFolder
     """Before `fresh` or a sweep's layouts add an ending to its name."""
@@ -71,7 +73,7 @@ class _Neighbours:
 
 
 class Finder:
-    """Remembers what it has checked, which the jobs of a sweep mostly share."""
+    """Finds the runs of experiments. What the jobs of a sweep share is checked once."""
 
     def __init__(self) -> None:
         self._checker, self._neighbours = Checker(TRACER.search_path), cache(_Neighbours)
@@ -80,13 +82,13 @@ class Finder:
         """The values of each new run, since two jobs of a sweep may differ in nothing else."""
 
     def find(self, experiment: Experiment) -> Found:
-        """Writes nothing. A `run_dir` that holds another run is refused."""
+        """Returns the experiment's run, without writing. Another run's `run_dir` is refused."""
         settings, key = experiment.settings, experiment.key
         if settings.run_dir:
             folder = folder_of(settings, key)
             if settings.fresh or not folder.contents():
                 while changes := self._changes_in_copy(experiment, key):
-                    key = revised(key, changes)
+                    key = _revised(key, changes)
                 return Found(key, folder)
             self.check(experiment, folder)
             return Found(str(folder.owner()), folder, (folder,))
@@ -142,16 +144,15 @@ class Finder:
         If the folder `is_ours`, its lock and its ticket are no sign of another command.
         """
         found = _other_settings(experiment, folder, result)
+        is_edited = False
         if result and result.legs:
             before, prints = result.fingerprints, experiment.fingerprints
+            is_edited = before.code != prints.code
             found += [
                 Change(phrase, str(getattr(prints, name)))
                 for name, phrase in _CONTENTS.items()
                 if getattr(before, name) != getattr(prints, name)
             ]
-        is_edited = (
-            result and result.legs and result.code_fingerprint != experiment.fingerprints.code
-        )
         is_active = not is_ours and (folder.ticket.exists() or holder_of(folder.lock))
         if not (found or is_edited or is_active or folder.holds_work()):
             return []  # Nothing in it could be stale, so it simply starts again.
@@ -164,11 +165,8 @@ class Finder:
 
     @property
     def has_read_files(self) -> bool:
-        """Whether a record's stamps were out of date, so that its files had to be read."""
+        """Tells whether a record's stamps were out of date, so that its files had to be read."""
         return self._checker.digests.has_read
-
-    def changes_since(self, experiment: Experiment, record: Path) -> list[Change]:
-        return self._checker.changes(record, experiment.inputs)
 
     def renew(self, experiment: Experiment, found: Found) -> list[str]:
         """Brings the stored run's files up to date, and returns the edits that it has accepted."""
@@ -221,13 +219,12 @@ class Finder:
 
     def _recorded_changes(self, experiment: Experiment, folder: RunFolder) -> list[Change]:
         if folder.inputs.exists():
-            return self.changes_since(experiment, folder.inputs)
+            return self._checker.changes(folder.inputs, experiment.inputs)
         # Without a record, the encoding can still be told from what `predict` uses.
         with suppress(UsageError):
             if experiment.data.codec and (codec := Preprocessing.read(folder.preprocessing).codec):
-                return list(
-                    changed_values({ENCODING: encoding_of(codec)}, experiment.inputs.values)
-                )
+                stored = {ENCODING: encoding_of(codec)}
+                return list(changed_values(stored, experiment.inputs.values))
         return []
 
     def _changes_in_copy(self, experiment: Experiment, run_id: str) -> list[Change]:
@@ -250,33 +247,33 @@ class Finder:
                 changes = list(changed_values(self._handed_out.setdefault(run_id, values), values))
             if not changes:
                 return run_id
-            run_id = revised(run_id, changes)
+            run_id = _revised(run_id, changes)
 
 
-def revised(run_id: str, changes: list[Change]) -> str:
+def _revised(run_id: str, changes: list[Change]) -> str:
     return hashlib.sha256(f"{run_id} {digest_of(changes)}".encode()).hexdigest()[:12]
 
 
 def has_inputs(experiment: Experiment) -> bool:
-    """A run of built-in parts on built-in data reads nothing that its id lacks."""
+    """Returns whether the run reads anything that its id does not cover."""
     return bool(experiment.inputs.values or experiment.has_targets)
 
 
 def _choose(compared: list[tuple[Version, list[Change]]], accept_edits: bool) -> Version | None:
     """Returns the stored run that the command means. The latest comes first in `compared`."""
     compared = [pair for pair in compared if not _is_fresh_sibling(pair[0])]
-    same = next((version for version, changes in compared if not changes), None)
+    # One that has saved nothing matches any inputs, so it comes last.
+    unchanged = (version for version, changes in compared if not changes)
+    same = min(unchanged, key=lambda version: not version.folder.holds_work(), default=None)
     if not accept_edits or (same and same.result.has_accepted_edits):
         return same
     with_work = (v for v, changes in compared if _are_edits(changes) and v.folder.holds_work())
     edited = next(with_work, None)
+    if not (same and edited):
+        return same or edited
     # The user may have stopped the new run on reading that the old one can go on.
-    is_further = (
-        edited
-        and not (same and same.result.status.is_final)
-        and (not same or edited.result.step > same.result.step)
-    )
-    return edited if is_further else same
+    is_behind = not same.result.status.is_final and same.result.step < edited.result.step
+    return edited if is_behind else same
 
 
 def _is_fresh_sibling(version: Version) -> bool:
@@ -307,9 +304,8 @@ def _other_settings(
 ) -> list[Change]:
     deciding = deciding_settings(experiment.settings)
     if result and result.legs:
-        if result.run_id == hash_of(deciding, result.fingerprints) or result.settings_id == hash_of(
-            deciding
-        ):
+        is_first_version = result.run_id == hash_of(deciding, result.fingerprints)
+        if is_first_version or result.settings_id == hash_of(deciding):
             return []
     elif experiment.key in (folder.owner(), Inputs.key_in(folder.inputs)):
         return []

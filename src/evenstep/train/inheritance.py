@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from evenstep.train.experiment import Experiment
 
 
-# Keeping the meaning of classes, tokens, categories and scales when a run starts from another.
+# Matching classes, tokens, categories and scales by name
 
 
 Meanings = dict[str, list[Meaning]]
@@ -213,7 +213,7 @@ def _news(old: list[Meaning], new: list[Meaning]) -> str:
     return "".join(f". {word}: {_shown(some)}" for word, some in changes.items() if some)
 
 
-# What a run takes over with another's weights: its encoding, and what it was trained on.
+# Taking over the encoding, and the record of trained samples
 
 
 _SCALING = ("scaling", "scale_targets")
@@ -283,7 +283,7 @@ def _encoded(
             experiment = _objecting(experiment, rescaled if is_strict else ())
             codec = following(codec, saved.codec, is_strict, keeps_scales=not rescaled)
         if meanings_of(codec) != meanings_of(data.codec):
-            data = load_data(settings.data, _wishes(settings), codec)
+            data = load_data(settings.data, _load_options(settings), codec)
             task = build_task(settings.task, data.spec)
             model = model_factory(settings.model, settings.task, data.spec)
             experiment = replace(experiment, data=data, task=task, model=model)
@@ -390,8 +390,8 @@ def _nothing_left(split: str, samples: AllSamples) -> str:
     return f"The weights were trained on every sample of {split}, so none is held out. {fix}"
 
 
-def _wishes(settings: Settings) -> LoadOptions:
-    """With a codec, the model has no say in how the data is read."""
+def _load_options(settings: Settings) -> LoadOptions:
+    """Returns the options for data with a codec, where the model has no say in the reading."""
     return LoadOptions(kind_of("task", settings.stored()["task"]) or "custom")
 
 
@@ -429,7 +429,7 @@ def _candidates(settings: Settings, saved: Preprocessing | None, now: AllSamples
     for each in [stored] if moved == stored else [stored, moved]:
         if not any(source.startswith(HUB) for source in getattr(each, "sources", {}).values()):
             with suppress(UsageError):
-                yield load_data(each, _wishes(settings), saved.codec)
+                yield load_data(each, _load_options(settings), saved.codec)
 
 
 def _may_be_edited(stored: Section, saved: Preprocessing | None, now: AllSamples) -> bool:

@@ -104,6 +104,8 @@ def first_record(settings: Settings, known: Inputs, digests: Digests) -> Inputs:
             # A folder round the project holds its runs and reports too.
             holds_project = here.startswith(path.rstrip(os.sep) + os.sep) or path == settings.root
             record.folders[path] = None if holds_project else digests.folder(path)
+        elif os.path.splitext(text)[1][1:2].isalpha():  # Such as weights that are used if there.
+            record.files.setdefault(path, None)
     return with_digests(record, digests)
 
 
@@ -135,4 +137,6 @@ def write_record(settings: Settings, folder: RunFolder, record: Inputs) -> None:
         if not (path + os.sep).startswith(among_runs)
         and (path != settings.root or path == record.workdir)
     }
-    write_text(folder.inputs, replace(record, listings=listings).dumps())
+    # A file that was missing and has appeared meanwhile is an output whose writer was not seen.
+    files = {path: entry for path, entry in record.files.items() if entry or not status_of(path)}
+    write_text(folder.inputs, replace(record, listings=listings, files=files).dumps())
