@@ -208,6 +208,11 @@ ON_DEMAND = {
         "importlib.import_module('pyarrow.parquet').read_table(file)['y'][0].as_py()",
     ),
     "sqlite": ("db", _database, "sqlite3.connect(file).execute('select y from t').fetchone()[0]"),
+    "sqlite, read-only": (
+        "db",
+        _database,
+        "sqlite3.connect(f'file:{file}?mode=ro', uri=1).execute('select * from t').fetchone()[0]",
+    ),
     "a program": (
         "txt",
         lambda file, y: file.write_text(str(y)),
@@ -560,3 +565,78 @@ def test_the_same_weights_at_another_step_start_another_run(lab):
         lab.train(still, "train.stop_after=2", into="parent")
         lab.evenstep("run", command)
     assert sorted(run.result["legs"][0]["first_step"] for run in lab.runs()) == [0, 2, 4]
+
+
+def test_an_edit_of_what_the_data_set_has_unpacked(lab):
+    code = """
+        class Own(Rows):
+            def __init__(self):
+                if not os.path.isdir("labels"):
+                    os.mkdir("labels")
+                    for index in range(12):
+                        np.save(f"labels/{index}.npy", index % 2)
+                np.save("scratch.npy", os.getpid())
+                np.load("scratch.npy")
+            def label(self, index):
+                return np.load(f"labels/{index}.npy")
+    """
+    write_code(lab, code)
+    assert is_new_run(lab, DATA)
+    assert not is_new_run(lab, DATA)
+    shutil.rmtree(lab.path / "labels")
+    assert not is_new_run(lab, DATA)
+    np.save(lab.path / "labels/2.npy", 1)
+    assert is_new_run(lab, DATA)
+
+
+def test_another_runs_cache_in_a_named_folder_changes_nothing(lab):
+    code = """
+        def cached(root, k):
+            if k > 1:
+                torch.save(k, f"{root}/cache-{k}.pt")
+            return points()
+    """
+    write_code(lab, code)
+    lab.write("data/raw.txt", "")
+    command = f"{DATA} data._target_=own.cached +data.root=data"
+    assert is_new_run(lab, command, "+data.k=1")
+    assert is_new_run(lab, command, "+data.k=2")
+    assert not is_new_run(lab, command, "+data.k=1")
+
+
+def test_a_changed_file_can_be_accepted_and_is_recorded(lab):
+    write_code(lab, "Own = Plain")
+    lab.write("data/raw.txt", "")
+    command = f"{MODEL} +model.root=data"
+    lab.evenstep("run", command, "train.stop_after=1")
+    lab.write("data/README.md", "")
+    assert "accept_edits=all" in lab.refused("run", command, "accept_edits=true")
+    lab.evenstep("run", command, "accept_edits=all")
+    assert lab.runs()[0].result["legs"][1]["edits"] == ["the files in data have changed"]
+    assert not is_new_run(lab, command)
+
+
+def test_a_replaced_secret_is_named_and_is_in_no_record(lab):
+    code = """
+        def Own(api_key):
+            pathlib.Path(f"{api_key}.log").write_text("")
+            return Plain()
+    """
+    write_code(lab, code)
+    command = MODEL + " +model.api_key=${oc.env:SERVICE_API_KEY} train.stop_after=1"
+    first, second = ({"SERVICE_API_KEY": f"k{n}" * 12} for n in (1, 2))
+    lab.evenstep("run", command, env=first)
+    (run,) = lab.runs()
+    files = (file for file in run.path.rglob("*") if file.is_file())
+    assert not any(b"k1k1" in file.read_bytes() for file in files)
+    assert "secret in SERVICE_API_KEY has changed" in lab.evenstep("plan", command, env=second).out
+    lab.evenstep("run", command, "accept_edits=all", env=second)
+    lab.evenstep("run", command, env=second)
+    assert [one.state for one in lab.runs()] == [("finished", 3)]
+
+
+def test_a_users_file_among_the_preprocessing_stays(lab):
+    lab.train(toys.IDS, "train.stop_after=1")
+    mine = lab.write("run/preprocessing/notes.txt", "mine")
+    lab.train(toys.IDS)
+    assert mine.read_text() == "mine"

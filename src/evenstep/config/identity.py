@@ -35,7 +35,9 @@ def settings_id(settings: Settings) -> str:
 def hash_of(deciding: dict[str, Any], fingerprints: Fingerprints | None = None) -> str:
     given = vars(fingerprints) if fingerprints else {}
     known = {name: value for name, value in given.items() if value}
-    text = json.dumps([reveal_arguments(deciding), known], sort_keys=True)
+    # Without fingerprints it tells the settings alone, which stay the same when a key is replaced.
+    deciding = reveal_arguments(deciding) if fingerprints else deciding
+    text = json.dumps([deciding, known], sort_keys=True)
     return hashlib.sha256(text.encode()).hexdigest()[:12]
 
 

@@ -18,7 +18,8 @@ class Predecessor:
     state: str
     """Such as `is paused at step 3`."""
     changes: str
-    is_only_edited: bool
+    remedy: str | None
+    """The setting that would keep it."""
 
     def explain(self, others: int = 0) -> str:
         """Returns the message for it, and for so many `others` that have seen the same changes."""
@@ -30,9 +31,9 @@ class Predecessor:
             text += f" The same holds for {counted(others, 'other run')}. These are new runs."
         else:
             text += " This is a new run."
-        if self.is_only_edited:
+        if self.remedy:
             stored = "the stored runs" if others else "the stored run"
-            text += f" To keep {stored} instead, with the new code, add accept_edits=true."
+            text += f" To keep {stored} in spite of that, add {self.remedy}."
         return text
 
 

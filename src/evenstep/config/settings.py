@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Mapping
 from functools import partial
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     BeforeValidator,
@@ -112,9 +112,9 @@ class Settings(Section):
     """One run's folder. By default `<root>/<name>/<run id>`."""
     fresh: Annotated[bool, Unhashed] = False
     """Run again in a sibling folder although this run exists."""
-    accept_edits: Annotated[bool, Unhashed] = False
+    accept_edits: Annotated[bool | Literal["all"], Unhashed] = False
     """Keep the stored run that has these settings although your code has changed, and go on with
-    the new code."""
+    the new code. `all` also accepts changed files and secrets."""
     max_jobs: Annotated[PositiveInt, Unhashed] = MAX_JOBS
     """A larger sweep is refused."""
 

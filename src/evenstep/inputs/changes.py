@@ -7,12 +7,24 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from evenstep.errors import UsageError, listing
 from evenstep.inputs import modules
-from evenstep.inputs.record import UNKNOWN, Digests, Inputs, digest_in, digest_text, is_litter
+from evenstep.inputs.record import (
+    UNKNOWN,
+    Digests,
+    Inputs,
+    digest_in,
+    digest_text,
+    is_litter,
+    is_output,
+)
 from evenstep.runs.folder import shown
+
+SECRET = "the secret in "
+_VALUES = {"__main__.": "code", SECRET: "file"}
+"""The kind of change, by how the name of a value starts."""
 
 
 class Change(NamedTuple):
@@ -22,8 +34,8 @@ class Change(NamedTuple):
     """Such as `teacher.pt has changed`."""
     state: str = ""
     """A digest of what is there now."""
-    is_edit: bool = False
-    """Whether it is a change of code, which a run can be told to accept."""
+    kind: Literal["code", "file", "other"] = "other"
+    """A run can be told to accept the first two."""
 
 
 def in_words(changes: list[Change]) -> str:
@@ -52,10 +64,12 @@ class Checker:
         return [*changed_values(values, now.values), *self._verdicts[body]]
 
     def brought_here(self, record: Inputs, now: Inputs) -> Inputs:
-        """Returns the record of a run that goes on, with today's paths, stamps and code."""
+        """Returns the record of a run that goes on, with today's paths and contents."""
         places = _Places(record, now, self._search_path)
         here = record.moved(lambda path: places.of(path)[0])
         here.files = {path: self.digests.file(path, entry) for path, entry in here.files.items()}
+        here.folders = {p: d and self.digests.folder(p) for p, d in here.folders.items()}
+        here.listings = {p: sorted(os.listdir(p)) for p in here.listings if os.path.isdir(p)}
         for path, module in list(here.modules.items()):
             if outline := _outline_at(path, now):
                 here.modules[path] = module | {"outline": outline}
@@ -69,22 +83,28 @@ class Checker:
             for place in places.of(path):
                 if (outline := _outline_at(place, now)).get("") != module["outline"][""]:
                     phrase = _describe_edit(place, module["outline"], outline)
-                    yield Change(phrase, outline.get("", ""), is_edit=True)
+                    yield Change(phrase, outline.get("", ""), "code")
         changed = []
         for path, entry in record.files.items():
             for place in places.of(path):
                 if (digest := digest_in(self.digests.file(place, entry))) != digest_in(entry):
+                    if record.writing_of(path) and (not digest or now.writing_of(place)):
+                        continue  # The loading of the data makes it anew.
                     verb = "is gone" if not digest else "has changed" if entry else "is new"
                     verb = "changed while it was read" if digest_in(entry) == UNKNOWN else verb
                     changed.append(place)
-                    is_compiled = place.endswith(".so")
-                    yield Change(f"{shown(Path(place))} {verb}", digest or "", is_edit=is_compiled)
+                    kind: Any = "code" if place.endswith(".so") else "file"
+                    yield Change(f"{shown(Path(place))} {verb}", digest or "", kind)
         for path, digest in record.folders.items():
             for place in places.of(path) if digest else ():
                 # A file that the run was seen to read names the change better.
                 is_told = any(file.startswith(place + os.sep) for file in changed)
-                if (found := self.digests.folder(place)) != digest and not is_told:
-                    yield Change(f"the files in {shown(Path(place))} have changed", found or "")
+                if is_told or is_output(place):
+                    continue
+                if (found := self.digests.folder(place)) != digest:
+                    yield Change(
+                        f"the files in {shown(Path(place))} have changed", found or "", "file"
+                    )
         yield from _changed_listings(record, places)
 
 
@@ -100,7 +120,8 @@ def edits_since(record: Path) -> list[Change]:
 def changed_values(before: dict[str, str], now: dict[str, str]) -> Iterator[Change]:
     for name in sorted(before.keys() & now.keys()):
         if before[name] != now[name]:
-            yield Change(f"{name} has changed", now[name], is_edit=name.startswith("__main__."))
+            kind: Any = next((k for start, k in _VALUES.items() if name.startswith(start)), "other")
+            yield Change(f"{name} has changed", now[name], kind)
 
 
 def _outline_at(path: str, now: Inputs) -> dict[str, str]:
@@ -154,7 +175,7 @@ def _changed_listings(record: Inputs, places: "_Places") -> Iterator[Change]:
             for verb, among in (("now", present), ("no longer", before)):
                 if some := [name for name in found if name in among]:
                     phrase = f"{shown(Path(place))} {verb} holds {listing(some, 3)}"
-                    yield Change(phrase, digest_text(ascii(some)))
+                    yield Change(phrase, digest_text(ascii(some)), "file")
 
 
 def _suffix_of(name: str) -> str:

@@ -11,7 +11,7 @@ import wrapt
 
 READ, WRITE = "evenstep.read", "evenstep.write"
 
-_OPENERS: dict[str, dict[str, int]] = {
+OPENERS: dict[str, dict[str, int]] = {
     "cv2": {"imread": 0, "imreadmulti": 0},
     "h5py": {"File.__init__": 1},
     "lmdb": {"open": 0},
@@ -49,7 +49,7 @@ _WRITING_MODES = ("w", "w+", "w-", "x", "a")
 
 def announce_native_opens() -> None:
     """Makes those functions raise `READ` or `WRITE`, in modules that are or will be imported."""
-    for event, table in ((READ, _OPENERS), (WRITE, _WRITERS)):
+    for event, table in ((READ, OPENERS), (WRITE, _WRITERS)):
         for module, functions in table.items():
             wrapt.register_post_import_hook(functools.partial(_patch, event, functions), module)
 

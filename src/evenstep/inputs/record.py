@@ -9,12 +9,13 @@ import stat
 import time
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from evenstep.cache import cached
+from evenstep.cache import cache_folder, cached
 from evenstep.config.fields import in_bytes
 from evenstep.errors import UsageError
 from evenstep.runs.result import check_format
@@ -23,6 +24,9 @@ log = logging.getLogger(__name__)
 
 
 FORMAT = 1
+
+LOADING, LATER = "loading", "later"
+"""When a run wrote something: while its data was loaded, as at every start, or after that."""
 
 Kind = Literal["files", "folders", "listings", "modules", "written"]
 KINDS: tuple[Kind, ...] = ("files", "folders", "listings", "modules", "written")
@@ -45,8 +49,8 @@ class Inputs:
     """The names in each folder that was listed."""
     modules: dict[str, dict[str, Any]] = field(default_factory=dict)
     """The `name` that each is imported by, or None, with its `outline`."""
-    written: dict[str, bool] = field(default_factory=dict)
-    """The files and folders that the run's code has made, changed or removed."""
+    written: dict[str, str] = field(default_factory=dict)
+    """The files and folders that the run's code has made, changed or removed, and when."""
 
     def table(self, kind: Kind) -> dict[str, Any]:
         table: dict[str, Any] = getattr(self, kind)
@@ -64,24 +68,30 @@ class Inputs:
         tables: Any = {k: {relocate(p): v for p, v in self.table(k).items()} for k in KINDS}
         return Inputs(self.key, values=self.values, **tables)
 
+    def writing_of(self, path: str) -> str | None:
+        """Returns when the run wrote this path or made a folder above it, if it did."""
+        while path and self.written and path not in self.written:
+            path = path.rpartition(os.sep)[0]
+        return self.written.get(path)
+
     def without_outputs(self) -> "Inputs":
-        """Leaves out what the run wrote itself, and the named folders that it wrote into."""
+        """Leaves out what the run wrote itself, and the named folders that it wrote into.
+
+        What the loading of its data wrote and the run then read stays, such as an unpacked
+        archive. A later start shows whether it writes that again, or would read an edit of it.
+        """
         if not self.written:
             return self
         holders = {str(up) for path in self.written for up in Path(path).parents}
-
-        @cache
-        def is_made(path: str) -> bool:
-            above = path.rpartition(os.sep)[0]
-            return path in self.written or bool(above and is_made(above))
-
         tables: Any = {
-            kind: {
-                path: value
-                for path, value in self.table(kind).items()
-                if not is_made(path) and not (kind == "folders" and path in holders)
-            }
+            kind: {path: v for path, v in self.table(kind).items() if not self.writing_of(path)}
             for kind in KINDS
+        }
+        tables["folders"] = {p: v for p, v in tables["folders"].items() if p not in holders}
+        tables["files"] |= {
+            path: entry
+            for path, entry in self.files.items()
+            if self.writing_of(path) == LOADING and digest_in(entry) not in (None, UNKNOWN)
         }
         return Inputs(self.key, self.workdir, self.values, **tables | {"written": self.written})
 
@@ -237,6 +247,21 @@ def remembered(key: object, read: Callable[[], str]) -> str:
         return read()
 
 
+def mark_as_output(folder: str) -> None:
+    """Notes for all runs on this machine that some run's code writes into a named folder."""
+    with suppress(OSError):
+        (mark := _mark_of(folder)).parent.mkdir(parents=True, exist_ok=True)
+        mark.touch()
+
+
+def is_output(folder: str) -> bool:
+    return os.path.exists(_mark_of(folder))
+
+
+def _mark_of(folder: str) -> Path:
+    return cache_folder() / "outputs" / digest_text(folder)
+
+
 def digest_in(entry: str | None) -> str | None:
     return entry and entry.partition(" ")[0]
 
@@ -251,7 +276,8 @@ def is_run_folder(path: str) -> bool:
 
 def is_litter(name: str) -> bool:
     """Whether a name in a folder is one that systems, editors and databases make by themselves."""
-    return name.startswith((".", "~$")) or name.endswith(_LITTER)
+    is_mapped_data_set = name.startswith("cache-") and name.endswith(".arrow")  # Hugging Face's.
+    return name.startswith((".", "~$")) or name.endswith(_LITTER) or is_mapped_data_set
 
 
 def _files_in(path: str) -> Iterator[str]:

@@ -11,10 +11,12 @@ from functools import cache
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
+from urllib.parse import unquote, urlsplit
 
 from evenstep.cache import cache_folder
 from evenstep.inputs import modules, native
 from evenstep.inputs.record import (
+    LATER,
     Digests,
     Inputs,
     Kind,
@@ -42,7 +44,7 @@ _MACHINERY = (*_COMPILERS, "importlib._bootstrap", "importlib.metadata", "lineca
 _SYSTEM = ["/bin", "/etc", "/lib", "/proc", "/sys", "/usr/bin", "/usr/lib", "/usr/local/bin"]
 _SYSTEM += [f"/usr/share/{name}" for name in ("fonts", "locale", "zoneinfo")]
 _CACHE_VARIABLES = ("XDG_CACHE_HOME", "HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME")
-_READERS = ("numpy", "pandas", "PIL", "safetensors", "torch.serialization")
+_READERS = ("numpy", "pandas", "PIL", "torch.serialization", *native.OPENERS.keys() - {"torch"})
 """These open only what they are told to, so with them a file counts in a cache folder too."""
 _WRITING = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND
 
@@ -71,7 +73,7 @@ class Tracer:
             "os.remove": self._on_write,
             "os.rename": lambda _source, target, _, folder: self._on_write(target, folder),
             "shutil.rmtree": lambda path, *_: self._on_write(path),
-            "sqlite3.connect": self._on_read,
+            "sqlite3.connect": self._on_database,
             "subprocess.Popen": self._on_command,
             native.READ: self._on_native_read,
             native.WRITE: self._on_write,
@@ -164,6 +166,10 @@ class Tracer:
             # Only a stamp for now, since the run may turn out to have finished.
             inputs.files.setdefault(path, status and stamp_of(status))
 
+    def _on_database(self, name: object) -> None:
+        is_uri = isinstance(name, str) and name.startswith("file:")
+        self._on_read(unquote(urlsplit(str(name)).path) if is_uri else name)
+
     def _on_native_read(self, given: object) -> None:
         for path in filter(None, map(_absolute, given if isinstance(given, list) else [given])):
             if not os.path.isdir(path) and "*" not in path:
@@ -172,10 +178,11 @@ class Tracer:
                 self._note("folders", path, Digests().folder(path), inputs)
 
     def _on_command(self, _program: object, arguments: Any, cwd: Any, _env: object) -> None:
-        """Another program is taken to read the files that it is told of."""
+        """Takes another program to read the files, and the project's folders, that it is given."""
         for argument in arguments[1:] if isinstance(arguments, list | tuple) else ():
-            if status_of(path := os.path.join(os.fsdecode(cwd or ""), os.fsdecode(argument))):
-                self._on_read(path)
+            path = os.path.abspath(os.path.join(os.fsdecode(cwd or ""), os.fsdecode(argument)))
+            if status_of(path) or (path.startswith(os.getcwd() + os.sep) and os.path.isdir(path)):
+                self._on_native_read(path)
 
     def _on_list(self, given: object) -> None:
         path = _absolute("." if given is None else given)
@@ -186,7 +193,7 @@ class Tracer:
     def _on_write(self, given: object, folder_descriptor: int = -1) -> None:
         path = _absolute(given) if folder_descriptor < 0 else None
         if path and path not in self.current.written and (inputs := self._concerned(path)):
-            self._note("written", path, True, inputs)
+            self._note("written", path, LATER, inputs)
 
     def _on_mkdir(self, given: object, _mode: int, folder_descriptor: int) -> None:
         if (path := _absolute(given)) and _is_absent(path):
@@ -282,6 +289,8 @@ class _Journal:
     def close(self) -> None:
         for descriptor in self._descriptors.values():
             os.close(descriptor)
+        with suppress(OSError):
+            (self._folder / self._own).unlink()
 
     def _open(self, name: str) -> int:
         if name not in self._descriptors:

@@ -33,7 +33,7 @@ from evenstep.engine.compiling import Compiler
 from evenstep.engine.engine import Engine
 from evenstep.engine.precision import Numerics
 from evenstep.errors import UsageError
-from evenstep.inputs.record import Inputs
+from evenstep.inputs.record import LOADING, Inputs
 from evenstep.inputs.tracing import TRACER
 from evenstep.memory.fake import faking, make_fake
 from evenstep.models import ModelFactory, check_saveable, huggingface, model_factory
@@ -47,7 +47,7 @@ from evenstep.runs.folder import RunFolder
 from evenstep.seeding import seed_all
 from evenstep.tasks import build_task
 from evenstep.train.inheritance import Inheritance
-from evenstep.train.inputs import known_inputs, values_of, values_of_start
+from evenstep.train.inputs import known_inputs, mark_outputs, values_of, values_of_start
 from evenstep.train.preprocessing import Preprocessing
 from evenstep.train.state import TrainState
 
@@ -214,6 +214,7 @@ class _Loaded:
     def of(cls, settings: Section, wishes: LoadOptions, codec: Codec | None = None) -> Self:
         with TRACER.apart() as reads:
             data = load_data(settings, wishes, codec)
+        reads.written = dict.fromkeys(reads.written, LOADING)
         return cls((settings, wishes), data, reads, values_of(settings, data))
 
 
@@ -258,6 +259,7 @@ class Preparer:
             known = self._inputs[targets] = known_inputs(settings, code, is_queued)
             known.add(loaded.reads)
             known.values |= loaded.values
+            mark_outputs(settings, known)
         values = self._inputs[targets].values | values_of_start(settings, data, origin)
         inputs = replace(self._inputs[targets], key=run_id(settings, fingerprints), values=values)
         objections = (

@@ -13,9 +13,10 @@ from evenstep.checkpoint.store import CheckpointStore
 from evenstep.config.credentials import referenced_variables
 from evenstep.config.identity import deciding_settings, differences, hash_of, settings_id
 from evenstep.config.job import Predecessor
+from evenstep.config.settings import Settings
 from evenstep.config.wording import as_override
 from evenstep.errors import UsageError, listing
-from evenstep.inputs.changes import Change, Checker, changed_values, digest_of, in_words
+from evenstep.inputs.changes import SECRET, Change, Checker, changed_values, digest_of, in_words
 from evenstep.inputs.record import Inputs
 from evenstep.inputs.tracing import TRACER
 from evenstep.remote.copies import Copies
@@ -95,12 +96,13 @@ class Finder:
 
         versions = self._neighbours(folder_of(settings, key).path.parent).with_settings(experiment)
         compared = [(v, self.changes(experiment, v.folder, v.result)) for v in versions]
-        if not (chosen := _choose(compared, settings.accept_edits)):
+        if not (chosen := _choose(compared, settings)):
             run_id, predecessor = self._unused_id(experiment), _predecessor(experiment, compared)
             if predecessor and settings.accept_edits:
                 raise UsageError(
-                    f"accept_edits=true keeps a run only through edits of its code. Since run "
-                    f"{predecessor.run_id}, {predecessor.changes}. Leave it out, to start anew."
+                    f"accept_edits cannot keep run {predecessor.run_id}: {predecessor.changes}. "
+                    "Leave it out, to start anew"
+                    + (f", or set {predecessor.remedy}." if predecessor.remedy else ".")
                 )
             return Found(run_id, folder_of(settings, run_id), predecessor=predecessor)
         run_id, name = chosen.result.run_id, chosen.folder.path.name.partition("-")[0]
@@ -119,15 +121,15 @@ class Finder:
                 "Choose another run_dir."
             )
         changes = self.changes(experiment, folder, folder.read_result(), is_ours=True)
-        if not changes or (experiment.settings.accept_edits and _are_edits(changes)):
+        if not changes or _are_accepted(changes, experiment.settings):
             return
         origin = shlex.quote(as_override("init.path", folder.shown()))
         raise UsageError(
             f"{folder.shown()} holds another run: {in_words(changes)}.\n"
             "To start anew, choose another run_dir or add fresh=true. "
             + (
-                "To keep that run, with the new code, add accept_edits=true."
-                if _are_edits(changes)
+                f"To keep that run in spite of this, add {remedy}."
+                if (remedy := _remedy_for(changes))
                 else f"To go on from that run with these settings, also add {origin} init.load=all."
             )
         )
@@ -159,7 +161,7 @@ class Finder:
         recorded = self._recorded_changes(experiment, folder)
         if any(change.phrase == _CONTENTS["data"] for change in found):
             recorded = [c for c in recorded if not c.phrase.startswith(("the data ", "the data's"))]
-        if result and is_edited and not any(change.is_edit for change in recorded):
+        if result and is_edited and not any(change.kind == "code" for change in recorded):
             recorded = [_unrecorded_edit(experiment, result), *recorded]
         return [*found, *recorded]
 
@@ -176,7 +178,7 @@ class Finder:
             changes = self.changes(experiment, folder, result, is_ours=True)
             lacks_record = result and result.legs and not folder.inputs.exists()
             is_due = changes or found.is_superseded or (lacks_record and has_inputs(experiment))
-            if is_due and (not changes or _are_edits(changes)):
+            if is_due and (not changes or _are_accepted(changes, experiment.settings)):
                 if changes and (checkpoint := CheckpointStore(folder.checkpoints).newest()):
                     experiment.check_weights_fit(folder, checkpoint.weights())
                 # A running run is left alone, and a read-only one can still be shown.
@@ -259,15 +261,17 @@ def has_inputs(experiment: Experiment) -> bool:
     return bool(experiment.inputs.values or experiment.has_targets)
 
 
-def _choose(compared: list[tuple[Version, list[Change]]], accept_edits: bool) -> Version | None:
+def _choose(compared: list[tuple[Version, list[Change]]], settings: Settings) -> Version | None:
     """Returns the stored run that the command means. The latest comes first in `compared`."""
     compared = [pair for pair in compared if not _is_fresh_sibling(pair[0])]
     # One that has saved nothing matches any inputs, so it comes last.
     unchanged = (version for version, changes in compared if not changes)
     same = min(unchanged, key=lambda version: not version.folder.holds_work(), default=None)
-    if not accept_edits or (same and same.result.has_accepted_edits):
+    if not settings.accept_edits or (same and same.result.has_accepted_edits):
         return same
-    with_work = (v for v, changes in compared if _are_edits(changes) and v.folder.holds_work())
+    with_work = (
+        v for v, changes in compared if _are_accepted(changes, settings) and v.folder.holds_work()
+    )
     edited = next(with_work, None)
     if not (same and edited):
         return same or edited
@@ -280,22 +284,32 @@ def _is_fresh_sibling(version: Version) -> bool:
     return version.folder.path.name[12:].rpartition("-")[2].isdecimal()
 
 
-def _are_edits(changes: list[Change]) -> bool:
-    return bool(changes) and all(change.is_edit for change in changes)
+def _remedy_for(changes: list[Change]) -> str | None:
+    """Returns the setting that keeps a run through these changes, if there is one."""
+    kinds = {change.kind for change in changes}
+    if not kinds or "other" in kinds:
+        return None
+    return "accept_edits=true" if kinds == {"code"} else "accept_edits=all"
+
+
+def _are_accepted(changes: list[Change], settings: Settings) -> bool:
+    remedy = _remedy_for(changes)
+    is_enough = settings.accept_edits == "all" or remedy == "accept_edits=true"
+    return bool(remedy and settings.accept_edits and is_enough)
 
 
 def _predecessor(
     experiment: Experiment, compared: list[tuple[Version, list[Change]]]
 ) -> Predecessor | None:
     for version, changes in compared:
-        is_own = _are_edits(changes) or version.reads_from(experiment.settings, str(Path.cwd()))
+        is_own = _remedy_for(changes) or version.reads_from(experiment.settings, str(Path.cwd()))
         if changes and is_own and version.folder.holds_work():
             result = version.result
             state = f"has {result.status}"
             if not result.status.is_final:
                 verb = "is paused" if result.status is Status.PAUSED else "stands"
                 state = f"{verb} at step {result.step:,}"
-            return Predecessor(result.run_id, state, in_words(changes), _are_edits(changes))
+            return Predecessor(result.run_id, state, in_words(changes), _remedy_for(changes))
     return None
 
 
@@ -313,7 +327,7 @@ def _other_settings(
     with suppress(UsageError):
         phrases = differences(deciding_settings(folder.read_settings()), deciding)
     if not phrases and (variables := referenced_variables(deciding)):
-        phrases = [f"the value of {' or '.join(variables)} has changed"]
+        phrases = [f"{SECRET}{' or '.join(variables)} has changed"]
     return [Change(phrase, experiment.key) for phrase in phrases or ["its id differs"]]
 
 
@@ -323,7 +337,7 @@ def _unrecorded_edit(experiment: Experiment, result: Result) -> Change:
     files = [Path(module.file) for module in experiment.code.modules.values() if module.file]
     newer = [file for file in files if file.exists() and file.stat().st_mtime >= started]
     where = listing(sorted(map(shown, newer or files)), 4) or "a _target_"
-    return Change(f"the code in {where} has changed", str(experiment.fingerprints.code), True)
+    return Change(f"the code in {where} has changed", str(experiment.fingerprints.code), "code")
 
 
 def _readable_result(folder: RunFolder) -> Result | None:

@@ -8,7 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from evenstep.checkpoint.store import WeightsSource
+from evenstep.config.credentials import referenced_variables
 from evenstep.config.fields import Section, Target
+from evenstep.config.identity import Fingerprints, deciding_settings, hash_of
 from evenstep.config.settings import Settings
 from evenstep.config.user_code import LIBRARY_FOLDERS, Snapshot, take_snapshot, targets_of
 from evenstep.data.codec import Codec
@@ -16,8 +18,19 @@ from evenstep.data.fingerprint import contents_of, large_arrays_of, value_digest
 from evenstep.data.splits import Data
 from evenstep.data.streams import OwnStream, Stream
 from evenstep.inputs import modules
+from evenstep.inputs.changes import SECRET
 from evenstep.inputs.modules import Definitions
-from evenstep.inputs.record import Digests, Inputs, digest_text, stamp_of, status_of, with_digests
+from evenstep.inputs.record import (
+    KINDS,
+    Digests,
+    Inputs,
+    digest_text,
+    is_output,
+    mark_as_output,
+    stamp_of,
+    status_of,
+    with_digests,
+)
 from evenstep.inputs.tracing import TRACER
 from evenstep.runs.files import write_text
 from evenstep.runs.folder import RunFolder
@@ -51,6 +64,8 @@ def values_of_start(settings: Settings, data: Data, origin: WeightsSource | None
     values, train = {}, data.splits["train"]
     if isinstance(train, Stream) and train.arrangement and settings.train.shuffle:
         values["the packing of the stream's files, and so its order,"] = train.arrangement
+    if variables := referenced_variables(deciding := deciding_settings(settings)):
+        values[SECRET + " or ".join(variables)] = hash_of(deciding, Fingerprints(""))
     if origin and origin.checkpoint and "progress" in settings.init.load:
         progress = origin.checkpoint.progress()
         position = [progress["step"], progress["samples"], progress["cursor"]["offset"]]
@@ -103,10 +118,19 @@ def first_record(settings: Settings, known: Inputs, digests: Digests) -> Inputs:
         elif os.path.isdir(path) or (glob.has_magic(text) and _has_matches(text, path)):
             # A folder round the project holds its runs and reports too.
             holds_project = here.startswith(path.rstrip(os.sep) + os.sep) or path == settings.root
-            record.folders[path] = None if holds_project else digests.folder(path)
+            is_whole = not (holds_project or is_output(path))
+            record.folders[path] = digests.folder(path) if is_whole else None
         elif os.path.splitext(text)[1][1:2].isalpha():  # Such as weights that are used if there.
             record.files.setdefault(path, None)
     return with_digests(record, digests)
+
+
+def mark_outputs(settings: Settings, inputs: Inputs) -> None:
+    """Marks the named folders that this run writes into, lest they change other runs' inputs."""
+    for text in _arguments_of(settings) if inputs.written else ():
+        folder = os.path.abspath(os.path.expanduser(text))
+        if any(path.startswith(folder + os.sep) for path in inputs.written):
+            mark_as_output(folder)
 
 
 def _has_matches(text: str, pattern: str) -> bool:
@@ -130,6 +154,7 @@ def _arguments_of(settings: Settings) -> Iterator[str]:
 
 def write_record(settings: Settings, folder: RunFolder, record: Inputs) -> None:
     """Writes inputs.json. What lies among the experiment's runs changes with this very run."""
+    mark_outputs(settings, record)
     record, among_runs = record.without_outputs(), os.path.join(settings.root, settings.name, "")
     listings = {
         path: names
@@ -139,4 +164,8 @@ def write_record(settings: Settings, folder: RunFolder, record: Inputs) -> None:
     }
     # A file that was missing and has appeared meanwhile is an output whose writer was not seen.
     files = {path: entry for path, entry in record.files.items() if entry or not status_of(path)}
-    write_text(folder.inputs, replace(record, listings=listings, files=files).dumps())
+    record = replace(record, listings=listings, files=files)
+    for secret in filter(None, map(os.environ.get, referenced_variables(settings.stored()))):
+        for kind in KINDS:  # A path may have been made of it.
+            setattr(record, kind, {p: v for p, v in record.table(kind).items() if secret not in p})
+    write_text(folder.inputs, record.dumps())

@@ -38,6 +38,9 @@ def write_preprocessing(folder: Path, experiment: "Experiment") -> None:
     model.save(draft)
     if experiment.inheritance and (seen := experiment.inheritance.seen()):
         seen.save(draft)
+    for other in folder.glob("*"):  # The user may keep files here too.
+        if not (draft / other.name).exists():
+            other.rename(draft / other.name)
     shutil.rmtree(folder, ignore_errors=True)
     draft.rename(folder)
 

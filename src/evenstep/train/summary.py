@@ -57,7 +57,7 @@ def announce(
 
 def report_edits(edits: list[str]) -> None:
     if edits:
-        log.info("Keeping the stored run, with the new code: %s.", "; ".join(edits))
+        log.info("Keeping the stored run, although %s.", "; ".join(edits))
 
 
 def report_lost_attempt(folder: RunFolder) -> None:
