@@ -22,6 +22,7 @@ from evenstep.errors import UsageError
 from evenstep.processes import PAUSE_SIGNALS, START_METHOD, exit_with_parent
 from evenstep.protocols import MicroBatch
 from evenstep.seeding import derive_seed
+from evenstep.torch_private import stop_workers
 
 log = logging.getLogger(__name__)
 
@@ -143,7 +144,7 @@ class Loader:
             worker_init_fn=_start_worker,
             multiprocessing_context=START_METHOD,
         )
-        iterator: Any = iter(loader)
+        iterator = iter(loader)
         try:
             for loaded in iterator:
                 if isinstance(loaded, UsageError):
@@ -152,7 +153,7 @@ class Loader:
         finally:
             # Left to the garbage collector, a traceback could keep the workers alive until exit,
             # where Python would wait for ever for them to heed the SIGTERM that they ignore.
-            iterator._shutdown_workers()
+            stop_workers(iterator)
 
 
 def _warning_if_long(samples: Iterator[Any]) -> Iterator[Any]:

@@ -3,17 +3,17 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensorMode
+
+from evenstep.torch_private import FakeTensorMode, buffer_table, parameter_table
 
 
 @contextmanager
 def faking() -> Iterator[None]:
     # A model that depends on values fails here, which the caller expects and torch would log.
-    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    logger = logging.getLogger(FakeTensorMode.__module__)
     was_disabled, logger.disabled = logger.disabled, True
     try:
         with FakeTensorMode(allow_non_fake_inputs=True):
@@ -26,8 +26,7 @@ def make_fake(model: nn.Module, dtype: torch.dtype) -> nn.Module:
     """To be called while `faking`."""
     fakes: dict[Tensor, Tensor] = {}
     for module in model.modules():
-        tables: list[Any] = [module._parameters, module._buffers]
-        for table in tables:
+        for table in (parameter_table(module), buffer_table(module)):
             for name, tensor in table.items():
                 if tensor is not None:
                     table[name] = fakes.setdefault(tensor, _fake_like(tensor, dtype))

@@ -11,8 +11,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 from evenstep.config.parallel import Parallel, Sharded
@@ -23,11 +21,14 @@ from evenstep.parallel.activations import COSTLY, blocks_or_layers
 from evenstep.parallel.parallelize import allocate
 from evenstep.parallel.plan import Modules, Parts, find_parts, parameters_of
 from evenstep.protocols import MicroBatch, Task
+from evenstep.torch_private import (
+    CPU_ATTENTION,
+    CPU_ATTENTION_BACKWARD,
+    TorchDispatchMode,
+    tree_leaves,
+)
 
 # Watches the tensors that a forward and backward pass make and free.
-
-
-_aten = torch.ops.aten
 
 
 @dataclass
@@ -166,9 +167,9 @@ def _key(tensor: Tensor) -> int:
 
 def _flops(op: Any, args: Any, kwargs: Any, output: Any) -> int:
     # torch has no formula for the CPU's attention, and would count it as nothing.
-    if op is _aten._scaled_dot_product_flash_attention_for_cpu.default:
+    if op is CPU_ATTENTION:
         return int(4 * args[0].numel() * args[1].shape[-2])
-    if op is _aten._scaled_dot_product_flash_attention_for_cpu_backward.default:
+    if op is CPU_ATTENTION_BACKWARD:
         return int(8 * args[1].numel() * args[2].shape[-2])
     formula = flop_registry.get(op.overloadpacket)
     return int(formula(*args, **kwargs, out_val=output)) if formula else 0

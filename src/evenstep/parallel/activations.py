@@ -8,30 +8,36 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import checkpoint
 
 from evenstep import side_outputs
 from evenstep.parallel.dims import is_dtensor
 from evenstep.parallel.plan import Modules, Parts
 from evenstep.parallel.surgery import wrap_forward
+from evenstep.torch_private import (
+    CPU_ATTENTION,
+    GPU_ATTENTIONS,
+    TorchDispatchMode,
+    base_of,
+    buffer_table,
+    detach_sharing_version,
+    local_device,
+    tree_leaves,
+    version_of,
+)
 
 # Keeps the results of costly operations, so that recomputation repeats only the cheap ones.
 #
 # torch's own refuses a block that changes such a result in place, or that holds an FSDP unit.
 
 
-_aten = torch.ops.aten
 COSTLY = {
-    _aten.mm.default,
-    _aten.addmm.default,
-    _aten.bmm.default,
-    _aten.convolution.default,
-    _aten._scaled_dot_product_flash_attention_for_cpu.default,
-    _aten._scaled_dot_product_flash_attention.default,
-    _aten._scaled_dot_product_efficient_attention.default,
-    _aten._scaled_dot_product_cudnn_attention.default,
+    torch.ops.aten.mm.default,
+    torch.ops.aten.addmm.default,
+    torch.ops.aten.bmm.default,
+    torch.ops.aten.convolution.default,
+    CPU_ATTENTION,
+    *GPU_ATTENTIONS,
 }
 
 
@@ -45,7 +51,7 @@ class Keeping(TorchDispatchMode):
         output = op(*args, **(kwargs or {}))
         if op in COSTLY:
             # Attention with dropout is repeated, or later masks would be drawn out of turn.
-            alias = _alias(output) if before == _generator_position(args) else None
+            alias = detach_sharing_version(output) if before == _generator_position(args) else None
             self.kept.append((op, alias, _versions(alias)))
         return output
 
@@ -63,14 +69,8 @@ class Reusing(TorchDispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-def _alias(output: Any) -> Any:
-    """Shares the version counter, which down here `detach` would not."""
-    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
-        return tree_map_only(Tensor, Tensor.detach, output)
-
-
 def _versions(output: Any) -> list[int]:
-    return [leaf._version for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
+    return [version_of(leaf) for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
 
 
 def _generator_position(args: Any) -> int | None:
@@ -121,7 +121,7 @@ class _AsAtFirst:
     def __init__(self, module: nn.Module, inner: AbstractContextManager[Any]) -> None:
         self._inner, self._counted = inner, side_outputs.counted_samples()
         self._tables = [
-            (part._buffers, {name: b.clone() for name, b in part.named_buffers(recurse=False)})
+            (buffer_table(part), {name: b.clone() for name, b in part.named_buffers(recurse=False)})
             for part in module.modules()
         ]
 
@@ -151,8 +151,8 @@ def offloading() -> AbstractContextManager[Any]:
 
 
 def _to_host(tensor: Tensor) -> tuple[Tensor, torch.device]:
-    is_weight = isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter)
-    device = (tensor._local_tensor if is_dtensor(tensor) else tensor).device
+    is_weight = isinstance(base_of(tensor), nn.Parameter)
+    device = local_device(tensor) if is_dtensor(tensor) else tensor.device
     return tensor.detach() if is_weight else tensor.detach().to("cpu", non_blocking=True), device
 
 

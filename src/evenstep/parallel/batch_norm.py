@@ -6,16 +6,16 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from evenstep.errors import UsageError
 from evenstep.parallel.collectives import add_up
 from evenstep.parallel.surgery import wrap_forward
 from evenstep.side_outputs import counted_samples
+from evenstep.torch_private import BatchNormBase
 
 
-def batch_norms(model: nn.Module) -> dict[str, _BatchNorm]:
-    return {name: m for name, m in model.named_modules() if isinstance(m, _BatchNorm)}
+def batch_norms(model: nn.Module) -> dict[str, BatchNormBase]:
+    return {name: m for name, m in model.named_modules() if isinstance(m, BatchNormBase)}
 
 
 def check_has_batch_norm(model: nn.Module) -> None:
@@ -29,7 +29,7 @@ def synchronise(model: nn.Module, group: ProcessGroup) -> None:
 
 
 def _normalise(
-    norm: _BatchNorm, group: ProcessGroup, forward: Callable[[Tensor], Tensor], x: Tensor
+    norm: BatchNormBase, group: ProcessGroup, forward: Callable[[Tensor], Tensor], x: Tensor
 ) -> Tensor:
     if not norm.training:
         return forward(x)
@@ -49,7 +49,7 @@ def _normalise(
     return output.movedim(-1, 1).to(x.dtype)
 
 
-def _track(norm: _BatchNorm, mean: Tensor, variance: Tensor) -> None:
+def _track(norm: BatchNormBase, mean: Tensor, variance: Tensor) -> None:
     if norm.running_mean is None or norm.running_var is None or norm.num_batches_tracked is None:
         return
     seen = norm.num_batches_tracked.add_(1)

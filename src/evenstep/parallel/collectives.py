@@ -11,6 +11,7 @@ from torch.distributed import ProcessGroup
 
 from evenstep.config.parallel import Replicated
 from evenstep.parallel.dims import Group, ParallelDims, is_dtensor
+from evenstep.torch_private import clone_if_view
 
 # Collectives that autograd can see through. Each is paired with what its gradient needs.
 
@@ -85,8 +86,7 @@ class _Paired(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Tensor, forward: Operation, backward: Operation) -> Tensor:
         context.paired = backward
-        output = forward(x)
-        return output.clone() if output._is_view() else output
+        return clone_if_view(forward(x))
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:

@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from evenstep.config.layout import Layout
 from evenstep.parallel.world import World
 from evenstep.protocols import Shard
+from evenstep.torch_private import set_timeout
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
@@ -32,9 +33,6 @@ def is_dtensor(value: object) -> TypeGuard["DTensor"]:
 
 Group = ProcessGroup | None
 """None is this rank alone."""
-
-# torch 2.14 made it public, and warns of the private name.
-_set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
 
 
 class ParallelDims:
@@ -93,7 +91,7 @@ class ParallelDims:
         names = ("pipeline", "replicate", *sizes)
         mesh = DeviceMesh(self.world.device.type, shaped, mesh_dim_names=names)
         for group in mesh.get_all_groups():  # A mesh does not inherit the time-out.
-            _set_timeout(self._timeout, group)
+            set_timeout(self._timeout, group)
         return mesh
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,6 +14,7 @@ from evenstep.parallel.collectives import exchange
 from evenstep.parallel.dims import ParallelDims
 from evenstep.parallel.plan import Parts
 from evenstep.parallel.surgery import wrap_forward
+from evenstep.torch_private import parameter_table
 
 
 def spread_experts(parts: Parts, grid: ParallelDims) -> None:
@@ -55,9 +55,7 @@ def _travel(
 @contextmanager
 def _local_parameters(experts: nn.Module) -> Iterator[None]:
     """Within, the module sees plain tensors, as though it had only this rank's experts."""
-    tables: list[Any] = [
-        (module._parameters, dict(module._parameters)) for module in experts.modules()
-    ]
+    tables = [(table, dict(table)) for table in map(parameter_table, experts.modules())]
     for table, held in tables:
         table.update({n: p.to_local() for n, p in held.items() if isinstance(p, DTensor)})
     try:

@@ -15,13 +15,12 @@ from torch.distributed.fsdp import (
     fully_shard,
 )
 from torch.distributed.tensor import DTensor
-from torch.nn.modules.conv import _ConvNd
-from torch.utils._pytree import tree_map_only
 
 from evenstep.config.parallel import Sharded
 from evenstep.errors import UsageError, choices, listing
 from evenstep.parallel.dims import ParallelDims
 from evenstep.parallel.plan import Modules, Parts, parameters_of
+from evenstep.torch_private import ConvBase, clone_if_view, tree_map_only, version_of
 
 
 def find_units(model: nn.Module, parts: Parts, settings: Sharded) -> Modules:
@@ -74,7 +73,7 @@ def autocast_weights(unit: nn.Module, experts: Modules) -> set[nn.Parameter] | N
 
     Gathering those in 16 bits halves the traffic and changes no result.
     """
-    layers = {name: m for name, m in unit.named_modules() if isinstance(m, nn.Linear | _ConvNd)}
+    layers = {name: m for name, m in unit.named_modules() if isinstance(m, nn.Linear | ConvBase)}
     cast = parameters_of(layers) | parameters_of(experts)
     own = set(unit.parameters())
     return own & cast if all(p in cast or p.ndim < 2 for p in own) else None
@@ -110,7 +109,7 @@ class Sharder:
         holds_experts = grid.expert and unit in self._experts.values()
         unit.register_forward_hook(_without_views)
         for layer in unit.modules() if cast else ():
-            if isinstance(layer, nn.Linear | _ConvNd):
+            if isinstance(layer, nn.Linear | ConvBase):
                 layer.register_forward_pre_hook(_require_autocast)
         sharded = fully_shard(
             unit,
@@ -147,11 +146,11 @@ def watch(unit: nn.Module, on_gradient: Callable[[nn.Parameter], None]) -> None:
             gathered.append(whole := module.get_parameter(name))
             if whole.requires_grad:
                 whole.register_post_accumulate_grad_hook(lambda _, p=sharded: on_gradient(p))
-        versions[:] = (parameter._version for parameter in gathered)
+        versions[:] = map(version_of, gathered)
 
     def after(*_: object) -> None:
         for (module, name, _sharded), whole, version in zip(slots, gathered, versions, strict=True):
-            if whole._version != version:
+            if version_of(whole) != version:
                 raise UsageError(
                     f"The forward pass changes the {name} of a {type(module).__name__} in place, "
                     "which FSDP would undo. Use parallel=ddp or zero."
@@ -190,4 +189,4 @@ def _without_views(_unit: nn.Module, _inputs: Any, output: Any) -> Any:
     """A later operation in place on a view would drop the hook that gathers for backward."""
     if not torch.is_grad_enabled() or not isinstance(output, Tensor | tuple):
         return None
-    return tree_map_only(Tensor, lambda x: x.clone() if x._is_view() else x, output)
+    return tree_map_only(Tensor, clone_if_view, output)

@@ -18,6 +18,7 @@ from evenstep.parallel.sequence import split_sequences
 from evenstep.parallel.surgery import first_names, keep_attributes, tie_again
 from evenstep.parallel.world import World
 from evenstep.seeding import derive_seed, seed_host
+from evenstep.torch_private import convert_tensors
 
 if TYPE_CHECKING:
     from evenstep.parallel.pipeline import Pipeline, Stage
@@ -45,7 +46,7 @@ def allocate(model: nn.Module) -> None:
     if not draws_its_own(model):
         return
     firsts = first_names(model)
-    model._apply(lambda t: torch.empty_like(t, device="cpu") if t.is_meta else t)
+    convert_tensors(model, lambda t: torch.empty_like(t, device="cpu") if t.is_meta else t)
     tie_again(model, firsts)
     draw(model, dict(model.named_parameters()), seed=0)
 
@@ -179,7 +180,7 @@ class _Arrangement:
 
         # Through the roots, so that FSDP learns of the new memory.
         for module in (*roots, self._model):
-            module._apply(place)
+            convert_tensors(module, place)
         self.restore_ties()
 
     def plan_sums(self, parts: Parts) -> GradientSums:

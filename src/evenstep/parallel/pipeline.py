@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed import pipelining
-from torch.utils._pytree import tree_leaves
 
 from evenstep.engine.passes import ForwardContext
 from evenstep.engine.precision import call, map_tensors
@@ -20,6 +19,7 @@ from evenstep.errors import UsageError
 from evenstep.parallel.dims import ParallelDims
 from evenstep.parallel.plan import Modules
 from evenstep.protocols import MicroBatch
+from evenstep.torch_private import tree_leaves
 
 
 class Stage(nn.Module):

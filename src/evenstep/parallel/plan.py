@@ -8,7 +8,6 @@ from itertools import pairwise
 from typing import Any, NoReturn, Self
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from evenstep.config.layout import Amount, Layout, Limits, check_degrees, sequence_of
 from evenstep.config.parallel import Parallel, Sharded, ShardingPlan
@@ -17,6 +16,7 @@ from evenstep.engine.precision import call
 from evenstep.errors import UsageError, listing
 from evenstep.parallel import batch_norm
 from evenstep.parallel.surgery import bare_name, first_names
+from evenstep.torch_private import COMPILED_CHILD, tree_leaves, version_of
 
 # A sharding plan, matched against a model and checked.
 
@@ -134,7 +134,7 @@ def _matching(model: nn.Module, key: str, patterns: Iterable[str]) -> Modules:
             for name, module in model.named_modules(remove_duplicate=False)
             if name
             and len(own := bare_name(name).split(".")) == len(levels)
-            and own[-1] != "_orig_mod"
+            and own[-1] != COMPILED_CHILD
             and all(map(fnmatchcase, own, levels))
         }
         if not hits:
@@ -255,7 +255,7 @@ def check_chain(model: nn.Module, parts: Parts, inputs: Any) -> None:
 
     def marks(value: Any) -> list[Any]:
         alive.extend(leaves := [leaf for leaf in tree_leaves(value) if leaf is not None])
-        return [(id(leaf), leaf._version if isinstance(leaf, Tensor) else 0) for leaf in leaves]
+        return [(id(leaf), version_of(leaf) if isinstance(leaf, Tensor) else 0) for leaf in leaves]
 
     def before(layer: nn.Module, args: Any, kwargs: Any) -> None:
         taken.append((layer, marks((args, kwargs))))

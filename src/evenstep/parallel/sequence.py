@@ -11,7 +11,6 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
-from torch.utils._pytree import tree_map_only
 
 from evenstep.errors import UsageError
 from evenstep.parallel import collectives
@@ -19,6 +18,7 @@ from evenstep.parallel.collectives import mark
 from evenstep.parallel.dims import ParallelDims
 from evenstep.parallel.plan import Parts
 from evenstep.parallel.surgery import wrap_forward
+from evenstep.torch_private import tree_map_only
 
 _LENGTH = 1
 _HEADS, _ATTENDED_LENGTH = 1, 2

@@ -6,10 +6,12 @@ from typing import Any
 
 from torch import nn
 
+from evenstep.torch_private import COMPILED_CHILD, parameter_table
+
 
 def bare_name(name: str) -> str:
     """Without the wrapper that `torch.compile` puts around a module."""
-    return name.replace("_orig_mod.", "")
+    return name.replace(f"{COMPILED_CHILD}.", "")
 
 
 def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
@@ -40,7 +42,7 @@ def keep_attributes(model: nn.Module) -> None:
 
     def restore(kept: list[tuple[nn.Module, str, dict[str, Any]]], *_: object) -> None:
         for owner, name, attributes in kept:
-            if (parameter := owner._parameters.get(name)) is not None:
+            if (parameter := parameter_table(owner).get(name)) is not None:
                 vars(parameter).update(attributes | vars(parameter))
 
     for module in model.modules():

@@ -1,0 +1,91 @@
+"""The private names of torch that Evenstep needs, each under a name of its own.
+
+None has a public equivalent in the oldest supported torch. tests/test_torch_private.py lists every
+private name in the source, and says which one a new version has moved. This module imports only
+what `import torch` has loaded already.
+"""
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNormBase
+from torch.nn.modules.conv import _ConvNd as ConvBase
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+__all__ = [
+    "BatchNormBase",
+    "ConvBase",
+    "FakeTensorMode",
+    "TorchDispatchMode",
+    "tree_leaves",
+    "tree_map",
+    "tree_map_only",
+]
+
+COMPILED_CHILD = "_orig_mod"
+"""The attribute under which the wrapper of `torch.compile` holds the module."""
+
+CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+CPU_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+GPU_ATTENTIONS = (
+    torch.ops.aten._scaled_dot_product_flash_attention.default,
+    torch.ops.aten._scaled_dot_product_efficient_attention.default,
+    torch.ops.aten._scaled_dot_product_cudnn_attention.default,
+)
+
+
+def version_of(tensor: Tensor) -> int:
+    """Returns the counter that every change in place raises."""
+    return tensor._version
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """Returns the tensor that this one is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def clone_if_view(tensor: Tensor) -> Tensor:
+    return tensor.clone() if tensor._is_view() else tensor
+
+
+def detach_sharing_version(tree: Any) -> Any:
+    """Detaches tensors in a dispatch mode, where `detach` would give each a new version counter."""
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
+        return tree_map_only(Tensor, Tensor.detach, tree)
+
+
+def local_device(dtensor: Any) -> torch.device:
+    """Returns the device of a DTensor's shard. Unlike `to_local`, it adds nothing to the graph."""
+    device: torch.device = dtensor._local_tensor.device
+    return device
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    """Returns the module's own dict of parameters. Unlike `setattr`, it takes any tensor."""
+    return module._parameters
+
+
+def buffer_table(module: nn.Module) -> dict[str, Any]:
+    """Returns the module's own dict of buffers. Writing to it runs no hook."""
+    return module._buffers
+
+
+def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+    """Replaces each parameter and buffer as `Module.to` does, but with any function."""
+    module._apply(convert)
+
+
+def set_timeout(timeout: timedelta, group: dist.ProcessGroup) -> None:
+    # torch 2.14 made it public, and warns of the private name.
+    (getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout)(timeout, group)
+
+
+def stop_workers(iterator: Any) -> None:
+    """Ends the worker processes of a `DataLoader`'s iterator."""
+    iterator._shutdown_workers()
