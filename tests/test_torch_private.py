@@ -58,8 +58,11 @@ USERS = {
     # The compiler. It takes seconds to import, and torch_private.py is imported by every run.
     "torch._dynamo": (*STEP, "inputs/", "launch/"),
     "torch._dynamo.config.recompile_limit": STEP,
+    "torch._dynamo.list_backends": STEP,
+    "torch._dynamo.lookup_backend": STEP,
     "torch._functorch": ("inputs/",),
     "torch._inductor": (*STEP, "inputs/"),
+    "torch._inductor.list_mode_options": STEP,
 }
 
 NAMED_TUPLE = {"._asdict", "._fields", "._make", "._replace"}
@@ -67,6 +70,7 @@ OF_OTHER_LIBRARIES = {
     "._fingerprint": ("data/",),
     "._indices": ("data/fingerprint.py",),
     "._service_api": ("tracking/",),
+    "._trial_id": ("sweep/",),
 }
 
 
@@ -135,9 +139,7 @@ def private_names(code):
                 pass
             case ast.Attribute(_, name) if name not in own or f".{name}" in USERS:
                 found.add(f".{name}")
-            case ast.Call(
-                ast.Name("getattr" | "hasattr"), [of, ast.Constant(name), *_]
-            ):
+            case ast.Call(ast.Name("getattr" | "hasattr"), [of, ast.Constant(name), *_]):
                 if name not in own:
                     found.add(f"{dotted(of) or ''}.{name}")
             case ast.Constant(str(text)) if re.fullmatch(r"torch(\.\w+)+", text):

@@ -14,11 +14,11 @@ from evenstep.data.digests import Digested
 from evenstep.errors import UsageError
 from evenstep.seeding import derive_seed, seed_host
 
-# Data that sits in memory, and is indexed a whole batch at a time.
-
 
 @dataclass
 class Arrays:
+    """A data set of two tensors in memory, which is indexed a whole batch at a time."""
+
     inputs: Tensor
     targets: Tensor
     num_classes: int | None = None
@@ -52,7 +52,7 @@ def rows_of(tensor: Tensor, indices: NDArray[np.int64]) -> Tensor:
 
 
 def on_device(dataset: Any, device: torch.device, room: int) -> Any:
-    """A copy there, if the data set is only tensors and they take at most `room` bytes."""
+    """Returns the data set on `device` if it is only tensors of at most `room` bytes in all."""
     if type(dataset) is Arrays and dataset.inputs.nbytes + dataset.targets.nbytes <= room:
         return replace(
             dataset, inputs=dataset.inputs.to(device), targets=dataset.targets.to(device)
@@ -62,25 +62,24 @@ def on_device(dataset: Any, device: torch.device, room: int) -> Any:
     return dataset
 
 
-# From indices to one micro-batch.
-
-
 Indices = NDArray[np.int64]
 
 
 @runtime_checkable
 class Indexed(Protocol):
+    """A map-style data set."""
+
     def __len__(self) -> int: ...
 
     def __getitem__(self, index: Any, /) -> Any: ...
 
 
-class Settled:
+class Deterministic:
     """A data set that draws nothing at random, so that its samples need no seeds."""
 
 
 @dataclass
-class Samples(Settled):
+class Samples(Deterministic):
     """Samples that have been read already."""
 
     samples: list[Any]
@@ -98,6 +97,7 @@ class Samples(Settled):
 
 
 def is_in_memory(dataset: Indexed) -> bool:
+    """Whether a batch can be taken from its tensors at once, without `__getitem__`."""
     # Not isinstance: a subclass may augment each sample in its __getitem__.
     if type(dataset) is Subset:
         return not own_attribute(dataset, "collate_fn") and is_in_memory(dataset.dataset)  # type: ignore[arg-type]
@@ -105,7 +105,7 @@ def is_in_memory(dataset: Indexed) -> bool:
 
 
 def own_attribute(dataset: object, name: str) -> Any:
-    """Also of the data set behind a `random_split` or a concatenation. None if there is none."""
+    """Returns an attribute or None, also from behind a `random_split` or a concatenation."""
     if (found := getattr(dataset, name, None)) is not None:
         return found
     if isinstance(dataset, Subset):
@@ -114,12 +114,13 @@ def own_attribute(dataset: object, name: str) -> Any:
 
 
 def load_sample(dataset: Indexed, index: int, seed: int) -> Any:
-    """A sample's augmentation depends on its seed and index, not on the process that loads it."""
+    """Returns a sample whose augmentation depends on the seed and index, not on the process."""
     seed_host(derive_seed(seed, index))
     return dataset[index]
 
 
 def load_batch(dataset: Indexed, indices: Indices, seed: int) -> tuple[Any, Any]:
+    """Returns the inputs and the targets of the samples at `indices`."""
     return load_measured(dataset, indices, seed)[0]
 
 
@@ -129,7 +130,7 @@ def load_measured(
     """Returns a batch, and the number of tokens in each of its samples if all have the same."""
     if is_in_memory(dataset):
         return _pair(_take(dataset, indices)), None
-    if isinstance(dataset, Settled):
+    if isinstance(dataset, Deterministic):
         samples = [dataset[index] for index in indices.tolist()]
     else:
         samples = [load_sample(dataset, index, seed) for index in indices.tolist()]
@@ -168,6 +169,7 @@ def _take(dataset: Any, indices: Indices) -> object:
 
 
 def collate(dataset: object, samples: list[Any]) -> tuple[Any, Any]:
+    """Returns samples as (inputs, targets), by the data set's `collate_fn` or by torch's."""
     if own_collate := own_attribute(dataset, "collate_fn"):
         return _pair(own_collate(samples))
     try:

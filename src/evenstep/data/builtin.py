@@ -33,28 +33,30 @@ from evenstep.seeding import derive_seed
 log = logging.getLogger(__name__)
 
 
-# Finding a public data set's files: at `data.path`, on this machine, or by download.
-
-
 _TIMEOUT_SECONDS = 20
 _MAX_BYTES = 500_000_000
 
 
 @dataclass(frozen=True)
 class PublicFiles:
+    """A public data set's files, found at `data.path`, on this machine, or by download."""
+
     url: str
     checksums: dict[str, str]
     """SHA-256 of each file's unpacked content, since mirrors compress differently."""
     system_folder: Path | None = None
 
     def read(self, settings: DownloadedData) -> dict[str, bytearray]:
-        """The unpacked content of each file."""
+        """Returns the unpacked content of each file."""
         if settings.path:
             return self._read_own(Path(settings.path))
         return {name: self._read_public(name, settings) for name in self.checksums}
 
     def _read_own(self, path: Path) -> dict[str, bytearray]:
-        """The user's files may differ from the public ones. The run id follows their content."""
+        """Reads the user's files, which may differ from the public ones.
+
+        The run id follows them.
+        """
         contents = {}
         for name in self.checksums:
             places = [path / name, path / name.removesuffix(".gz")]
@@ -117,6 +119,7 @@ def _unpack(file: Path) -> bytearray | None:
 
 
 def _download(url: str, file: Path) -> None:
+    """Downloads with a time-out and a size limit. `urlretrieve` and `torch.hub` have neither."""
     from http.client import HTTPException
     from urllib.request import urlopen
 
@@ -283,7 +286,7 @@ def load_shakespeare(settings: Shakespeare) -> Loaded:
 
 
 def _windows(tokens: torch.Tensor, context: int, vocabulary: int) -> Arrays:
-    """Cut the text into windows that do not overlap, so that an epoch sees each target once."""
+    """Cuts the text into windows that do not overlap, so that an epoch sees each target once."""
     inputs, targets = tokens[:-1], tokens[1:]
     padding = (0, -len(inputs) % context)
     return Arrays(

@@ -1,4 +1,4 @@
-"""What a run remembers of its data, so that new inputs are encoded as the training data was."""
+"""Codecs: what a run stores of its data, so that new inputs are encoded as in training."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,8 +7,6 @@ from typing import Any, NamedTuple, Protocol, Self
 
 from evenstep.data.batches import Indexed
 from evenstep.protocols import Vocabulary
-
-# The names behind the numbers that a model sees and predicts.
 
 
 class Meaning(NamedTuple):
@@ -28,9 +26,6 @@ def following_labels(
     return own
 
 
-# What a run remembers of its data, so that new inputs are treated as the training data was.
-
-
 @dataclass(frozen=True)
 class LoadOptions:
     """What the task and the model ask of the data."""
@@ -38,7 +33,7 @@ class LoadOptions:
     task: str = "classification"
     """`classification`, `regression`, `causal_lm` or `custom`."""
     tokenizer: str | None = None
-    """The folder of a pretrained model's own."""
+    """The folder of a pretrained model's tokenizer."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +42,7 @@ class Targets:
 
     names: tuple[str, ...] = ()
     labels: tuple[str, ...] | None = None
-    """Of the classes, in the order of the logits."""
+    """The names of the classes, in the order of the logits."""
     shift: tuple[float, ...] | None = None
     scale: tuple[float, ...] | None = None
     """With `shift`, for each target: the user's value is `output × scale + shift`."""
@@ -58,32 +53,36 @@ class Inputs:
     """New samples to predict."""
 
     dataset: Indexed
-    """Of pairs, whose targets mean nothing."""
+    """The samples as pairs, whose targets mean nothing."""
     columns: Mapping[str, Sequence[Any]]
     """Shown beside each prediction, to tell which sample it is for."""
     notes: tuple[str, ...] = ()
 
 
 class Codec(Protocol):
+    """The fitted encoding of a data set, such as its tokenizer or its columns' scales."""
+
     @property
     def targets(self) -> Targets: ...
 
     def save(self, folder: Path) -> None:
-        """As JSON or other plain data, with no path of this machine."""
+        """Writes it as JSON or other plain data, with no path of this machine."""
 
     @classmethod
     def load(cls, folder: Path) -> Self: ...
 
     def read(self, source: str) -> Inputs:
-        """`source` is the INPUT of `evenstep predict`."""
+        """Reads and encodes `source`, which is the INPUT of `evenstep predict`."""
 
 
 @dataclass(frozen=True)
 class Loaded:
+    """What a data reader returns: the splits, their codec, and what to tell the user."""
+
     splits: Mapping[str, Any]
     codec: Codec | None = None
     summary: str = ""
-    """For the banner, such as `12 inputs, 3 classes`."""
+    """A few words for the banner, such as `12 inputs, 3 classes`."""
     notes: tuple[str, ...] = ()
     """All that was skipped, filled in or cut short."""
     vocabulary: Vocabulary | None = None

@@ -43,7 +43,7 @@ class Digested:
     scheme: str
     """Names what was hashed. Only digests of one scheme can be compared."""
     samples: Digests
-    """Of the input in the upper bits, and of the target in the lower ones."""
+    """Each sample's digest: the input's in the upper bits, and the target's in the lower ones."""
     cells: NDArray[np.uint32] | None = None
     """For a table, a digest of each cell, with the columns in the order that `scheme` lists."""
     passages: Passages | None = None

@@ -20,9 +20,6 @@ from evenstep.data.streams import Stream
 from evenstep.inputs.modules import is_own_module
 from evenstep.inputs.record import remembered
 
-# A digest of a data set's content, cheap enough to take at every start.
-
-
 WHOLE_UP_TO_BYTES = 256 << 20
 """Of a larger array, evenly spaced rows of this total size are read."""
 WHOLE_UP_TO_ITEMS = 1_000_000
@@ -30,7 +27,9 @@ _DEEPEST = 8
 
 
 def fingerprint(dataset: object, size: int | None, probes: list[Any]) -> bytes:
-    """Covers the length, the arrays and lists that the data set holds, and a few samples.
+    """Returns a digest of a data set's length, its arrays and lists, and a few samples.
+
+    It is cheap enough to take at every start.
 
     A data set that knows better says so with a `fingerprint` attribute.
     """
@@ -47,7 +46,7 @@ def digest_of(value: object) -> bytes:
 
 
 def _content(holder: object, depth: int = 0) -> list[object]:
-    """The arrays and lists inside a data set, and inside those that it wraps.
+    """Returns the arrays and lists inside a data set, and inside those that it wraps.
 
     Single values are left out, since they may be a process id or a time.
     """

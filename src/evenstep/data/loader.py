@@ -1,4 +1,4 @@
-"""One rank's share of each batch, loaded here or by workers."""
+"""Loads one rank's share of each batch, in this process or in worker processes."""
 
 import itertools
 import logging
@@ -17,7 +17,7 @@ from evenstep.config.layout import Layout
 from evenstep.data.batches import Indexed, Indices, Samples, load_batch, load_measured, on_device
 from evenstep.data.sampler import Cursor, GlobalBatch
 from evenstep.data.splits import Split
-from evenstep.data.streams import Reading, Stream, once_round
+from evenstep.data.streams import Reading, Stream, read_rotated
 from evenstep.errors import UsageError
 from evenstep.processes import PAUSE_SIGNALS, START_METHOD, exit_with_parent
 from evenstep.protocols import MicroBatch
@@ -27,28 +27,30 @@ from evenstep.torch_private import stop_workers
 log = logging.getLogger(__name__)
 
 Request = TypeVar("Request")
-Loaded = TypeVar("Loaded")
+Result = TypeVar("Result")
 
 _LONG_EVALUATION = 100_000
 _SHARED_UP_TO = 4
 _STREAM_PREFETCH = 8
 _RESIDENT_SHARE = 0.02
-"""Of a GPU's memory. It fits in what the estimate of a run's memory leaves free."""
+"""The share of a GPU that data may take. The estimate of a run's memory leaves it free."""
 
 
 @dataclass(frozen=True)
 class StepBatch:
+    """This rank's micro-batches for one step."""
+
     micro_batches: list[MicroBatch]
     global_size: int
     end: Cursor
-    """Travels with the batch, so that prefetching cannot move the saved position."""
+    """The position after this step. It travels with the batch, so prefetching cannot move it."""
     lengths: frozenset[int | None]
-    """In tokens, of this rank's samples. None stands for those that differ or are not measured."""
+    """The token counts of this rank's samples, with None where they differ or are unknown."""
 
 
 @dataclass(frozen=True)
 class Restartable(Generic[Request]):
-    """Unlike a generator, it can be handed to a worker that is not forked."""
+    """An iterable that, unlike a generator, can be handed to a worker that is not forked."""
 
     start: Callable[[], Iterator[Request]]
 
@@ -58,6 +60,8 @@ class Restartable(Generic[Request]):
 
 @dataclass(frozen=True)
 class Loader:
+    """Turns global batches and evaluation splits into this rank's micro-batches."""
+
     layout: Layout
     rank: int
     workers: int
@@ -66,6 +70,7 @@ class Loader:
     """Where to keep training data that is small enough."""
 
     def training(self, dataset: Split, batches: Iterable[GlobalBatch]) -> Generator[StepBatch]:
+        """Yields this rank's share of each global batch."""
         if self.gpu and not self.workers:
             room = _RESIDENT_SHARE * torch.cuda.get_device_properties(self.gpu).total_memory
             dataset = on_device(dataset, self.gpu, int(room))
@@ -74,7 +79,7 @@ class Loader:
     def evaluation(
         self, dataset: Split, split: str, most: int | None, turn: int = 0
     ) -> Generator[MicroBatch]:
-        """Each sample counts on one data-parallel rank, also where the shares are uneven.
+        """Yields this rank's micro-batches, so that each sample counts on one data-parallel rank.
 
         Each `turn` takes the `most` samples that follow those of the turn before.
         """
@@ -97,7 +102,7 @@ class Loader:
         self, stream: Stream, seed: int, first: int, most: int | None
     ) -> Iterator[MicroBatch]:
         micro = self.layout.eval_micro_batch
-        samples: Iterator[Any] = itertools.islice(once_round(stream, Reading(seed), first), most)
+        samples: Iterator[Any] = itertools.islice(read_rotated(stream, Reading(seed), first), most)
         if most is None and stream.size is None:
             samples = _warning_if_long(samples)
         while some := list(itertools.islice(samples, micro * self.layout.data_parallel)):
@@ -123,8 +128,9 @@ class Loader:
         return StepBatch(micro_batches, size, batch.end, frozenset(x[1] for x in loaded))
 
     def _load(
-        self, dataset: Split, load: Callable[[Request], Loaded], requests: Iterable[Request]
-    ) -> Generator[Loaded]:
+        self, dataset: Split, load: Callable[[Request], Result], requests: Iterable[Request]
+    ) -> Generator[Result]:
+        """Yields `load(request)` for each request in order, from the workers if there are any."""
         if not self.workers:
             yield from map(load, requests)
             return
@@ -164,7 +170,7 @@ def _warning_if_long(samples: Iterator[Any]) -> Iterator[Any]:
 
 
 def _load_micro_batch(dataset: Indexed, indices: Indices, seed: int, spare: Indices) -> MicroBatch:
-    """With no indices, a stand-in made of the `spare` ones."""
+    """Loads the samples at `indices`, or with none, a dummy batch made of the `spare` ones."""
     return MicroBatch(*load_batch(dataset, indices if len(indices) else spare, seed), len(indices))
 
 
@@ -199,7 +205,10 @@ def _unchanged(loaded: Any) -> Any:
 
 
 def _start_worker(_worker: int) -> None:
-    """Slurm and terminals signal every process. The run needs its workers until it has saved."""
+    """Makes a worker ignore the signals that Slurm and terminals send to every process.
+
+    The run needs its workers until it has saved.
+    """
     exit_with_parent()
     for number in PAUSE_SIGNALS:
         signal.signal(number, signal.SIG_IGN)

@@ -1,4 +1,4 @@
-"""Which samples each step sees. A function of the seed and the position, and of nothing else."""
+"""The sampler: which samples each step sees, as a function of the seed and the position only."""
 
 import hashlib
 import itertools
@@ -27,25 +27,27 @@ class Cursor:
     """Counts passes, also where `train.epoch_length` gives an epoch another length."""
     offset: int = 0
     digest: str | None = None
-    """Of what a stream has given in this epoch, if a resumed run has to read that again anyway."""
+    """A digest of what a stream has given in this epoch, if resuming reads that again anyway."""
     earlier: str | None = None
-    """The same for all of the epoch before."""
+    """The same digest for all of the epoch before."""
 
 
 @dataclass(frozen=True)
 class GlobalBatch:
+    """The samples of one step for all ranks, and the position after them."""
+
     indices: Indices
     seed: int
     """Seeds the augmentation of this epoch's samples."""
     end: Cursor
     samples: Indexed | None = None
-    """Those of a stream, which the indices then refer to."""
+    """A stream's samples, which the indices then refer to."""
 
 
 def global_batches(
     data: Data, plan: Plan, settings: Settings, start: Cursor, steps_done: int
 ) -> Iterator[GlobalBatch]:
-    """Without end."""
+    """Yields the global batches from `start` on, epoch after epoch."""
     batches, restart_every = _passes(data, plan, settings, start), plan.epoch.restart_every
     for step in itertools.count(steps_done + 1):
         batch = next(batches)
@@ -56,6 +58,7 @@ def global_batches(
 
 
 def cursor_after(data: Data, plan: Plan, settings: Settings, steps: int) -> Cursor:
+    """Returns the position in the data after so many steps."""
     if plan.epoch.pass_steps:
         passes, rest = divmod(steps, plan.epoch.pass_steps)
         return Cursor(passes, rest * plan.epoch.batch)
@@ -64,6 +67,7 @@ def cursor_after(data: Data, plan: Plan, settings: Settings, steps: int) -> Curs
 
 
 def _passes(data: Data, plan: Plan, settings: Settings, start: Cursor) -> Iterator[GlobalBatch]:
+    """Yields the batches of whole passes over the data, whatever `train.epoch_length` is."""
     train, seed = data.splits["train"], settings.data_seed
     if isinstance(train, Stream):
         yield from _streamed(data, train, plan.data.train, settings, start)
@@ -76,6 +80,7 @@ def _passes(data: Data, plan: Plan, settings: Settings, start: Cursor) -> Iterat
 def _streamed(
     data: Data, stream: Stream, length: int | None, settings: Settings, cursor: Cursor
 ) -> Iterator[GlobalBatch]:
+    """Yields a stream's batches from `cursor` on, and refuses a stream that has changed."""
     window = settings.train.shuffle_window if settings.train.shuffle else 1
 
     def samples_from(start: Cursor) -> Iterator[tuple[Any, str | None]]:
@@ -103,6 +108,7 @@ def _changed(which: str) -> UsageError:
 def _indexed(
     size: int, plan: Plan, start: Cursor, seed: int, shuffle: bool
 ) -> Iterator[GlobalBatch]:
+    """Yields the rest of one epoch's batches of a map-style data set."""
     epoch, used, batch = start.epoch, plan.epoch.samples or size, plan.epoch.batch
     order = _permutation(size, seed, "order", epoch) if shuffle else np.arange(size)
     sample_seed = derive_seed(seed, "samples", epoch)
@@ -120,7 +126,7 @@ def _permutation(size: int, *position: int | str) -> Indices:
 def _shuffled(
     data: Data, stream: Stream, reading: Reading, start: Cursor, length: int | None
 ) -> Iterator[tuple[Any, str | None]]:
-    """The rest of the epoch. Each sample comes with the digest up to the end of its window."""
+    """Yields the rest of the epoch, each sample with the digest up to the end of its window."""
     window, digest = reading.window, hashlib.sha256()
     first = max(0, start.offset - 1) // window * window
     is_checked = data.is_repeatable and not stream.seeks
@@ -131,25 +137,25 @@ def _shuffled(
         for sample in itertools.islice(source, first):
             digest.update(digest_of(sample) if is_checked else b"")
     for position in itertools.count(first, window):
-        held = list(itertools.islice(source, window))
-        for sample in held if is_checked else ():
+        buffer = list(itertools.islice(source, window))
+        for sample in buffer if is_checked else ():
             digest.update(digest_of(sample))
         mark = digest.hexdigest()[:16] if is_checked else None
         if position == first and start.digest and mark != start.digest:
-            raise _changed(f"first {first + len(held):,}")
+            raise _changed(f"first {first + len(buffer):,}")
         if window > 1:
-            order = _permutation(len(held), reading.seed, "window", reading.epoch, position)
-            held = [held[index] for index in order.tolist()]
-        yield from zip(held[max(0, start.offset - position) :], itertools.repeat(mark))
-        if len(held) < window:
+            order = _permutation(len(buffer), reading.seed, "window", reading.epoch, position)
+            buffer = [buffer[index] for index in order.tolist()]
+        yield from zip(buffer[max(0, start.offset - position) :], itertools.repeat(mark))
+        if len(buffer) < window:
             return
-        held.clear()
+        buffer.clear()
 
 
 def _in_batches(
     stream: Stream, samples: Iterator[tuple[Any, str | None]], start: Cursor, settings: Settings
 ) -> Iterator[GlobalBatch]:
-    """It looks one batch ahead, so that the epoch's last batch is known as such."""
+    """Yields one epoch's batches. It looks one ahead, so that the last is known as such."""
     size, remainder, offset = settings.train.batch_size, settings.train.remainder, start.offset
     batch = list(itertools.islice(samples, size))
     require_samples(len(batch))

@@ -46,9 +46,6 @@ from evenstep.data.text.datasets import Cached, FileStream
 from evenstep.errors import UsageError, listing
 from evenstep.seeding import preserving_randomness, seed_host
 
-# All samples of a run's data under one numbering, to recognise them and to divide them anew.
-
-
 Members = dict[str, Indices]
 """The numbers of the samples that each split is made of."""
 
@@ -63,7 +60,7 @@ _MOST_STREAMED_ROWS = 10_000_000
 
 @dataclass(frozen=True)
 class AllSamples:
-    """The splits one after the other: train, val and test."""
+    """A run's samples under one numbering: train, then val, then test."""
 
     data: Data
     settings: Section
@@ -72,7 +69,7 @@ class AllSamples:
 
     @cached_property
     def digested(self) -> Digested | None:
-        """None if the samples cannot be recognised, or not cheaply."""
+        """Returns the samples' digests, or None if they cannot be had, or not cheaply."""
         if isinstance(self.settings, RandomTokens):
             return None
         parts = []
@@ -84,7 +81,7 @@ class AllSamples:
 
     @cached_property
     def members(self) -> Members:
-        """The splits as they were loaded."""
+        """Returns the splits as they were loaded."""
         members, start = {}, 0
         for split, dataset in self.data.splits.items():
             size = 1 if _counts_as_one(split, dataset) else size_of(dataset) or 0
@@ -142,14 +139,14 @@ class AllSamples:
 
 
 def _counts_as_one(split: str, dataset: object) -> bool:
-    """A stream's training samples are never moved, so they need not be told apart."""
+    """Whether it is a training stream, whose samples never move and need not be told apart."""
     if split != "train" or not isinstance(dataset, FileStream):
         return False
     return dataset.collate_fn.recipe.pack or (dataset.size or 0) > _MOST_STREAMED_ROWS
 
 
 def _hash(dataset: Any, is_hurried: bool) -> Digests | None:
-    """In a hurry, it gives up on a data set that would delay the start."""
+    """Hashes each sample. If `is_hurried`, it gives up on a data set that would delay the start."""
     if is_in_memory(dataset):
         plain = replace(dataset, divisor=None) if type(dataset) is Arrays else dataset
         row_bytes = load_batch(plain, np.arange(1), seed=0)[0].nbytes
@@ -275,10 +272,7 @@ class _Filtered(Stream):
         return (sample for n, sample in enumerate(self._stream.read(reading)) if n in kept)
 
 
-# What a run's weights were trained on, so that none of it is ever scored as held out.
-#
-# A sample counts as trained on if its input was, whatever its label is now. The exception is a
-# duplicate that the run itself held out: it stays held out, so that unchanged data scores the same.
+# The record of the trained samples.
 
 
 _FILE = "seen.npz"
@@ -297,15 +291,15 @@ class Seen:
     trained: _NamedArrays = field(default_factory=dict)
     """By scheme."""
     cells: _NamedArrays = field(default_factory=dict)
-    """Of the first rows of `trained`, to recognise a table that has lost a column."""
+    """The cell digests of the first rows of `trained`, to recognise a table that lost a column."""
     passages: _NamedArrays = field(default_factory=dict)
-    """By whether the text was `packed` or in `rows`, and its thinning."""
+    """The digests of passages, by whether the text was `packed` or in `rows`, and its thinning."""
     held_out: _NamedArrays = field(default_factory=dict)
     """The run's own val and test samples, by split and scheme."""
     members: Members = field(default_factory=dict)
     """The splits that differ from those that were loaded."""
     fingerprint: str | None = None
-    """Of the data that `members` refers to."""
+    """The fingerprint of the data that `members` refers to."""
     is_complete: bool = True
     """False if some training data could not be hashed."""
 
@@ -349,7 +343,7 @@ class Seen:
 
     @classmethod
     def load(cls, folder: Path) -> Self | None:
-        """None if there is no intact record."""
+        """Returns the record in `folder`, or None if there is no intact one."""
         try:
             with (folder / _FILE).open("rb") as file, np.load(file, allow_pickle=False) as saved:
                 arrays = (saved[f"arr_{number}"] for number in range(len(saved) - 1))
@@ -510,7 +504,7 @@ def _passages_in(digested: Digested, numbers: Indices) -> Digests:
 
 
 def _thinned(text: Passages, thinning: int, size: int) -> Passages:
-    """Of a thinned text, each passage also stands for those between it and its neighbours."""
+    """Thins passages. Each one that is kept also stands for those between it and its neighbours."""
     thinning = max(thinning, text.thinning)
     text = text.take(survive(text.digests, thinning))
     if not thinning or not len(text.digests):

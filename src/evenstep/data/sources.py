@@ -18,9 +18,6 @@ from evenstep.config.decoding import UTF8, TextReader
 from evenstep.config.settings import show
 from evenstep.errors import UsageError, choices, closest, listing, needs
 
-# From a path, a folder or a glob to files, and from a file to its bytes and text.
-
-
 Name = TypeVar("Name", str, Path)
 
 BINARY = (".parquet", ".pq", ".xlsx", ".xlsm", ".npz", ".npy", ".safetensors", ".pt", ".pth")
@@ -35,7 +32,7 @@ _LITTER = ("thumbs.db", "desktop.ini", "__macosx")
 
 
 def format_of(file: Path) -> str:
-    """Such as `.csv`, for `DATA.CSV.gz` too."""
+    """Returns a file's format, such as `.csv`, which is also that of `DATA.CSV.gz`."""
     name = Path(file.name.strip().lower())
     if name.suffix == ".zip" and not name.with_suffix("").suffix and zipfile.is_zipfile(file):
         with zipfile.ZipFile(file) as archive:
@@ -44,12 +41,12 @@ def format_of(file: Path) -> str:
 
 
 def is_litter(path: Path) -> bool:
-    """What systems and editors leave among the user's files. `path` is relative to their folder."""
+    """Whether a system or an editor has left this file. `path` is relative to the user's folder."""
     return any(part.startswith((".", "~$")) or part.lower() in _LITTER for part in path.parts)
 
 
 def find_files(key: str, source: str, formats: Collection[str]) -> tuple[list[Path], list[str]]:
-    """In the order of their names, and notes on what a folder holds besides `formats`."""
+    """Returns a source's files in natural order, and notes on what else a folder holds."""
     path = Path(source)
     if path.is_file():
         return [path], []
@@ -103,7 +100,7 @@ def check_options_are_used(
 
 
 def _matches(source: str) -> list[Path]:
-    """A name that exists is never taken for a glob."""
+    """Returns the paths that a glob matches. A name that exists is never taken for a glob."""
     found = [source] if Path(source).exists() else glob.glob(source, recursive=True)  # noqa: PTH207
     return list(map(Path, found))
 
@@ -119,7 +116,10 @@ def _check_is_one_split(key: str, folder: Path, files: list[Path]) -> None:
 
 
 def check_are_apart(sources: Mapping[str, str]) -> None:
-    """By setting. The very same files as train and val are taken to be on purpose."""
+    """Refuses val or test files that are in `data.path` too.
+
+    `sources` are keyed by setting. The very same files as train and val are taken to be on purpose.
+    """
     files = {key: {match.resolve() for match in _matches(at)} for key, at in sources.items()}
     trained = files.pop("data.path")
     for key, others in files.items():
@@ -135,7 +135,7 @@ def check_are_apart(sources: Mapping[str, str]) -> None:
 
 
 def in_natural_order(paths: Collection[Name]) -> list[Name]:
-    """part-2 comes before part-10."""
+    """Sorts paths so that part-2 comes before part-10."""
 
     def key(path: Name) -> tuple[list[Any], str]:
         pieces = re.split(r"([0-9]+)", str(path))
@@ -146,7 +146,7 @@ def in_natural_order(paths: Collection[Name]) -> list[Name]:
 
 @contextmanager
 def open_bytes(file: Path) -> Iterator[IO[bytes]]:
-    """Unpacked. Damage that shows while it is read becomes a `UsageError`."""
+    """Opens a file, decompressed. Damage that shows while it is read becomes a `UsageError`."""
     try:
         with ExitStack() as stack:
             yield _unpacked(stack.enter_context(file.open("rb")), file, stack)
@@ -169,7 +169,10 @@ def open_text(file: Path, options: ReadOptions) -> Iterator[TextReader]:
 
 
 def _unpacked(raw: io.BufferedReader, file: Path, stack: ExitStack) -> IO[bytes]:
-    """By its first bytes, since browsers unpack files and keep their names."""
+    """Decompresses by a file's first bytes, since browsers unpack files and keep their names.
+
+    fsspec, pyarrow and pandas go by the name, and are optional.
+    """
     magic = raw.peek(10)[:10]
     unpacked: Any = None
     if magic.startswith(b"\x1f\x8b"):
@@ -204,7 +207,7 @@ def is_hub(source: str) -> bool:
 
 
 def open_hub(key: str, source: str, streaming: bool = False) -> Any:
-    """A `datasets.Dataset`, or with `streaming` an `IterableDataset`."""
+    """Returns a `datasets.Dataset`, or with `streaming` an `IterableDataset`."""
     datasets = needs("datasets", "huggingface", f"{key}={source}")
     rest, _, split = source.removeprefix(HUB).partition("@")
     name, _, subset = rest.partition(":")
@@ -227,6 +230,7 @@ def open_hub(key: str, source: str, streaming: bool = False) -> Any:
 
 
 def plain(name: object) -> str:
+    """Returns a name without regard to case or spacing."""
     return " ".join(str(name).split()).casefold()
 
 

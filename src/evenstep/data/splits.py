@@ -36,34 +36,6 @@ from evenstep.protocols import IGNORED_TARGET, MicroBatch, SampleSpec
 log = logging.getLogger(__name__)
 
 
-# Dividing one set of samples into train and val.
-
-
-_MOST_BY_DEFAULT = 10_000
-
-
-def training_share(holdout: float | None, size: int) -> int:
-    """How many of `size` items are left for training."""
-    if holdout is None:
-        return size - min(-(-size // 10), _MOST_BY_DEFAULT) if size > 1 else size
-    held_out = int(holdout) if holdout >= 1 else math.ceil(Fraction(repr(holdout)) * size)
-    if held_out >= size:
-        raise UsageError(
-            f"data.holdout={holdout:g} leaves none of the {size:,} items for training. Lower it."
-        )
-    return size - held_out
-
-
-def split_indices(size: int, holdout: float | None, seed: int | None) -> dict[str, Indices]:
-    """Each split keeps the order that its samples had."""
-    order = np.arange(size) if seed is None else np.random.RandomState(seed).permutation(size)
-    kept = training_share(holdout, size)
-    return {"train": np.sort(order[:kept]), "val": np.sort(order[kept:])}
-
-
-# Loaded data, and what can be told about it from a few samples.
-
-
 Split = Indexed | Stream
 
 _SCAN_BATCH = 1024
@@ -72,6 +44,8 @@ _STREAM_PROBES = 16
 
 
 class Data:
+    """A run's loaded splits, with their sizes, their fingerprint and the shape of a sample."""
+
     def __init__(self, loaded: Loaded) -> None:
         self.codec, self.summary, self.notes = loaded.codec, loaded.summary, loaded.notes
         self.objections = loaded.objections
@@ -100,7 +74,7 @@ class Data:
 
         self.varies_in_shape = not is_even or own_attribute(train, "collate_fn") is not None
         self.known_classes: int | None = None
-        """Once a model has asked for them."""
+        """The number of classes, once a model has asked for it."""
         inputs, targets = examples[0]
         self.spec = SampleSpec(
             input_shape=_sample_shape(inputs),
@@ -115,7 +89,7 @@ class Data:
         )
 
     def first_batch(self, count: int, skip: int = 0) -> MicroBatch:
-        """Of the training data in its own order, going round if it has fewer."""
+        """Returns training samples in their own order, starting over if there are too few."""
         train = self.splits["train"]
         if isinstance(train, Stream):
             some = itertools.cycle(itertools.islice(train.read(Reading()), skip + count))
@@ -165,6 +139,7 @@ def _scan(dataset: Split) -> Iterator[tuple[Any, Any]]:
 
 
 def _probe(dataset: Split) -> list[Any]:
+    """Returns a few samples: a stream's first, or a data set's first and last."""
     if isinstance(dataset, Stream):
         taken = itertools.islice(dataset.read(Reading()), _STREAM_PROBES)
         probes = [(sample, digest_of(sample)) for sample in taken]
@@ -182,18 +157,43 @@ def _sample_shape(batch: object) -> tuple[int, ...] | None:
     return tuple(batch.shape[1:]) if isinstance(batch, Tensor) else None
 
 
-# Checks a user's token sequences: their lengths, and whether their targets are shifted.
+# Holding out a validation split.
 
+
+_MOST_BY_DEFAULT = 10_000
+
+
+def training_share(holdout: float | None, size: int) -> int:
+    """Returns how many of `size` items are left for training."""
+    if holdout is None:
+        return size - min(-(-size // 10), _MOST_BY_DEFAULT) if size > 1 else size
+    held_out = int(holdout) if holdout >= 1 else math.ceil(Fraction(repr(holdout)) * size)
+    if held_out >= size:
+        raise UsageError(
+            f"data.holdout={holdout:g} leaves none of the {size:,} items for training. Lower it."
+        )
+    return size - held_out
+
+
+def split_indices(size: int, holdout: float | None, seed: int | None) -> dict[str, Indices]:
+    """Returns the indices of train and val, each in the order that its samples had."""
+    order = np.arange(size) if seed is None else np.random.RandomState(seed).permutation(size)
+    kept = training_share(holdout, size)
+    return {"train": np.sort(order[:kept]), "val": np.sort(order[kept:])}
+
+
+# Checks of a user's token sequences: their lengths, and whether their targets are shifted.
 
 _MANY_SEQUENCES = 100_000
 _STREAM_SCAN = 10_000
 _COPY_SCAN = 256
 
 _ragged: WeakKeyDictionary[Data, bool] = WeakKeyDictionary()
-"""Remembered, since the points of a sweep share their data."""
+"""Whether samples differ in length. It is cached, since a sweep's points share their data."""
 
 
 def token_objections(settings: Settings, data: Data) -> Iterator[str]:
+    """Yields the reasons to refuse a user's own token data."""
     if not isinstance(settings.data, Target):
         return
     if (budget := token_budget(settings)) and could_be_ragged(settings, data) and _is_ragged(data):
@@ -241,7 +241,7 @@ def _is_ragged(data: Data) -> bool:
 
 
 def _targets_are_inputs(data: Data) -> bool:
-    """Ordinary data shows the opposite in its first sample, and no more is read."""
+    """Whether the targets are the inputs unshifted. Ordinary data is cleared by one sample."""
     spec = data.spec
     if len(spec.target_shape or ()) != 1 or not (spec.input_is_tokens or spec.input_shape is None):
         return False

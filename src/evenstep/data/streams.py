@@ -1,4 +1,4 @@
-"""Data that can only be read in order."""
+"""Streams: data that can only be read in order."""
 
 import itertools
 import logging
@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Reading:
-    """One pass over a stream."""
+    """What decides the order of one pass over a stream."""
 
     seed: int = 0
     epoch: int = 0
@@ -24,7 +24,10 @@ class Reading:
 
 
 class Stream(ABC):
-    """Every rank reads all of it, so that the batches do not depend on how many ranks there are."""
+    """A split that is read in order.
+
+    Every rank reads all of it, so that the batches do not depend on how many ranks there are.
+    """
 
     size: int | None = None
     seeks = False
@@ -32,12 +35,12 @@ class Stream(ABC):
 
     @property
     def arrangement(self) -> str | None:
-        """What its shuffled order depends on besides its samples, such as how they are stored."""
+        """Names what its shuffled order depends on besides its samples, such as their storage."""
         return None
 
     @abstractmethod
     def read(self, reading: Reading, start: int = 0) -> Iterator[Any]:
-        """The same samples for the same `reading`, from number `start` on."""
+        """Yields the samples from number `start` on, the same ones for the same `reading`."""
 
 
 class OwnStream(Stream):
@@ -66,7 +69,7 @@ class OwnStream(Stream):
 
 
 def of_length(stream: Stream, reading: Reading, length: int) -> Iterator[Any]:
-    """For a stream whose length was stated and not counted. The plan's steps hold either way."""
+    """Yields exactly `length` samples, cutting or repeating a stream that misstates its length."""
     given = 0
     for given, sample in enumerate(stream.read(reading), start=1):
         if given > length:
@@ -82,8 +85,8 @@ def of_length(stream: Stream, reading: Reading, length: int) -> Iterator[Any]:
         yield from itertools.islice(again, length - given)
 
 
-def once_round(stream: Stream, reading: Reading, start: int) -> Iterator[Any]:
-    """From number `start` to the end, and then those before it. `start` may be past the end."""
+def read_rotated(stream: Stream, reading: Reading, start: int) -> Iterator[Any]:
+    """Yields the samples from `start` on, and then those before. `start` may be past the end."""
     if start:
         length = stream.size or sum(1 for _ in itertools.islice(stream.read(reading), start + 1))
         start %= length

@@ -1,1 +1,1 @@
-"""Other trainers' config files, as experiments. Start reading at `conversion.py`."""
+"""Imports other trainers' config files as experiments. Start reading at `conversion.py`."""

@@ -1,4 +1,4 @@
-"""Imports the params of Cerebras Model Zoo."""
+"""Imports Cerebras Model Zoo's params: `runconfig` and its neighbours, or the `trainer` tree."""
 
 import math
 import re
@@ -76,7 +76,7 @@ def _only(value: Any) -> Any:
 
 
 def _unlisted(part: Any) -> Any:
-    """Callbacks are a list of mappings with one key each, and loaders may be listed too."""
+    """Turns lists into mappings. Callbacks are a list with one key each, and loaders may be too."""
     if not isinstance(part, dict):
         return part
     part = {key: _only(item) if key.endswith("dataloader") else item for key, item in part.items()}
@@ -379,7 +379,7 @@ class _Phase:
 
     @property
     def shape(self) -> str | None:
-        """As `scheduler=phases` calls it, if it can follow this one."""
+        """Returns the name that `scheduler=phases` has for this shape, if it can follow it."""
         is_straight = self.kind == "polynomial" and self.options.number("power", 1.0) == 1
         if is_straight or self.kind in ("linear", "constant"):
             return "linear"
@@ -413,7 +413,7 @@ def _convert_schedule(source: Source, draft: Draft) -> None:
 
 
 def _unnested(listed: list[Any], draft: Draft) -> Iterator[Any]:
-    """The later layout has `{LinearLR: {...}}`, and wraps several in a SequentialLR."""
+    """Yields the phases of the later layout, which has `{LinearLR: {...}}` and SequentialLR."""
     for item in listed:
         match list(item.items()) if isinstance(item, dict) else None:
             case [(str(name), dict())] if name.endswith("WD"):
@@ -453,7 +453,7 @@ def _reached(phases: list[_Phase], duration: object) -> Iterator[_Phase]:
 
 
 def _follow(phases: list[_Phase], draft: Draft) -> bool:
-    """Whether the draft's schedule now follows them."""
+    """Sets the draft's schedule to follow the phases, and returns whether it could."""
     peak, first, warmup = draft["optimizer.lr"], phases[0], 0
     if first.shape == "linear" and first.start < first.end == peak:
         warmup = draft["scheduler.warmup"] = first.steps or 0
@@ -563,9 +563,6 @@ def _shape(source: Source) -> dict[str, object]:
         "feed_forward": _FEED_FORWARD[feed_forward],
         "norm": _NORMS[norm],
     }
-
-
-# The params of Cerebras Model Zoo: `runconfig` and its neighbours, or the later `trainer` tree.
 
 
 __all__ = ["convert", "entries"]

@@ -1,4 +1,4 @@
-"""CLIKA's YAML. The model, the data and the optimizer are given in Python, not in the file."""
+"""Imports CLIKA's YAML. Its model, data and optimizer are given in Python, not in the file."""
 
 from collections.abc import Iterator
 

@@ -14,15 +14,14 @@ from evenstep.importers.draft import Draft, cap_to_limits, resolved, stated, wit
 from evenstep.importers.source import Entry, Source, Tree, read_tree, redacted_text, with_bases
 from evenstep.importers.table import TITLES, Outcome, fields_of, look_up, other_keys_of
 
-# The trainers that have files, and which of them a file is for.
-
-
 _ANYONES = {"seed", "mode", "debug", "project", "batch_size", "shuffle", "dataset", "token"}
 """Keys that say nothing about where a file is from."""
 
 
 @dataclass(frozen=True)
 class Rules:
+    """How one trainer's files are recognised, read and converted."""
+
     entries: Callable[[Tree], Iterable[Entry]]
     convert: Callable[[Source, Draft], None]
     sections: tuple[str, ...] = ()
@@ -38,7 +37,7 @@ RULES = {
 
 
 def recognise(tree: Tree) -> str | None:
-    """By its sections, or else by whose names most of its keys have. A tie is Hugging Face."""
+    """Returns a file's trainer, by its sections or else most of its keys. A tie is Hugging Face."""
     if cerebras_names.is_trainer_tree(tree):
         return "cerebras"
     if "base_config" in tree:
@@ -53,15 +52,14 @@ def recognise(tree: Tree) -> str | None:
     return best if known[best] else None
 
 
-# What became of each key of a file.
-
-
 _MOST_GUESSES = 100
 """A guess at a misspelt key takes a millisecond, and a file may have thousands of keys."""
 
 
 @dataclass(frozen=True)
 class KeyOutcome:
+    """What became of one key of a file."""
+
     name: str
     outcome: Outcome
     note: str
@@ -97,9 +95,6 @@ def _judge(
     return field.outcome, f"{result}. {field.note}".strip()
 
 
-# An import goes: read, recognise, apply the trainer's rules, validate, and judge each key.
-
-
 _RANDOMNESS = (
     "The same seed draws other numbers here, so the data order, new weights and dropout differ."
 )
@@ -107,6 +102,8 @@ _RANDOMNESS = (
 
 @dataclass(frozen=True)
 class Imported:
+    """The result of an import: the experiment, and what the user has to know about it."""
+
     path: Path
     trainer: str
     settings: dict[str, Any]
@@ -121,6 +118,7 @@ class Imported:
 
 
 def import_file(path: Path, trainer: str | None = None, devices: int | None = None) -> Imported:
+    """Reads a file, applies its trainer's rules, validates the result, and judges each key."""
     try:
         return _import(path, trainer, devices)
     except UsageError as error:  # A parser may quote the text that it stumbled on.

@@ -15,15 +15,15 @@ from evenstep.errors import listing
 from evenstep.importers.source import Source, Tree
 from evenstep.importers.table import look_up
 
-# The experiment that a trainer's rules build up, with what the user has to know about it.
-
 
 @dataclass
 class Draft:
+    """The experiment that a trainer's rules build up, with what the user has to know about it."""
+
     given_devices: int | None
-    """From the command line."""
+    """The number of devices from the command line."""
     settings: dict[str, Any] = field(default_factory=dict)
-    """By dotted key. Under a group's own name is its choice."""
+    """The settings by dotted key. Under a group's own name is its choice."""
     required: dict[str, str] = field(default_factory=dict)
     assumptions: list[str] = field(default_factory=list)
     differences: list[str] = field(default_factory=list)
@@ -40,7 +40,7 @@ class Draft:
         self.required.pop(key, None)
 
     def offer(self, key: str, value: object) -> None:
-        """Without a value, Evenstep's default holds."""
+        """Sets a setting if there is a value. Without one, Evenstep's default holds."""
         if value is not None:
             self[key] = value
 
@@ -54,11 +54,11 @@ class Draft:
         self.differences.append(text)
 
     def remark(self, text: str, *names: str) -> None:
-        """In place of the table's note on these fields."""
+        """Gives these fields a note in place of the table's."""
         self.remarks |= dict.fromkeys(names, text)
 
     def lose(self, name: str, text: str) -> None:
-        """For a field whose value in this file has no counterpart."""
+        """Records that a field's value in this file has no counterpart."""
         self.lost.add(name)
         self.remark(text, name)
         self.differ(text)
@@ -73,7 +73,7 @@ def epochs(count: float) -> str:
 
 
 def rounded(product: float) -> float:
-    """Without the noise of floating point, as in 4.000000000000001e-06."""
+    """Rounds off the noise of floating point, as in 4.000000000000001e-06."""
     return float(f"{product:.15g}")
 
 
@@ -103,7 +103,7 @@ _HUB_STRATEGIES = {
 
 
 def device_count(draft: Draft, consequence: str, default: int = 1) -> int:
-    """For a file that does not state it."""
+    """Returns the number of devices for a file that does not state it."""
     if not draft.given_devices:
         draft.assume(
             f"{default} device{'s' * (default != 1)}: the file does not say how many. "
@@ -129,7 +129,7 @@ def set_batch(draft: Draft, batch: int, micro: int | None, devices: int, replica
 
 
 def set_seed(source: Source, draft: Draft, name: str) -> None:
-    """For trainers that leave a run unseeded by default."""
+    """Sets the seed, for trainers that leave a run unseeded by default."""
     draft["seed"] = source.integer(name, 0)
     if name not in source:
         draft.assume("seed=0: the source is unseeded, and every run here has a seed.")
@@ -156,7 +156,7 @@ def set_start(draft: Draft, path: str, parts: str | list[str]) -> None:
 
 
 def set_hub(source: Source, draft: Draft, repo: str | None, private: bool) -> None:
-    """Hugging Face and mindformers name these fields alike."""
+    """Sets the pushes to the Hub, whose fields Hugging Face and mindformers name alike."""
     if not source.flag("push_to_hub"):
         return
     draft["hub.repo"] = repo or file_name(PurePosixPath(draft["root"]).name) or "model"
@@ -198,19 +198,19 @@ _USUAL_CHOICES = {
     "hardware": "auto",
     "wandb": "auto",
 }
-_STAND_INS = {"model": "mlp", "data": "digits", "scheduler": "constant", "optimizer.lr": 1e30}
-"""For what is required, so that the rest can be validated. Any other is given a 1."""
+_PLACEHOLDERS = {"model": "mlp", "data": "digits", "scheduler": "constant", "optimizer.lr": 1e30}
+"""Values for required settings, so that the rest can be validated. Any other is given a 1."""
 _ALWAYS_STATED = (
     *("seed", "train.remainder", "train.clip_norm", "checkpoint.every", "checkpoint.keep"),
     *("optimizer.lr", "optimizer.weight_decay", "optimizer.betas", "optimizer.eps"),
     *("scheduler.warmup", "scheduler.end_lr", "model.layers", "model.heads", "model.width"),
     *("task", "optimizer", "scheduler", "precision"),
 )
-"""A reader looks for these, also where the source's default happens to be Evenstep's."""
+"""Settings that a reader looks for, also where they have Evenstep's default."""
 
 
 def stated(draft: Draft) -> dict[str, Any]:
-    """By dotted key, without what only repeats a default of Evenstep's."""
+    """Returns the settings by dotted key, without what only repeats a default of Evenstep's."""
     choices = _USUAL_CHOICES | draft.settings
     defaults = _USUAL_CHOICES | Settings.defaults()
     kinds = {group: GROUPS[group].get(str(choices.get(group))) for group in GROUPS}
@@ -227,7 +227,7 @@ def stated(draft: Draft) -> dict[str, Any]:
 
 
 def resolved(settings: dict[str, Any]) -> Tree:
-    """Nested as in config.yaml, with `???` where a value is required."""
+    """Returns all settings nested as in config.yaml, with `???` where a value is required."""
     required = [key for key, value in settings.items() if value == REQUIRED]
     checked = validate(complete(settings))
     if "train.batch_size" not in required:
@@ -242,9 +242,9 @@ def resolved(settings: dict[str, Any]) -> Tree:
 
 
 def complete(settings: dict[str, Any]) -> Tree:
-    """Returns the settings nested, with stand-ins for those that are required."""
-    stand_ins = {key: _stand_in(key) for key, value in settings.items() if value == REQUIRED}
-    return nested(_USUAL_CHOICES | settings | stand_ins)
+    """Returns the settings nested, with placeholders for those that are required."""
+    placeholders = {key: _placeholder(key) for key, value in settings.items() if value == REQUIRED}
+    return nested(_USUAL_CHOICES | settings | placeholders)
 
 
 def nested(settings: dict[str, Any]) -> Tree:
@@ -258,8 +258,8 @@ def nested(settings: dict[str, Any]) -> Tree:
     return tree
 
 
-def _stand_in(key: str) -> object:
-    return _STAND_INS.get(key, "1" if key.endswith(("path", "pretrained", "repo")) else 1)
+def _placeholder(key: str) -> object:
+    return _PLACEHOLDERS.get(key, "1" if key.endswith(("path", "pretrained", "repo")) else 1)
 
 
 # Imported values that Evenstep cannot take: capped where a limit is the cause, or else traced.

@@ -1,4 +1,4 @@
-"""Imports Hugging Face's TrainingArguments, with the keys of the usual training scripts."""
+"""Imports Hugging Face's TrainingArguments of 4.x and 5.x, with the usual scripts' keys."""
 
 import math
 import re
@@ -41,7 +41,7 @@ _WITHOUT_WARMUP = ("constant", "reduce_lr_on_plateau", "greedy")
 
 
 def share_of_run(share: float, draft: Draft) -> int | str:
-    """The Trainer rounds up a product of floats, so for it 7% of 100 steps is 8."""
+    """Returns a share of the run as the Trainer rounds it, for which 7% of 100 steps is 8."""
     if not isinstance(steps := draft["train.duration"], int):
         return percent(share)
     return math.ceil(steps * share) if _rounds_further(share, steps) else percent(share)
@@ -270,7 +270,10 @@ def _convert_layout(source: Source, draft: Draft) -> None:
 
 
 def _inline_or_file(source: Source, draft: Draft, name: str) -> Source | None:
-    """None for a file that cannot be read. The Trainer looks for it in the working folder."""
+    """Returns a config that is inline or in a file, or None if the file cannot be read.
+
+    The Trainer looks for the file in the working folder.
+    """
     value = source.raw(name)
     if not isinstance(value, str) or value.lstrip().startswith("{"):
         return source.options(name)
@@ -645,9 +648,6 @@ def _task(source: Source, draft: Draft) -> None:
         objectives[f"the objective {stage}"] = "stage"
     for text, name in objectives.items():
         draft.lose(name, f"The script trains with {text}, which needs task=custom and own data.")
-
-
-# Hugging Face's TrainingArguments of 4.x and 5.x, mixed with the keys of the calling script.
 
 
 _SECTIONS = [

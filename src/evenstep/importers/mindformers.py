@@ -78,7 +78,7 @@ _SAME_NAMES_IN = (
 
 @dataclass(frozen=True)
 class Defaults:
-    """Those of the classes behind a YAML file, or those of TrainingArguments."""
+    """The defaults of the classes behind a YAML file, or those of TrainingArguments."""
 
     is_yaml: bool
     seed: int
@@ -126,7 +126,7 @@ _AUGMENTATIONS = {
 
 
 def is_path(checkpoint: str) -> bool:
-    """Otherwise it names a model that mindformers downloads."""
+    """Whether a checkpoint is a path, and not the name of a model that mindformers downloads."""
     return "/" in checkpoint or checkpoint.endswith((".ckpt", ".safetensors", ".pt"))
 
 
@@ -262,7 +262,7 @@ def _convert_intervals(source: Source, draft: Draft, defaults: Defaults) -> None
 
 
 def _steps(source: Source, name: str, default: int) -> int | str | None:
-    """A fraction means what mindformers documents, although it never converts one."""
+    """Reads an interval. A fraction means what mindformers documents, though it converts none."""
     steps = source.number(name, float(default))
     return None if steps <= 0 else percent(steps) if steps < 1 else int(steps)
 
@@ -345,6 +345,8 @@ _CONTEXT = "parallel_config.context_parallel"
 
 @dataclass(frozen=True)
 class Batches:
+    """What the other rules need to know of the batch."""
+
     scaled_by: int
     """What `lr_scale` takes for the batch: the devices times the loader's batch."""
     accumulates: bool = False
@@ -432,7 +434,7 @@ def _hardware(source: Source, draft: Draft) -> None:
 
 
 def _compilation(source: Source, draft: Draft) -> None:
-    """In torch, a graph whose operators are not fused is no faster than eager code."""
+    """Decides on compiling. In torch, a graph without fused operators is no faster than eager."""
     is_graph = source.choice("mode", ("0", "1", "graph_mode", "pynative_mode"), "0")[0] in "0g"
     fuses, saves = source.flag("enable_graph_kernel"), bool(source.raw("save_graphs"))
     if is_graph and (fuses or saves):
@@ -605,9 +607,6 @@ def _precision(source: Source, draft: Draft) -> None:
         bounds = [source.count("min_scale_window", 20), source.count("max_scale_window", 1000)]
         draft["precision.adaptive_interval"] = bounds
     draft.differ("After an fp16 overflow the schedule moves on, where that of mindformers waits.")
-
-
-# mindformers' nested YAML, and its TrainingArguments as a flat file.
 
 
 __all__ = ["convert", "entries"]

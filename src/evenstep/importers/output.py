@@ -13,9 +13,6 @@ from evenstep.importers.conversion import Imported
 from evenstep.importers.draft import file_name
 from evenstep.importers.table import TITLES, Outcome
 
-# The text of the experiment file.
-
-
 HEADER = "# @package _global_\n# Imported from "
 
 _WIDTH = 100
@@ -65,9 +62,6 @@ def _written(value: object) -> str:
     return yaml_files.dump({"": value}).partition(": ")[2].rstrip()
 
 
-# An import's report, for people and for scripts.
-
-
 _HEADINGS = {
     Outcome.MAPPED: "Mapped",
     Outcome.AUTOMATIC: "Automatic",
@@ -89,7 +83,7 @@ def as_json(imported: Imported) -> dict[str, Any]:
 
 
 def in_words(imported: Imported) -> str:
-    """What needs attention comes last, where a terminal still shows it."""
+    """Returns the report as text. What needs attention comes last, where a terminal shows it."""
     lines = [f"{imported.path} is a file of {TITLES[imported.trainer]}."]
     for outcome, heading in _HEADINGS.items():
         by_note: dict[str, list[str]] = {}

@@ -54,7 +54,7 @@ def redacted(tree: dict[str, Any]) -> dict[str, Any]:
 
 
 def redacted_text(text: str) -> str:
-    """Without what looks like a token, and without the logins and signatures of URLs."""
+    """Returns text without what looks like a token, or the logins and signatures of URLs."""
     return _QUERY.sub(r"\1", _LOGIN.sub("", _TOKEN.sub(REDACTED, text)))
 
 
@@ -79,7 +79,7 @@ _MAX_BASES = 20
 
 
 def read_tree(path: Path, repeated: list[str]) -> Tree:
-    """Of a key that appears twice the last value holds, and the key is added to `repeated`."""
+    """Reads a file. Of a key that appears twice the last value holds, and it goes in `repeated`."""
     text = yaml_files.read_text(path)
     tree = _as_json(text, path, repeated)
     if tree is None:
@@ -90,7 +90,7 @@ def read_tree(path: Path, repeated: list[str]) -> Tree:
 
 
 def with_bases(tree: Tree, path: Path, repeated: list[str]) -> Tree:
-    """On top of the files that its `base_config` names, as mindformers reads them."""
+    """Returns the tree on top of the files that its `base_config` names, as in mindformers."""
     opened: list[Path] = []
 
     def expand(tree: Tree, chain: list[Path]) -> Tree:
@@ -129,7 +129,7 @@ def _merged(below: Tree, above: Tree) -> Tree:
 
 
 def _as_json(text: str, path: Path, repeated: list[str]) -> Tree | None:
-    """YAML would refuse JSON that is indented with tabs."""
+    """Parses text as JSON if it is, since YAML would refuse JSON that is indented with tabs."""
 
     def mapping(pairs: list[tuple[str, Any]]) -> Tree:
         repeated.extend(key for key, n in Counter(key for key, _ in pairs).items() if n > 1)
@@ -147,9 +147,6 @@ def _as_json(text: str, path: Path, repeated: list[str]) -> Tree | None:
     return tree
 
 
-# A file's values under the names of the table, each read as the type that a rule needs.
-
-
 D = TypeVar("D")
 
 _ABSENT = (None, "", "None", "???")
@@ -162,10 +159,12 @@ _TRUTHS = {
 
 
 class Entry(NamedTuple):
+    """One value of a file."""
+
     key: str
-    """As the file has it."""
+    """The key as the file has it."""
     name: str
-    """As the table has it."""
+    """The name as the table of fields has it."""
     value: Any
 
 
@@ -182,7 +181,10 @@ def _is_one_line(value: object) -> bool:
 
 
 class Source:
-    """A key that is null, empty or Python's `None` counts as absent."""
+    """A file's values under the table's names, each read as the type that a rule needs.
+
+    A key that is null, empty or Python's `None` counts as absent.
+    """
 
     def __init__(self, path: Path, entries: Iterable[Entry]) -> None:
         self.path, self.entries = path, list(entries)
@@ -193,11 +195,11 @@ class Source:
         return name in self._given
 
     def is_null(self, name: str) -> bool:
-        """For fields that a null turns off, while only an absent key has the default."""
+        """Whether a key is null, which turns off some fields whose absence means the default."""
         return name not in self and any(entry.name == name for entry in self.entries)
 
     def first(self, *names: str) -> str:
-        """The first of several spellings that the file has."""
+        """Returns the first of several spellings that the file has."""
         return next((name for name in names if name in self), names[0])
 
     def below(self, prefix: str) -> list[str]:
@@ -225,7 +227,7 @@ class Source:
         return number or default
 
     def positive(self, name: str) -> int | None:
-        """For fields that 0 or -1 turns off."""
+        """Reads a number that 0 or -1 turns off."""
         return max(0, self.integer(name, 0)) or None
 
     def flag(self, name: str, default: bool = False) -> bool:
@@ -249,7 +251,7 @@ class Source:
         return word.lower()
 
     def words(self, name: str) -> list[str]:
-        """From a list, or from text with commas or spaces."""
+        """Reads words from a list, or from text with commas or spaces."""
         value = self.raw(name)
         if not isinstance(value, list):
             return re.findall(r"[^\s,()]+", self.text(name, ""))
@@ -258,7 +260,7 @@ class Source:
         return [str(item) for item in value]
 
     def options(self, name: str) -> Self:
-        """A nested mapping, also if it is written as JSON text."""
+        """Reads a nested mapping, also if it is written as JSON text."""
         if isinstance(value := self.raw(name), str):
             with suppress(ValueError, RecursionError):
                 value = json.loads(value)

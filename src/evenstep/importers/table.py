@@ -1,4 +1,4 @@
-"""What becomes of each trainer's fields.
+"""The table of what becomes of each trainer's fields.
 
 `fields.tsv` has all fields of their settings classes. `other_keys.tsv` has what their files hold
 besides, such as the model, where a name may be a pattern and the first match counts.
@@ -21,6 +21,8 @@ TITLES = {
 
 
 class Outcome(StrEnum):
+    """What an import does with a field."""
+
     MAPPED = "mapped"
     AUTOMATIC = "automatic"
     NOT_APPLICABLE = "not_applicable"
@@ -29,6 +31,8 @@ class Outcome(StrEnum):
 
 @dataclass(frozen=True)
 class Field:
+    """One row of the table: a field's outcome, the settings that it maps to, and a note."""
+
     outcome: Outcome
     settings: tuple[str, ...]
     """Where a mapped field goes. A group stands for its choice."""

@@ -1,1 +1,1 @@
-"""Using a trained model, given only its run folder."""
+"""Prediction, generation and export with a trained model, given only its run folder."""

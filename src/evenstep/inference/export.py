@@ -19,7 +19,7 @@ _FILES = (".safetensors", ".pt", ".pth")
 
 
 def export(run: TrainedRun, out: Path, merge: bool) -> str:
-    """Returns the line of Python that loads it. `out` appears whole, or not at all."""
+    """Writes the model to `out`, whole or not at all, and returns the line of Python to load it."""
     settings, is_file = run.settings.model, out.suffix.lower() in _FILES
     if merge and (is_file or not (isinstance(settings, HuggingFace) and settings.lora_rank)):
         raise UsageError(

@@ -1,4 +1,4 @@
-"""Going on from a prompt, one token at a time."""
+"""Generates text from a prompt, one token at a time."""
 
 import logging
 from dataclasses import dataclass
@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Sampling:
+    """How many tokens to generate, and how to draw them."""
+
     max_tokens: int = 200
     temperature: float = 0.0
     seed: int = 0
@@ -26,6 +28,7 @@ class Sampling:
 def generate(
     model: nn.Module, prompt: Tokens, recipe: Recipe, sampling: Sampling, device: torch.device
 ) -> str:
+    """Returns the text with which the model continues `prompt`."""
     seed_torch(sampling.seed, device)
     tokenizer, given = recipe.tokenizer, list(map(int, prompt))
     continuation = _with_cache if hasattr(model, "generation_config") else _in_a_window
@@ -39,7 +42,7 @@ def generate(
 def _in_a_window(
     model: nn.Module, prompt: list[int], recipe: Recipe, sampling: Sampling, device: torch.device
 ) -> list[int]:
-    """The model sees as many of the last tokens as it did in training."""
+    """Generates with a model that sees as many of the last tokens as it did in training."""
     seen, new = _end_of(prompt, recipe.context), list[int]()
     while len(new) < sampling.max_tokens:
         window = torch.tensor([(seen + new)[-recipe.context :]], device=device)
@@ -57,7 +60,7 @@ def _in_a_window(
 def _with_cache(
     model: Any, prompt: list[int], recipe: Recipe, sampling: Sampling, device: torch.device
 ) -> list[int]:
-    """A Hugging Face model, which stops at its last position."""
+    """Generates with a Hugging Face model's key-value cache, up to its last position."""
     tokenizer, most = recipe.tokenizer, sampling.max_tokens
     positions = getattr(model.config, "max_position_embeddings", None) or len(prompt) + most
     if len(prompt) >= positions:

@@ -37,9 +37,6 @@ from evenstep.tasks.builtin import prediction_in
 log = logging.getLogger(__name__)
 
 
-# Decides how the INPUT of `evenstep predict` is read.
-
-
 class InputSettings(Section):
     """The `data` settings that can be given for INPUT."""
 
@@ -200,7 +197,7 @@ def _shaped(array: Tensor, spec: SampleSpec, source: str) -> Tensor:
     )
 
 
-# `evenstep predict`: a row for each input.
+# The predictions.
 
 
 Row = dict[str, Any]
@@ -211,7 +208,7 @@ _LARGEST_BATCH = 256
 def predict(
     run: TrainedRun, source: str, sampling: Sampling | None, given: InputSettings
 ) -> Iterator[Row]:
-    """`sampling` is None unless the user has asked for some."""
+    """Yields a row for each input. `sampling` is None unless the user has asked for some."""
     on_gpu = run.settings.hardware.device != "cpu" and torch.cuda.is_available()
     device = torch.device("cuda" if on_gpu else "cpu")
     numerics, codec = Numerics(run.settings.precision, device), run.preprocessing.codec
@@ -269,7 +266,7 @@ def _values(output: Tensor, targets: Targets) -> dict[str, list[Any]]:
 
 
 def _short(values: Tensor) -> list[Any]:
-    """Without the digits that widening to a Python float would make up."""
+    """Returns values without the digits that widening to a Python float would make up."""
     if values.dtype is torch.float64:
         return values.tolist()
     return values.numpy().astype(str).astype(float).tolist()  # type: ignore[no-any-return]

@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 
 
 class TrainedRun:
+    """A stored run, opened to use its weights and its preprocessing."""
+
     def __init__(self, path: Path, best: bool) -> None:
         self.folder, self.result, source = reopen(path, best)
         self.settings = self.folder.read_settings()
@@ -35,7 +37,7 @@ class TrainedRun:
         return Preprocessing.read(self.folder.preprocessing)
 
     def model(self, numerics: Numerics) -> nn.Module:
-        """On the CPU, in eval mode."""
+        """Returns the trained model, on the CPU and in eval mode."""
         settings, saved, result = self.settings, self.preprocessing, self.result
         code = take_snapshot(targets_of(settings)).fingerprint
         if result and code and result.code_fingerprint != code:

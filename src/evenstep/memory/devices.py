@@ -13,13 +13,12 @@ import torch
 from evenstep.config.fields import Size
 from evenstep.config.hardware import Hardware, Slurm
 
-# How much memory a device has for a run.
-
-
 _ASSUMED_GPU = Size("80", "G")
 
 
 class Capacity(NamedTuple):
+    """The bytes of memory that one device has for a run."""
+
     size: int
     source: str
     """Where the figure comes from, in words."""
@@ -27,7 +26,7 @@ class Capacity(NamedTuple):
 
 
 def capacity_of(hardware: Hardware, device: torch.device | None = None) -> Capacity:
-    """Of `device`, or without one, of the devices that `hardware` asks for."""
+    """Returns the memory of `device`, or without one, of each device that `hardware` asks for."""
     has_gpu = device.type == "cuda" if device else torch.cuda.device_count() > 0
     is_gpu = hardware.device == "gpu" or (hardware.device == "auto" and has_gpu)
     is_here = device is not None or not isinstance(hardware, Slurm)
@@ -51,7 +50,10 @@ def capacity_of(hardware: Hardware, device: torch.device | None = None) -> Capac
 
 
 def host_memory() -> int:
-    """All of it and not what is free, so that the same command chooses the same."""
+    """Returns the machine's or the cgroup's whole memory.
+
+    Free memory varies, and the same command has to choose the same layout.
+    """
     limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
     with suppress(OSError):
         own = Path("/proc/self/cgroup").read_text("utf-8").splitlines()[-1].rpartition(":")[2]
@@ -59,9 +61,6 @@ def host_memory() -> int:
             with suppress(OSError, ValueError):
                 limits.append(int(Path(f"/sys/fs/cgroup{group}/memory.max").read_text("utf-8")))
     return min(limits)
-
-
-# What a device has used, and what it could do.
 
 
 _PEAK_TERAFLOPS = {
@@ -80,13 +79,14 @@ _PEAK_TERAFLOPS = {
 
 
 def peak_flops(name: str) -> float | None:
+    """Returns the 16-bit FLOPs per second of a GPU by its name, if they are known."""
     # An RTX A1000 is no A100.
     fitting = (peak for kind, peak in _PEAK_TERAFLOPS.items() if re.search(rf"{kind}(?!\d)", name))
     return next((1e12 * peak for peak in fitting), None)
 
 
 def peak_memory(on_gpu: bool) -> int:
-    """Of this rank's tensors on its GPU, or else of its process."""
+    """Returns the most bytes that this rank has used on its GPU, or else in its process."""
     if on_gpu:
         return torch.cuda.max_memory_allocated()
     unit = 1 if sys.platform == "darwin" else 1024

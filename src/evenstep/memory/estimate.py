@@ -7,33 +7,31 @@ from typing import NamedTuple, Self
 
 from evenstep.config.layout import Layout, Limits
 from evenstep.config.parallel import Sharded
-from evenstep.parallel.plan import Parts, cut, stages_of
-
-# What a training step of the plain model needs, in terms that any layout can divide.
+from evenstep.parallel.plan import Parts, split_stages, stages_of
 
 
 @dataclass(frozen=True)
-class Load:
+class ActivationBytes:
     """Bytes of activations, by how they scale. All but `fixed` are for one sample."""
 
     fixed: float = 0.0
-    """Of the size of a weight, such as its 16-bit copy."""
+    """Tensors of the size of a weight, such as its 16-bit copy."""
     plain: float = 0.0
     split: float = 0.0
-    """Divided by tensor parallel."""
+    """Activations that tensor parallel divides."""
     gathered: float = 0.0
     """Inputs of column layers, which sequence parallel does not divide."""
 
-    def __add__(self, other: Self) -> "Load":
-        return Load(
+    def __add__(self, other: Self) -> "ActivationBytes":
+        return ActivationBytes(
             self.fixed + other.fixed,
             self.plain + other.plain,
             self.split + other.split,
             self.gathered + other.gathered,
         )
 
-    def __sub__(self, other: Self) -> "Load":
-        return Load(*(a - b for a, b in zip(astuple(self), astuple(other), strict=True)))
+    def __sub__(self, other: Self) -> "ActivationBytes":
+        return ActivationBytes(*(a - b for a, b in zip(astuple(self), astuple(other), strict=True)))
 
     @property
     def per_sample(self) -> float:
@@ -42,46 +40,47 @@ class Load:
 
 @dataclass
 class Segment:
-    """A block, or what comes before the first or after the last one."""
+    """The activations of a block, or of what comes before the first or after the last one."""
 
     block: str | None
-    input: Load = field(default_factory=Load)
-    kept: Load = field(default_factory=Load)
-    """For the backward pass."""
-    costly: Load = field(default_factory=Load)
+    input: ActivationBytes = field(default_factory=ActivationBytes)
+    kept: ActivationBytes = field(default_factory=ActivationBytes)
+    """What is saved for the backward pass."""
+    costly: ActivationBytes = field(default_factory=ActivationBytes)
     """What selective recomputation keeps."""
-    bursts: list[Load] = field(default_factory=list)
+    bursts: list[ActivationBytes] = field(default_factory=list)
     """At its fullest moments, what exists besides all that is kept up to here."""
 
 
 @dataclass(frozen=True)
 class Weight:
+    """One parameter, with what decides how a layout divides it."""
+
     name: str
     count: int
     is_trained: bool
     segments: frozenset[int]
-    """Those that use it."""
+    """The numbers of the segments that use it."""
     is_split: bool
     is_expert: bool
     is_gathered_narrow: bool
     """Whether FSDP gathers it in the type of autocast."""
     unit: str | None
-    """With which FSDP gathers it. None is the root."""
+    """The FSDP unit that gathers it. None is the root."""
 
 
 @dataclass(frozen=True)
 class Footprint:
+    """What a training step of the plain model needs, in terms that any layout can divide."""
+
     weights: list[Weight]
     element_bytes: int
     buffer_bytes: int
     segments: list[Segment]
     flops_per_sample: float
-    """Of the matrix products and attention in the forward and backward pass."""
+    """The FLOPs of matrix products and attention, forward and backward."""
     parts: Parts
     limits: Limits
-
-
-# The fullest moment of a training step, on the fullest device of a layout.
 
 
 class Estimate(NamedTuple):
@@ -92,7 +91,7 @@ class Estimate(NamedTuple):
     optimizer: float
     activations: float
     buffers: float
-    """For communication: gathered weights, and gradients on their way."""
+    """Communication buffers: gathered weights, and gradients on their way."""
 
     @property
     def total(self) -> float:
@@ -101,6 +100,8 @@ class Estimate(NamedTuple):
 
 @dataclass(frozen=True)
 class OptimizerCost:
+    """What decides the memory of an optimizer's state and of its update."""
+
     states: Mapping[str, int]
     """For each trained parameter, the tensors of its size that the optimizer keeps."""
     needs_whole: Collection[str]
@@ -109,6 +110,7 @@ class OptimizerCost:
 
 
 def estimate(footprint: Footprint, cost: OptimizerCost, layout: Layout, on_gpu: bool) -> Estimate:
+    """Returns the memory at the fullest moment of a step, on the layout's fullest device."""
     # The first stage keeps the most micro-batches, and the last has the logits.
     ranks = {0, layout.parallel.pipeline - 1}
     devices = (_Device(footprint, cost, layout, on_gpu, rank) for rank in ranks)
@@ -117,6 +119,8 @@ def estimate(footprint: Footprint, cost: OptimizerCost, layout: Layout, on_gpu: 
 
 @dataclass(frozen=True)
 class _FsdpBuffers:
+    """The bytes of FSDP's gathered weights and unreduced gradients."""
+
     root: int = 0
     root_message: int = 0
     gathered: int = 0
@@ -127,7 +131,7 @@ class _FsdpBuffers:
     """Whole gradients that wait for the step's end."""
 
     def around(self, number: int, segment: Segment) -> tuple[int, int]:
-        """At the start of a segment's backward pass, and at its end."""
+        """Returns the bytes at the start of a segment's backward pass, and at its end."""
         if self.unsent:
             held = self.root + self.gathered + self.unsent
             return held, held + self.message
@@ -140,6 +144,8 @@ class _FsdpBuffers:
 
 
 class _Device:
+    """The memory of one pipeline rank's device through a step."""
+
     def __init__(
         self, footprint: Footprint, cost: OptimizerCost, layout: Layout, on_gpu: bool, rank: int
     ) -> None:
@@ -155,6 +161,7 @@ class _Device:
         self._fsdp = self._fsdp_buffers() if layout.uses_fsdp else _FsdpBuffers()
 
     def moments(self) -> Iterator[Estimate]:
+        """Yields the memory at each moment that could be the peak."""
         layout, size, fsdp = self._layout, self._bytes * self._resident, self._fsdp
         weights = size * sum(map(self._held, self._weights)) + self._buffer_bytes
         gradients = size * sum(map(self._held, self._trained))
@@ -175,7 +182,7 @@ class _Device:
             working += max(self._size(burst, segment) for burst in segment.bursts)
             if segment.block is None and self._parallel.tensor > 1:
                 # The loss on split logits takes one more copy of them than torch's fused one.
-                working += self._size(Load(split=segment.kept.split), segment)
+                working += self._size(ActivationBytes(split=segment.kept.split), segment)
             at_start, at_end = (waiting + extra for extra in fsdp.around(number, segment))
             yield Estimate(weights, arrived, optimizer, activations + working, at_start)
             arrived += arriving[number]
@@ -187,7 +194,7 @@ class _Device:
             yield from enumerate(footprint.segments)
             return
         layers, own = (
-            cut(footprint.parts, parallel.stages),
+            split_stages(footprint.parts, parallel.stages),
             stages_of(self._rank, parallel),
         )
         ends = {0: 0 in own, last: parallel.stages - 1 in own}
@@ -196,7 +203,7 @@ class _Device:
                 yield number, segment
 
     def _used(self, weight: Weight) -> float:
-        """The elements that this device computes with."""
+        """Returns the number of elements that this device computes with."""
         tensor, expert = self._parallel.tensor, self._parallel.expert
         return weight.count / (tensor if weight.is_split else expert if weight.is_expert else 1)
 
@@ -207,7 +214,7 @@ class _Device:
         )
 
     def _optimizer(self) -> tuple[float, float]:
-        """What it always holds, and what it adds during the update."""
+        """Returns the bytes that the optimizer always holds, and those it adds in the update."""
         cost, layout = self._cost, self._layout
         element = (4 if cost.has_masters else self._bytes) * self._resident
         state, updated = 0.0, 0.0
@@ -226,17 +233,17 @@ class _Device:
         return state, widening + scratch
 
     def _kept(self, segment: Segment) -> float:
-        """Between its forward and its backward pass."""
+        """Returns the bytes that a segment keeps between its forward and its backward pass."""
         parallel = self._parallel
         if parallel.offload_activations and self._on_gpu:
             is_copied = parallel.recompute == "selective" and segment.block is not None
             return self._size(segment.costly, segment) * is_copied
         if parallel.recompute == "none" or segment.block is None:
             return self._size(segment.kept, segment)
-        costly = segment.costly if parallel.recompute == "selective" else Load()
+        costly = segment.costly if parallel.recompute == "selective" else ActivationBytes()
         return self._size(segment.input + costly, segment)
 
-    def _size(self, load: Load, segment: Segment) -> float:
+    def _size(self, load: ActivationBytes, segment: Segment) -> float:
         parallel, in_block = self._parallel, segment.block is not None
         sequence = parallel.tensor if parallel.sequence and in_block else 1
         per_sample = load.plain / sequence + load.split / parallel.tensor + load.gathered
@@ -246,7 +253,7 @@ class _Device:
         return fixed + per_sample * self._layout.micro_batch / parallel.context
 
     def _in_flight(self) -> float:
-        """The micro-batches whose activations a device holds at once."""
+        """Returns the number of micro-batches whose activations a device holds at once."""
         parallel, count = self._parallel, self._layout.accumulation
         if parallel.pipeline == 1:
             return 1
@@ -258,7 +265,7 @@ class _Device:
         return count if parallel.schedule == "gpipe" else min(count, parallel.pipeline - self._rank)
 
     def _waiting_inputs(self) -> float:
-        """A stage has a buffer for each micro-batch's input, and for its output's gradient."""
+        """Returns the bytes of a stage's buffers for each micro-batch's input and gradient."""
         parallel = self._parallel
         if parallel.pipeline == 1:
             return 0

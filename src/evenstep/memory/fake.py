@@ -1,4 +1,4 @@
-"""Running a model on tensors that have shapes and no values, which takes no memory."""
+"""Runs a model on fake tensors, which have shapes and no values, and so take no memory."""
 
 import logging
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ from evenstep.torch_private import FakeTensorMode, buffer_table, parameter_table
 
 @contextmanager
 def faking() -> Iterator[None]:
+    """Makes all tensors fake that are created within."""
     # A model that depends on values fails here, which the caller expects and torch would log.
     logger = logging.getLogger(FakeTensorMode.__module__)
     was_disabled, logger.disabled = logger.disabled, True
@@ -23,7 +24,7 @@ def faking() -> Iterator[None]:
 
 
 def make_fake(model: nn.Module, dtype: torch.dtype) -> nn.Module:
-    """To be called while `faking`."""
+    """Replaces the model's parameters and buffers with fake ones. Call it while `faking`."""
     fakes: dict[Tensor, Tensor] = {}
     for module in model.modules():
         for table in (parameter_table(module), buffer_table(module)):

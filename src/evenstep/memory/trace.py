@@ -15,7 +15,7 @@ from torch.utils.flop_counter import flop_registry
 
 from evenstep.config.parallel import Parallel, Sharded
 from evenstep.engine.precision import Numerics, call
-from evenstep.memory.estimate import Footprint, Load, Segment, Weight
+from evenstep.memory.estimate import ActivationBytes, Footprint, Segment, Weight
 from evenstep.memory.fake import faking, make_fake
 from evenstep.parallel.activations import COSTLY, blocks_or_layers
 from evenstep.parallel.parallelize import allocate
@@ -28,7 +28,111 @@ from evenstep.torch_private import (
     tree_leaves,
 )
 
-# Watches the tensors that a forward and backward pass make and free.
+FAKE_ROWS, REAL_ROWS = 7, 3
+"""Odd batch sizes, so that no activation has the size of a weight and is taken for one."""
+
+
+@dataclass(frozen=True)
+class Tracer:
+    """Measures a model's `Footprint` on one batch."""
+
+    sketch: Callable[[], nn.Module]
+    """Builds the model on the meta device."""
+    make_model: Callable[[], nn.Module]
+    load: Callable[[int], MicroBatch]
+    """Returns a batch of so many samples."""
+    task: Task
+    numerics: Numerics
+    parallel: Parallel
+    length: int | None
+    for_gpu: bool
+
+    def trace(self) -> tuple[nn.Module, Footprint]:
+        """Traces on fake tensors, or on a few real samples if the model depends on values."""
+        if traced := self.trace_without_values():
+            return traced
+        model = self.make_model()
+        allocate(model)
+        self.numerics.cast_model(model)
+        return self._trace(model, self.load(REAL_ROWS))
+
+    def trace_without_values(self) -> tuple[nn.Module, Footprint] | None:
+        """Traces on fake tensors. Returns None if the model fails on them."""
+        batch = self.load(FAKE_ROWS)
+        with suppress(Exception):
+            sketch = self.sketch()
+            with faking():
+                return self._trace(make_fake(sketch, self.numerics.weight_type), batch)
+        return None
+
+    def _trace(self, model: nn.Module, batch: MicroBatch) -> tuple[nn.Module, Footprint]:
+        parts = find_parts(model, self.parallel)
+        recorder = AllocationRecorder(
+            model, blocks_or_layers(model, parts), parts, batch.size, self.task.takes_parts
+        )
+        dtype = self.numerics.autocast_type or self.numerics.weight_type
+        with recorder, _FlashAttention(dtype) if self.for_gpu else nullcontext():
+            with self.numerics.autocast():
+                output = call(model, self.numerics.place_input(batch.input))
+            loss = self.task.loss(output, self.numerics.place_target(batch.target)).sum
+            del output
+            recorder.end_forward()
+            loss.backward()
+        return model, Footprint(
+            weights=self._weights(model, parts, recorder),
+            element_bytes=self.numerics.weight_type.itemsize,
+            buffer_bytes=sum(buffer.nbytes for buffer in model.buffers()),
+            segments=recorder.summarise(),
+            flops_per_sample=recorder.flops / batch.size,
+            parts=parts,
+            limits=parts.limits(self.length),
+        )
+
+    def _weights(
+        self, model: nn.Module, parts: Parts, recorder: "AllocationRecorder"
+    ) -> list[Weight]:
+        from evenstep.parallel import fsdp
+
+        sharded = self.parallel if isinstance(self.parallel, Sharded) else Sharded(name="fsdp")
+        units: dict[nn.Parameter, str] = {}
+        narrow: set[nn.Parameter] = set()
+        for name, unit in reversed(fsdp.find_units(model, parts, sharded).items()):
+            units |= dict.fromkeys(unit.parameters(), name)
+            if self.numerics.autocast_type and sharded.gather_narrow:
+                narrow |= fsdp.autocast_weights(unit, parts.experts) or set()
+        split = parameters_of(parts.columns | parts.rows | parts.vocabulary)
+        experts = parameters_of(parts.experts)
+        return [
+            Weight(
+                name,
+                p.numel(),
+                is_trained=p.requires_grad,
+                segments=frozenset(recorder.users[p] or [0]),
+                is_split=p in split,
+                is_expert=p in experts,
+                is_gathered_narrow=p in narrow,
+                unit=units.get(p),
+            )
+            for name, p in model.named_parameters()
+        ]
+
+
+class _FlashAttention(TorchFunctionMode):
+    """Makes the CPU's attention keep what a GPU's would.
+
+    With dropout, the CPU's keeps a matrix of length × length. The built-in GPT also widens 16 bits
+    there.
+    """
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is scaled_dot_product_attention:
+            args = (*(x.to(self._dtype) for x in args[:3]), *args[3:])
+            args = (*args[:4], *[0.0] * (len(args) > 4), *args[5:])
+            kwargs = {key: value for key, value in (kwargs or {}).items() if key != "dropout_p"}
+        return func(*args, **(kwargs or {}))
 
 
 @dataclass
@@ -42,7 +146,9 @@ class _Allocation:
     died: float = math.inf
 
 
-class Recording(TorchDispatchMode):
+class AllocationRecorder(TorchDispatchMode):
+    """Records the FLOPs of a forward and backward pass, and the tensors that it makes and frees."""
+
     def __init__(
         self, model: nn.Module, blocks: Modules, parts: Parts, rows: int, splits_logits: bool
     ) -> None:
@@ -89,11 +195,12 @@ class Recording(TorchDispatchMode):
         self._forward_end = len(self._moments)
 
     def summarise(self) -> list[Segment]:
+        """Returns the segments, with what each keeps and needs at its peaks."""
         forward = [a for a in self._allocations if a.born < self._forward_end]
         # A gradient is split as the activation of its size is.
         kinds = {(a.segment, a.elements): a.kind for a in forward if a.kind == "split"}
         kinds |= {(a.segment, a.elements): "plain" for a in forward if a.kind != "split"}
-        changes = [Load() for _ in range(len(self._moments) + 1)]
+        changes = [ActivationBytes() for _ in range(len(self._moments) + 1)]
         for allocation in self._allocations:
             if allocation.born >= self._forward_end:
                 allocation.kind = kinds.get((allocation.segment, allocation.elements), "plain")
@@ -107,8 +214,8 @@ class Recording(TorchDispatchMode):
         self._find_bursts(changes)
         return self.segments
 
-    def _find_bursts(self, changes: list[Load]) -> None:
-        live, kept_up_to = Load(), [Load()]
+    def _find_bursts(self, changes: list[ActivationBytes]) -> None:
+        live, kept_up_to = ActivationBytes(), [ActivationBytes()]
         for segment in self.segments:
             kept_up_to.append(kept_up_to[-1] + segment.kept)
         for number, change in zip(self._moments, changes, strict=False):
@@ -116,7 +223,11 @@ class Recording(TorchDispatchMode):
             self.segments[number].bursts.append(live - kept_up_to[number + 1])
         for segment in self.segments:
             segment.bursts = [
-                max(segment.bursts, key=lambda b: b.fixed + rows * b.per_sample, default=Load())
+                max(
+                    segment.bursts,
+                    key=lambda b: b.fixed + rows * b.per_sample,
+                    default=ActivationBytes(),
+                )
                 for rows in (1, 16, 2**20)
             ]
 
@@ -132,21 +243,21 @@ class Recording(TorchDispatchMode):
     def _free(self, key: int) -> None:
         self._live.pop(key).died = len(self._moments)
 
-    def _load(self, allocation: _Allocation) -> Load:
+    def _load(self, allocation: _Allocation) -> ActivationBytes:
         if allocation.elements in self._weight_sizes:
-            return Load(fixed=allocation.size)
-        return Load(**{allocation.kind: allocation.size / self._rows})
+            return ActivationBytes(fixed=allocation.size)
+        return ActivationBytes(**{allocation.kind: allocation.size / self._rows})
 
     def _begin(self, block: str | None, inputs: Any) -> None:
         earlier, tensors = self._segment, _dense(inputs)
         size = sum(tensor.nbytes for tensor in tensors[:1]) / self._rows
-        self.segments.append(Segment(block, input=Load(plain=size)))
+        self.segments.append(Segment(block, input=ActivationBytes(plain=size)))
         self._segment = len(self.segments) - 1
         for tensor in (tensor for tensor in tensors[:1] if tensor.requires_grad):
             tensor.register_hook(lambda _: setattr(self, "_segment", min(earlier, self._segment)))
 
     def _switch(self, kind: str) -> Callable[..., None]:
-        """A hook from which on tensors are of `kind`, starting with the one that passes it."""
+        """Returns a hook from which on tensors are of `kind`, starting with the one passing it."""
 
         def hook(_layer: nn.Module, *passing: Any) -> None:
             self._kind = kind
@@ -173,107 +284,3 @@ def _flops(op: Any, args: Any, kwargs: Any, output: Any) -> int:
         return int(8 * args[1].numel() * args[2].shape[-2])
     formula = flop_registry.get(op.overloadpacket)
     return int(formula(*args, **kwargs, out_val=output)) if formula else 0
-
-
-# Takes a model's footprint from one forward and backward pass.
-
-
-FAKE_ROWS, REAL_ROWS = 7, 3
-"""Odd batch sizes, so that no activation has the size of a weight and is taken for one."""
-
-
-@dataclass(frozen=True)
-class Tracer:
-    sketch: Callable[[], nn.Module]
-    """Builds the model on the meta device."""
-    make_model: Callable[[], nn.Module]
-    load: Callable[[int], MicroBatch]
-    """Gives a batch of so many samples."""
-    task: Task
-    numerics: Numerics
-    parallel: Parallel
-    length: int | None
-    for_gpu: bool
-
-    def trace(self) -> tuple[nn.Module, Footprint]:
-        """Without values if possible. A model that depends on them is run on a few samples."""
-        if traced := self.trace_without_values():
-            return traced
-        model = self.make_model()
-        allocate(model)
-        self.numerics.cast_model(model)
-        return self._trace(model, self.load(REAL_ROWS))
-
-    def trace_without_values(self) -> tuple[nn.Module, Footprint] | None:
-        batch = self.load(FAKE_ROWS)
-        with suppress(Exception):
-            sketch = self.sketch()
-            with faking():
-                return self._trace(make_fake(sketch, self.numerics.weight_type), batch)
-        return None
-
-    def _trace(self, model: nn.Module, batch: MicroBatch) -> tuple[nn.Module, Footprint]:
-        parts = find_parts(model, self.parallel)
-        recording = Recording(
-            model, blocks_or_layers(model, parts), parts, batch.size, self.task.takes_parts
-        )
-        dtype = self.numerics.autocast_type or self.numerics.weight_type
-        with recording, _FlashAttention(dtype) if self.for_gpu else nullcontext():
-            with self.numerics.autocast():
-                output = call(model, self.numerics.place_input(batch.input))
-            loss = self.task.loss(output, self.numerics.place_target(batch.target)).sum
-            del output
-            recording.end_forward()
-            loss.backward()
-        return model, Footprint(
-            weights=self._weights(model, parts, recording),
-            element_bytes=self.numerics.weight_type.itemsize,
-            buffer_bytes=sum(buffer.nbytes for buffer in model.buffers()),
-            segments=recording.summarise(),
-            flops_per_sample=recording.flops / batch.size,
-            parts=parts,
-            limits=parts.limits(self.length),
-        )
-
-    def _weights(self, model: nn.Module, parts: Parts, recording: Recording) -> list[Weight]:
-        from evenstep.parallel import fsdp
-
-        sharded = self.parallel if isinstance(self.parallel, Sharded) else Sharded(name="fsdp")
-        units: dict[nn.Parameter, str] = {}
-        narrow: set[nn.Parameter] = set()
-        for name, unit in reversed(fsdp.find_units(model, parts, sharded).items()):
-            units |= dict.fromkeys(unit.parameters(), name)
-            if self.numerics.autocast_type and sharded.gather_narrow:
-                narrow |= fsdp.autocast_weights(unit, parts.experts) or set()
-        split = parameters_of(parts.columns | parts.rows | parts.vocabulary)
-        experts = parameters_of(parts.experts)
-        return [
-            Weight(
-                name,
-                p.numel(),
-                is_trained=p.requires_grad,
-                segments=frozenset(recording.users[p] or [0]),
-                is_split=p in split,
-                is_expert=p in experts,
-                is_gathered_narrow=p in narrow,
-                unit=units.get(p),
-            )
-            for name, p in model.named_parameters()
-        ]
-
-
-class _FlashAttention(TorchFunctionMode):
-    """With dropout, the CPU's attention keeps a matrix of length × length. A GPU's does not.
-
-    Nor does it widen 16 bits, as the built-in GPT does on the CPU.
-    """
-
-    def __init__(self, dtype: torch.dtype) -> None:
-        self._dtype = dtype
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is scaled_dot_product_attention:
-            args = (*(x.to(self._dtype) for x in args[:3]), *args[3:])
-            args = (*args[:4], *[0.0] * (len(args) > 4), *args[5:])
-            kwargs = {key: value for key, value in (kwargs or {}).items() if key != "dropout_p"}
-        return func(*args, **(kwargs or {}))

@@ -1,1 +1,1 @@
-"""Parallel layouts. Each technique is a module that is applied to a plain model."""
+"""Parallel layouts, with a file for each technique. Start reading at `parallelize.py`."""

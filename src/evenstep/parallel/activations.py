@@ -1,4 +1,4 @@
-"""Keeps fewer activations on the device, by recomputing or offloading them."""
+"""Activation checkpointing and offloading, which keep fewer activations on the device."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -26,11 +26,6 @@ from evenstep.torch_private import (
     version_of,
 )
 
-# Keeps the results of costly operations, so that recomputation repeats only the cheap ones.
-#
-# torch's own refuses a block that changes such a result in place, or that holds an FSDP unit.
-
-
 COSTLY = {
     torch.ops.aten.mm.default,
     torch.ops.aten.addmm.default,
@@ -41,55 +36,14 @@ COSTLY = {
 }
 
 
-class Keeping(TorchDispatchMode):
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.kept: deque[tuple[Any, Any, list[int]]] = deque()
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        before = _generator_position(args) if op in COSTLY else None
-        output = op(*args, **(kwargs or {}))
-        if op in COSTLY:
-            # Attention with dropout is repeated, or later masks would be drawn out of turn.
-            alias = detach_sharing_version(output) if before == _generator_position(args) else None
-            self.kept.append((op, alias, _versions(alias)))
-        return output
-
-
-class Reusing(TorchDispatchMode):
-    def __init__(self, keeping: Keeping) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._kept = keeping.kept
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if op in COSTLY and self._kept and self._kept[0][0] is op:
-            _, output, versions = self._kept.popleft()
-            if output is not None and _versions(output) == versions:
-                return output
-        return op(*args, **(kwargs or {}))
-
-
-def _versions(output: Any) -> list[int]:
-    return [version_of(leaf) for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
-
-
-def _generator_position(args: Any) -> int | None:
-    """The CPU's costly operations draw nothing."""
-    device = args[0].device
-    return (
-        torch.cuda.default_generators[device.index].get_offset() if device.type == "cuda" else None
-    )
-
-
-# Two ways to keep fewer activations on the device: compute them again, or move them away.
-
-
 def blocks_or_layers(model: nn.Module, parts: Parts) -> Modules:
+    """Returns the plan's blocks, or else the model's children with parameters, or the model."""
     layers = {name: child for name, child in model.named_children() if list(child.parameters())}
     return parts.blocks or layers or {"": model}
 
 
 def recompute(model: nn.Module, modules: Modules, selective: bool) -> None:
+    """Makes the backward pass compute the activations of `modules` again."""
     for config in (getattr(module, "config", None) for module in model.modules()):
         if config is not None and getattr(config, "use_cache", False) is True:
             config.use_cache = False  # A Hugging Face block would add its keys to it twice.
@@ -106,14 +60,15 @@ def _checkpointed(
 
 
 def _contexts(module: nn.Module, selective: bool) -> tuple[AbstractContextManager[Any], ...]:
+    """Returns the contexts of the first forward pass and of its recomputation."""
     if not selective:
-        return nullcontext(), _AsAtFirst(module, nullcontext())
-    keeping = Keeping()
-    return keeping, _AsAtFirst(module, Reusing(keeping))
+        return nullcontext(), _Recomputation(module, nullcontext())
+    saving = _SaveCostly()
+    return saving, _Recomputation(module, _ReuseCostly(saving))
 
 
-class _AsAtFirst:
-    """The second pass sees the buffers that the first one saw, and its changes to them are lost.
+class _Recomputation:
+    """Shows a recomputation the buffers that the first pass saw, and drops its changes to them.
 
     Otherwise batch norm would count each batch twice.
     """
@@ -145,8 +100,59 @@ class _AsAtFirst:
                 table.update(buffers)
 
 
+class _SaveCostly(TorchDispatchMode):
+    """Saves the results of costly operations, so that recomputation repeats only the cheap ones.
+
+    torch's own selective checkpointing refuses a block that changes such a result in place, or that
+    holds an FSDP unit.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.kept: deque[tuple[Any, Any, list[int]]] = deque()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        before = _generator_position(args) if op in COSTLY else None
+        output = op(*args, **(kwargs or {}))
+        if op in COSTLY:
+            # Attention with dropout is repeated, or later masks would be drawn out of turn.
+            alias = detach_sharing_version(output) if before == _generator_position(args) else None
+            self.kept.append((op, alias, _versions(alias)))
+        return output
+
+
+class _ReuseCostly(TorchDispatchMode):
+    """Answers costly operations with their saved results, unless those were changed in place."""
+
+    def __init__(self, saving: _SaveCostly) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._kept = saving.kept
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if op in COSTLY and self._kept and self._kept[0][0] is op:
+            _, output, versions = self._kept.popleft()
+            if output is not None and _versions(output) == versions:
+                return output
+        return op(*args, **(kwargs or {}))
+
+
+def _versions(output: Any) -> list[int]:
+    return [version_of(leaf) for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
+
+
+def _generator_position(args: Any) -> int | None:
+    """Returns the offset of a GPU's generator. The CPU's costly operations draw nothing."""
+    device = args[0].device
+    return (
+        torch.cuda.default_generators[device.index].get_offset() if device.type == "cuda" else None
+    )
+
+
 def offloading() -> AbstractContextManager[Any]:
-    """Unlike torch's `save_on_cpu`, this leaves weights alone: they stay on the device anyway."""
+    """Returns a context that moves activations to the host until the backward pass.
+
+    Unlike torch's `save_on_cpu`, it leaves weights alone: they stay on the device anyway.
+    """
     return torch.autograd.graph.saved_tensors_hooks(_to_host, _to_device)
 
 

@@ -1,4 +1,4 @@
-"""Batch statistics over the micro-batches of several ranks. torch's own needs a GPU."""
+"""Synchronised batch norm, over the micro-batches of several ranks. torch's own needs a GPU."""
 
 from collections.abc import Callable
 from functools import partial
@@ -24,6 +24,7 @@ def check_has_batch_norm(model: nn.Module) -> None:
 
 
 def synchronise(model: nn.Module, group: ProcessGroup) -> None:
+    """Makes each batch norm take its training statistics over all ranks of `group`."""
     for norm in batch_norms(model).values():
         wrap_forward(norm, partial(_normalise, norm, group))
 
@@ -50,6 +51,7 @@ def _normalise(
 
 
 def _track(norm: BatchNormBase, mean: Tensor, variance: Tensor) -> None:
+    """Updates the running statistics as the layer itself would."""
     if norm.running_mean is None or norm.running_var is None or norm.num_batches_tracked is None:
         return
     seen = norm.num_batches_tracked.add_(1)

@@ -1,4 +1,4 @@
-"""Collectives that autograd sees through, and the gradient sums that DDP and FSDP leave out."""
+"""Differentiable collectives, and the gradient all-reduces that DDP and FSDP leave out."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
@@ -13,38 +13,37 @@ from evenstep.config.parallel import Replicated
 from evenstep.parallel.dims import Group, ParallelDims, is_dtensor
 from evenstep.torch_private import clone_if_view
 
-# Collectives that autograd can see through. Each is paired with what its gradient needs.
-
-
 Operation = Callable[[Tensor], Tensor]
 
 
 def add_up(x: Tensor, group: ProcessGroup) -> Tensor:
+    """All-reduces `x`, and its gradient too."""
     return _paired(x, partial(_sum, group=group), partial(_sum, group=group))
 
 
 def own_part(x: Tensor, group: ProcessGroup, dim: int) -> Tensor:
+    """Returns this rank's chunk of `x` along `dim`, without communication."""
     return x.chunk(group.size(), dim)[group.rank()].contiguous()
 
 
 def gather(x: Tensor, group: ProcessGroup, dim: int) -> Tensor:
-    """For ranks that go on to do different work, so that their gradients add up."""
+    """All-gathers `x` for ranks that go on to do different work, so their gradients add up."""
     forward = partial(_join, group=group, dim=dim)
     return _paired(x, forward, lambda gradient: own_part(_sum(gradient, group), group, dim))
 
 
 def split_replica(x: Tensor, group: ProcessGroup, dim: int) -> Tensor:
-    """For ranks that have all done the same work, and each need its whole gradient."""
+    """Takes this rank's chunk of a replicated `x`, and all-gathers the gradient."""
     return _paired(x, partial(own_part, group=group, dim=dim), partial(_join, group=group, dim=dim))
 
 
 def join_replica(x: Tensor, group: ProcessGroup, dim: int) -> Tensor:
-    """For ranks that all go on to do the same work."""
+    """All-gathers `x` for ranks that go on to do the same work, so the gradient is just split."""
     return _paired(x, partial(_join, group=group, dim=dim), partial(own_part, group=group, dim=dim))
 
 
 def exchange(rows: Tensor, group: ProcessGroup, sent: list[int], received: list[int]) -> Tensor:
-    """Send `sent[r]` of the rows to each rank r, and get `received[r]` from it."""
+    """Sends `sent[r]` of the rows to each rank r, and gets `received[r]` from it."""
     return _paired(
         rows,
         partial(_all_to_all, group=group, sent=sent, received=received),
@@ -53,7 +52,7 @@ def exchange(rows: Tensor, group: ProcessGroup, sent: list[int], received: list[
 
 
 def resplit(x: Tensor, group: ProcessGroup, split: int, join: int) -> Tensor:
-    """From parts along the dimension `join` to parts along `split`."""
+    """Turns shards along the dimension `join` into shards along `split`, by an all-to-all."""
     one_each = [1] * group.size()
     parts = exchange(torch.stack(x.chunk(group.size(), split)), group, one_each, one_each)
     return torch.cat(parts.unbind(), join)
@@ -78,19 +77,20 @@ def _all_to_all(rows: Tensor, group: ProcessGroup, sent: list[int], received: li
 
 
 def _paired(x: Tensor, forward: Operation, backward: Operation) -> Tensor:
+    """Returns `forward(x)`, whose gradient autograd takes with `backward`."""
     output: Tensor = _Paired.apply(x, forward, backward)  # type: ignore[no-untyped-call]
     return output
 
 
 class _Paired(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, x: Tensor, forward: Operation, backward: Operation) -> Tensor:
-        context.paired = backward
+    def forward(ctx: Any, x: Tensor, forward: Operation, backward: Operation) -> Tensor:
+        ctx.paired = backward
         return clone_if_view(forward(x))
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return context.paired(gradient), None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.paired(gradient), None, None
 
 
 # Tells from the autograd graph whether tensor-parallel ranks share a tensor or each have a part.
@@ -104,19 +104,23 @@ _KEY = "evenstep.region"
 
 
 class Sources(NamedTuple):
+    """What a tensor was computed from, as far back as the nearest marked tensors."""
+
     kinds: set[Kind]
-    """Of the nearest marked tensors that it was computed from."""
+    """The regions of those marked tensors."""
     leaves: set[Tensor]
     """The parameters that were used since those."""
 
 
 def mark(value: object, kind: Kind) -> None:
+    """Notes on a tensor's autograd node whether it is in a whole or a split region."""
     if isinstance(value, Tensor) and value.grad_fn:
         metadata: Any = value.grad_fn.metadata
         metadata[_KEY] = kind
 
 
 def sources_of(tensor: Tensor) -> Sources:
+    """Walks the autograd graph back from `tensor` to the nearest marks."""
     found, seen = Sources(set(), set()), set[Any]([None])
     pending: list[Any] = [tensor.grad_fn]
     while pending:
@@ -132,34 +136,39 @@ def sources_of(tensor: Tensor) -> Sources:
     return found
 
 
-# Gradient sums that neither DDP nor FSDP takes care of, made after the last backward pass.
+# Gradient all-reduces.
 
 
 BUCKET_BYTES = 25 * 2**20
 
 
 class GradientSums:
+    """The all-reduces that neither DDP nor FSDP makes, run after a step's last backward pass."""
+
     def __init__(
-        self, grid: ParallelDims, names: list[str], held: Mapping[str, nn.Parameter]
+        self, dims: ParallelDims, names: list[str], held: Mapping[str, nn.Parameter]
     ) -> None:
-        """`names` are those of all trained parameters, on whichever rank."""
-        self._world, self._names, self._held = grid.world, names, held
-        parallel = grid.parallel
+        """Takes the `names` of all ranks' trained parameters, and those `held` by this rank."""
+        self._world, self._names, self._held = dims.world, names, held
+        parallel = dims.parallel
         self._bytes = (
             parallel.bucket_size.bytes if isinstance(parallel, Replicated) else BUCKET_BYTES
         )
         self._sums: list[tuple[ProcessGroup, set[str]]] = []
         self.sharded: set[nn.Parameter] = set()
-        """Those whose use is told through `seen`, since FSDP gives them a gradient either way."""
+        """FSDP's parameters. They get a gradient even if unused, so `seen` tells of their use."""
         self.seen: set[nn.Parameter] = set()
 
     def add(self, group: Group, names: set[str]) -> None:
-        """`names` may still grow, as the model shows how it uses its parameters."""
+        """Registers gradients to sum over `group`.
+
+        `names` may still grow, as the model shows how it uses its parameters.
+        """
         if group:
             self._sums.append((group, names))
 
     def settle_unused(self) -> None:
-        """As on one device, a parameter has no gradient only if no rank has used it."""
+        """Leaves a parameter without a gradient only if no rank has used it, as on one device."""
         flags = self._world.anyone(*(self._is_used(self._held.get(name)) for name in self._names))
         for name, is_used in zip(self._names, flags, strict=True):
             if (parameter := self._held.get(name)) is None:
@@ -181,7 +190,7 @@ class GradientSums:
 
 
 def local_gradient(parameter: Tensor) -> Tensor | None:
-    """Of this rank's piece. Changing it changes the gradient."""
+    """Returns the gradient of this rank's shard. Changing it changes the parameter's."""
     gradient = parameter.grad
     if not is_dtensor(gradient):
         return gradient
@@ -193,7 +202,7 @@ def local_gradient(parameter: Tensor) -> Tensor | None:
 
 @torch.no_grad()
 def _add_up(parameters: Sequence[nn.Parameter], group: ProcessGroup, size: int) -> None:
-    """In messages of about `size` bytes."""
+    """All-reduces the gradients, in buckets of about `size` bytes."""
     gradients = [g for parameter in parameters if (g := local_gradient(parameter)) is not None]
     for bucket in _buckets(gradients, size):
         flat = torch.cat([gradient.flatten() for gradient in bucket])

@@ -1,4 +1,4 @@
-"""The groups of ranks that a layout needs, and which shard of a tensor each rank holds."""
+"""The process groups and meshes of a layout, and which shard of a tensor each rank holds."""
 
 import math
 from collections.abc import Mapping
@@ -21,22 +21,15 @@ if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
 
 
-# Importing DTensor takes half as long as importing torch, and one device has no use for it.
-
-
-def is_dtensor(value: object) -> TypeGuard["DTensor"]:
-    return type(value).__name__ == "DTensor"
-
-
-# The groups of ranks that a layout needs.
-
-
 Group = ProcessGroup | None
-"""None is this rank alone."""
+"""A process group, or None for this rank alone."""
 
 
 class ParallelDims:
-    """Making a group takes every rank, so all of them are made here, in one order."""
+    """This rank's process groups and device meshes, one for each parallel dimension.
+
+    Making a group takes every rank, so all of them are made here, in one order.
+    """
 
     def __init__(self, layout: Layout, world: World, splits_targets: bool) -> None:
         self.splits_targets = splits_targets
@@ -75,13 +68,14 @@ class ParallelDims:
         groups = [self.context, self.tensor if self.parallel.sequence else None]
         return [group for group in groups if group]
 
-    def _along(self, ranks: Tensor, *dims: int) -> Group:
-        size = math.prod(ranks.shape[dim] for dim in dims)
+    def _along(self, ranks: Tensor, *axes: int) -> Group:
+        """Returns this rank's group among those that run along `axes` of `ranks`."""
+        size = math.prod(ranks.shape[axis] for axis in axes)
         if size == 1:
             return None
         if size == self.world.size:
             return dist.group.WORLD
-        rows = ranks.movedim(dims, tuple(range(-len(dims), 0))).reshape(-1, size).tolist()
+        rows = ranks.movedim(axes, tuple(range(-len(axes), 0))).reshape(-1, size).tolist()
         if (key := repr(rows)) not in self._groups:
             self._groups[key] = dist.new_subgroups_by_enumeration(rows, self._timeout)[0]
         return self._groups[key]
@@ -95,24 +89,26 @@ class ParallelDims:
         return mesh
 
 
-# Which rank holds which piece of a tensor.
-
-
 @dataclass(frozen=True)
 class ParamShard:
-    """This rank's share in a trained parameter."""
+    """This rank's shard of a trained parameter, and how other ranks share it."""
 
     parameter: nn.Parameter
     piece: Shard
     is_first: bool
-    """Among all ranks with this piece. The first one counts it towards the gradient norm."""
+    """Whether no lower rank has this shard. The first one counts it towards the gradient norm."""
     is_first_in_stage: bool
     copies: Group
     """The data-parallel ranks that compute with it."""
 
 
+def is_dtensor(value: object) -> TypeGuard["DTensor"]:
+    """Whether it is a DTensor, told without the import, which takes half as long as torch's."""
+    return type(value).__name__ == "DTensor"
+
+
 def piece_of(tensor: Tensor) -> Shard:
-    """Its values share their memory with `tensor`."""
+    """Returns this rank's shard of `tensor`, which shares its memory."""
     if not is_dtensor(tensor):
         return Shard.whole(tensor.detach())
     mesh, start, sizes = tensor.device_mesh, [0] * tensor.ndim, list(tensor.shape)
@@ -127,8 +123,8 @@ def piece_of(tensor: Tensor) -> Shard:
     return Shard(values.view(sizes), tuple(start), tuple(tensor.shape))
 
 
-def held_first(pieces: Mapping[str, Shard], world: World, from_rank: int = 0) -> set[str]:
-    """The names of the pieces that no lower rank has too."""
-    own = {(name, piece.start, tuple(piece.values.shape)) for name, piece in pieces.items()}
+def held_first(shards: Mapping[str, Shard], world: World, from_rank: int = 0) -> set[str]:
+    """Returns the names of the shards that no lower rank has too."""
+    own = {(name, shard.start, tuple(shard.values.shape)) for name, shard in shards.items()}
     lower = world.gather(own)[from_rank : world.rank]
     return {name for name, *_ in own.difference(*lower)}

@@ -17,24 +17,26 @@ from evenstep.parallel.surgery import wrap_forward
 from evenstep.torch_private import parameter_table
 
 
-def spread_experts(parts: Parts, grid: ParallelDims) -> None:
-    assert grid.expert_mesh and grid.expert
-    mesh = grid.expert_mesh["expert"]
+def shard_experts(parts: Parts, dims: ParallelDims) -> None:
+    """Shards each experts module over the expert group, and routes its tokens there and back."""
+    assert dims.expert_mesh and dims.expert
+    mesh = dims.expert_mesh["expert"]
     for experts in dict.fromkeys(parts.experts.values()):
         for module in experts.modules():
             for name, whole in list(module.named_parameters(recurse=False)):
                 own = distribute_tensor(whole.detach(), mesh, [Shard(0)], src_data_rank=None)
                 setattr(module, name, nn.Parameter(own, whole.requires_grad))
-        wrap_forward(experts, partial(_travel, experts, grid.expert))
+        wrap_forward(experts, partial(_dispatch, experts, dims.expert))
 
 
-def _travel(
+def _dispatch(
     experts: nn.Module,
     group: ProcessGroup,
     forward: Callable[[Tensor, list[int]], Tensor],
     rows: Tensor,
     counts: list[int],
 ) -> Tensor:
+    """Sends rows to their experts' ranks, runs the local experts, and brings the outputs back."""
     leaving = torch.tensor(counts, device=rows.device).view(group.size(), -1)
     arriving = torch.empty_like(leaving)
     dist.all_to_all_single(arriving, leaving, group=group)
@@ -54,7 +56,7 @@ def _travel(
 
 @contextmanager
 def _local_parameters(experts: nn.Module) -> Iterator[None]:
-    """Within, the module sees plain tensors, as though it had only this rank's experts."""
+    """Shows the module plain tensors, as though it had only this rank's experts."""
     tables = [(table, dict(table)) for table in map(parameter_table, experts.modules())]
     for table, held in tables:
         table.update({n: p.to_local() for n, p in held.items() if isinstance(p, DTensor)})

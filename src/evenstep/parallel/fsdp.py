@@ -24,7 +24,7 @@ from evenstep.torch_private import ConvBase, clone_if_view, tree_map_only, versi
 
 
 def find_units(model: nn.Module, parts: Parts, settings: Sharded) -> Modules:
-    """Inner units come first. What is in none of them belongs to the root."""
+    """Returns the modules that FSDP gathers as units, inner ones first. The root has the rest."""
     classes = {type(module).__name__ for module in model.modules()}
     for name in settings.wrap:
         if name not in classes:
@@ -69,7 +69,7 @@ def check_gradients_are_dense(model: nn.Module, layout: str) -> None:
 
 
 def autocast_weights(unit: nn.Module, experts: Modules) -> set[nn.Parameter] | None:
-    """The parameters that autocast would cast anyway, if all of the unit's matrices are such.
+    """Returns the parameters that autocast would cast anyway, if all the unit's matrices are such.
 
     Gathering those in 16 bits halves the traffic and changes no result.
     """
@@ -80,15 +80,17 @@ def autocast_weights(unit: nn.Module, experts: Modules) -> set[nn.Parameter] | N
 
 
 class Sharder:
-    def __init__(self, parts: Parts, grid: ParallelDims, autocast: torch.dtype | None) -> None:
-        assert isinstance(grid.parallel, Sharded)
-        self._grid, self._settings = grid, grid.parallel
-        self._autocast = autocast if grid.parallel.gather_narrow else None
+    """Applies `fully_shard` to one unit after another, and notes the parameters it leaves whole."""
+
+    def __init__(self, parts: Parts, dims: ParallelDims, autocast: torch.dtype | None) -> None:
+        assert isinstance(dims.parallel, Sharded)
+        self._dims, self._settings = dims, dims.parallel
+        self._autocast = autocast if dims.parallel.gather_narrow else None
         self._experts = parts.experts
         self.left_whole: set[nn.Parameter] = set()
 
     def shard(self, unit: nn.Module, is_root: bool) -> None:
-        grid, settings = self._grid, self._settings
+        dims, settings = self._dims, self._settings
         cast = autocast_weights(unit, self._experts) if self._autocast and not is_root else None
         # FSDP cannot shard scalars. Norm weights, which autocast leaves in fp32, are not worth it.
         self.left_whole |= {
@@ -105,15 +107,15 @@ class Sharder:
         )
         offload = OffloadPolicy()
         if settings.offload_parameters:
-            offload = CPUOffloadPolicy(pin_memory=grid.world.device.type == "cuda")
-        holds_experts = grid.expert and unit in self._experts.values()
+            offload = CPUOffloadPolicy(pin_memory=dims.world.device.type == "cuda")
+        holds_experts = dims.expert and unit in self._experts.values()
         unit.register_forward_hook(_without_views)
         for layer in unit.modules() if cast else ():
             if isinstance(layer, nn.Linear | ConvBase):
                 layer.register_forward_pre_hook(_require_autocast)
         sharded = fully_shard(
             unit,
-            mesh=_data_dimensions(grid.expert_mesh if holds_experts else grid.mesh),
+            mesh=_data_dimensions(dims.expert_mesh if holds_experts else dims.mesh),
             reshard_after_forward=settings.reshard and not is_root,
             mp_policy=policy,
             offload_policy=offload,
@@ -127,9 +129,9 @@ class Sharder:
 
 
 def watch(unit: nn.Module, on_gradient: Callable[[nn.Parameter], None]) -> None:
-    """FSDP gives an unused parameter a gradient of zeros, so the used ones are noted as they go.
+    """Reports the parameters that get a gradient, since FSDP gives the unused ones zeros.
 
-    It also throws away what a forward pass writes into a weight, so that is refused.
+    FSDP also throws away what a forward pass writes into a weight, so that is refused.
     """
     inner = {part for module in _inner_units(unit) for part in module.modules()}
     slots = [
@@ -186,7 +188,7 @@ def _require_autocast(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
 
 
 def _without_views(_unit: nn.Module, _inputs: Any, output: Any) -> Any:
-    """A later operation in place on a view would drop the hook that gathers for backward."""
+    """Clones outputs that are views. Changing one in place would drop FSDP's backward hook."""
     if not torch.is_grad_enabled() or not isinstance(output, Tensor | tuple):
         return None
     return tree_map_only(Tensor, clone_if_view, output)

@@ -1,4 +1,4 @@
-"""One rank's share of a model, and running micro-batches through it."""
+"""One rank's part of a parallelized model, and how micro-batches run through it."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -25,11 +25,107 @@ if TYPE_CHECKING:
     from evenstep.parallel.pipeline import Pipeline
 
 
-# Runs micro-batches one after another through the whole model, under DDP, FSDP or neither.
+@dataclass
+class ParallelModel:
+    """One rank's part of a model, with the same methods on every layout."""
+
+    module: nn.Module
+    fsdp_units: list[Any]
+    runner: "SequentialRunner | Pipeline"
+    dims: ParallelDims
+    sums: GradientSums
+    holdings: dict[str, ParamShard]
+    _warmed_up: set[bool] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self._by_ddp = self.dims.layout.uses_ddp
+        self.gradient_divisor = self.dims.world.size if self._by_ddp else 1
+        """DDP averages the ranks' gradients, where the engine needs their sum."""
+        self._saved_buffers = self.module.state_dict().keys() & dict(self.module.named_buffers())
+
+    def train(self, batches: Sequence[MicroBatch], ctx: ForwardContext) -> None:
+        """Runs forward and backward, and leaves on each parameter its gradient over all ranks."""
+        if not self._by_ddp:  # DDP does this itself.
+            self.align_buffers()
+        with ctx.sharded_loss():
+            self._run(batches, ctx)
+        if not self.dims.parallel.unused_parameters:
+            self._check_all_are_used()
+        elif self.dims.world.size > 1 and not self._by_ddp:
+            self.sums.settle_unused()
+        self.sums.add_up()
+
+    def evaluate(self, batches: Sequence[MicroBatch], ctx: ForwardContext) -> None:
+        """Runs the forward passes. Their metrics go to `ctx`."""
+        self._run(batches, ctx)
+
+    def release(self) -> None:
+        """Frees the weights that FSDP keeps gathered without a backward pass, as they go stale."""
+        for unit in self.fsdp_units:
+            unit.reshard()
+
+    def align_buffers(self) -> None:
+        """Gives every rank the buffers that are saved: those of the first replica."""
+        if self.dims.copies:
+            for name in sorted(self._saved_buffers):
+                buffer = self.module.get_buffer(name)
+                shared = buffer.contiguous()
+                dist.broadcast(shared, group=self.dims.copies, group_src=0)
+                buffer.copy_(shared)
+
+    def state(self) -> dict[str, Shard]:
+        """Returns the shards that this rank is to save, under the plain model's names."""
+        shards = {bare_name(name): piece_of(t) for name, t in self.module.state_dict().items()}
+        first = held_first(shards, self.dims.world)
+        return {name: shard for name, shard in shards.items() if name in first}
+
+    def load_state(self, state: Mapping[str, Stored]) -> None:
+        """Loads this rank's shards from whole stored tensors, skipping names that they lack."""
+        plain: dict[str, Tensor] = {}
+        for name, tensor in self.module.state_dict().items():
+            if bare_name(name) not in state:
+                continue
+            if is_dtensor(tensor):
+                shard = piece_of(tensor)
+                shard.values.copy_(state[bare_name(name)][shard.region])
+            else:
+                plain[name] = state[bare_name(name)][()]
+        self.module.load_state_dict(plain, strict=False)
+
+    def _run(self, batches: Sequence[MicroBatch], ctx: ForwardContext) -> None:
+        if ctx.training not in self._warmed_up and self.runner.needs_warm_up(ctx.training):
+            self._warmed_up.add(ctx.training)
+            self._warm_up(batches[0]._replace(size=0), replace(ctx, tally=MetricAccumulator()))
+        self.runner.run(batches, ctx)
+
+    def _warm_up(self, dummy: MicroBatch, ctx: ForwardContext) -> None:
+        """Runs a warm-up pass that leaves no trace, so that a first step is like any other."""
+        buffers = {name: self.module.get_buffer(name).clone() for name in self._saved_buffers}
+        with preserving_randomness(self.dims.world.device):
+            self.runner.warm_up(dummy, ctx)
+        if ctx.training and not self.dims.parallel.unused_parameters:
+            self._check_all_are_used()
+        with torch.no_grad():
+            for name, values in buffers.items():
+                self.module.get_buffer(name).copy_(values)
+        for shard in self.holdings.values():
+            shard.parameter.grad = None
+        self.sums.seen.clear()
+
+    def _check_all_are_used(self) -> None:
+        if unused := [name for name, held in self.holdings.items() if held.parameter.grad is None]:
+            raise UsageError(
+                f"parallel.unused_parameters=false: no gradient reached {listing(unused, 4)}. "
+                "Set it to true, or list these in optimizer.freeze."
+            )
 
 
-class Whole(nn.Module):
-    """DDP and FSDP hook the output's tensors, but look for them only in containers."""
+class RootWrapper(nn.Module):
+    """Wraps the whole model for DDP and FSDP.
+
+    They hook the output's tensors, but look for them only in containers, so it also returns the
+    output's attributes as a list.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -40,15 +136,17 @@ class Whole(nn.Module):
         return output, list(getattr(output, "__dict__", {}).values())
 
 
-class Direct:
+class SequentialRunner:
+    """Runs micro-batches one after another through the whole model, under DDP, FSDP or neither."""
+
     evaluated_together = 1
 
-    def __init__(self, root: nn.Module, grid: ParallelDims) -> None:
+    def __init__(self, root: nn.Module, dims: ParallelDims) -> None:
         self._root: Any = root
-        self._ddp, parallel = None, grid.parallel
+        self._ddp, parallel = None, dims.parallel
         syncs_once = isinstance(parallel, Sharded) and parallel.syncs_once
-        self._syncs_once = syncs_once and grid.layout.uses_fsdp
-        if grid.layout.uses_ddp:
+        self._syncs_once = syncs_once and dims.layout.uses_fsdp
+        if dims.layout.uses_ddp:
             assert isinstance(parallel, Replicated)
             self._ddp = DistributedDataParallel(
                 root,
@@ -56,125 +154,32 @@ class Direct:
                 find_unused_parameters=parallel.unused_parameters,
                 gradient_as_bucket_view=True,
             )
-        self._is_bare = not self._ddp and not grid.layout.uses_fsdp
+        self._is_bare = not self._ddp and not dims.layout.uses_fsdp
         # Unless it looks for unused parameters, DDP regroups its buckets after the first step.
         # A resumed run would then add gradients in another order than an unbroken one.
         self._regroups = self._ddp is not None and not parallel.unused_parameters
 
-    def needs_rehearsal(self, training: bool) -> bool:
+    def needs_warm_up(self, training: bool) -> bool:
         return training and self._regroups
 
-    def rehearse(self, stand_in: MicroBatch, work: ForwardContext) -> None:
-        self.run([stand_in], work)
+    def warm_up(self, dummy: MicroBatch, ctx: ForwardContext) -> None:
+        self.run([dummy], ctx)
 
-    def run(self, batches: Sequence[MicroBatch], work: ForwardContext) -> None:
-        module = self._ddp if self._ddp and work.training else self._root
+    def run(self, batches: Sequence[MicroBatch], ctx: ForwardContext) -> None:
+        module = self._ddp if self._ddp and ctx.training else self._root
         for number, batch in enumerate(batches, start=1):
-            forward = partial(self._forward, module, work.input_of(batch))
-            if not work.training:
-                work.run(batch, forward)
+            forward = partial(self._forward, module, ctx.input_of(batch))
+            if not ctx.training:
+                ctx.run(batch, forward)
                 continue
-            with self._exchanging(is_last=number == len(batches)):
-                work.run(batch, forward).backward()
+            with self._gradient_sync(is_last=number == len(batches)):
+                ctx.run(batch, forward).backward()
 
-    def _exchanging(self, is_last: bool) -> AbstractContextManager[Any]:
+    def _gradient_sync(self, is_last: bool) -> AbstractContextManager[Any]:
+        """Returns a context that defers the gradient sync to the last micro-batch, where it can."""
         if self._syncs_once:
             self._root.set_requires_gradient_sync(is_last)
         return self._ddp.no_sync() if self._ddp and not is_last else nullcontext()
 
     def _forward(self, module: nn.Module, inputs: Any) -> Any:
         return call(self._root.model, inputs) if self._is_bare else module(inputs)[0]
-
-
-# One rank's share of a model, whatever the layout.
-
-
-@dataclass
-class ParallelModel:
-    module: nn.Module
-    fsdp_units: list[Any]
-    runner: "Direct | Pipeline"
-    grid: ParallelDims
-    sums: GradientSums
-    holdings: dict[str, ParamShard]
-    _rehearsed: set[bool] = field(default_factory=set)
-
-    def __post_init__(self) -> None:
-        self._by_ddp = self.grid.layout.uses_ddp
-        self.gradient_divisor = self.grid.world.size if self._by_ddp else 1
-        """DDP averages the ranks' gradients, where the engine needs their sum."""
-        self._saved_buffers = self.module.state_dict().keys() & dict(self.module.named_buffers())
-
-    def train(self, batches: Sequence[MicroBatch], work: ForwardContext) -> None:
-        """Leaves on each parameter its gradient over the batches of all ranks."""
-        if not self._by_ddp:  # DDP does this itself.
-            self.align_buffers()
-        with work.sharded_loss():
-            self._run(batches, work)
-        if not self.grid.parallel.unused_parameters:
-            self._check_all_are_used()
-        elif self.grid.world.size > 1 and not self._by_ddp:
-            self.sums.settle_unused()
-        self.sums.add_up()
-
-    def evaluate(self, batches: Sequence[MicroBatch], work: ForwardContext) -> None:
-        self._run(batches, work)
-
-    def release(self) -> None:
-        """Without a backward pass FSDP keeps some weights gathered, and they would go stale."""
-        for unit in self.fsdp_units:
-            unit.reshard()
-
-    def align_buffers(self) -> None:
-        """Every rank computes with the buffers that are saved: those of the first copy."""
-        if self.grid.copies:
-            for name in sorted(self._saved_buffers):
-                buffer = self.module.get_buffer(name)
-                shared = buffer.contiguous()
-                dist.broadcast(shared, group=self.grid.copies, group_src=0)
-                buffer.copy_(shared)
-
-    def state(self) -> dict[str, Shard]:
-        """The pieces that this rank is to save, under the bare module's names."""
-        pieces = {bare_name(name): piece_of(t) for name, t in self.module.state_dict().items()}
-        first = held_first(pieces, self.grid.world)
-        return {name: piece for name, piece in pieces.items() if name in first}
-
-    def load_state(self, state: Mapping[str, Stored]) -> None:
-        plain: dict[str, Tensor] = {}
-        for name, tensor in self.module.state_dict().items():
-            if bare_name(name) not in state:
-                continue
-            if is_dtensor(tensor):
-                piece = piece_of(tensor)
-                piece.values.copy_(state[bare_name(name)][piece.region])
-            else:
-                plain[name] = state[bare_name(name)][()]
-        self.module.load_state_dict(plain, strict=False)
-
-    def _run(self, batches: Sequence[MicroBatch], work: ForwardContext) -> None:
-        if work.training not in self._rehearsed and self.runner.needs_rehearsal(work.training):
-            self._rehearsed.add(work.training)
-            self._rehearse(batches[0]._replace(size=0), replace(work, tally=MetricAccumulator()))
-        self.runner.run(batches, work)
-
-    def _rehearse(self, stand_in: MicroBatch, work: ForwardContext) -> None:
-        """A pass that leaves no trace, so that a first step is like any other."""
-        buffers = {name: self.module.get_buffer(name).clone() for name in self._saved_buffers}
-        with preserving_randomness(self.grid.world.device):
-            self.runner.rehearse(stand_in, work)
-        if work.training and not self.grid.parallel.unused_parameters:
-            self._check_all_are_used()
-        with torch.no_grad():
-            for name, values in buffers.items():
-                self.module.get_buffer(name).copy_(values)
-        for holding in self.holdings.values():
-            holding.parameter.grad = None
-        self.sums.seen.clear()
-
-    def _check_all_are_used(self) -> None:
-        if unused := [name for name, held in self.holdings.items() if held.parameter.grad is None]:
-            raise UsageError(
-                f"parallel.unused_parameters=false: no gradient reached {listing(unused, 4)}. "
-                "Set it to true, or list these in optimizer.freeze."
-            )

@@ -1,4 +1,4 @@
-"""Runs micro-batches through the stages of a pipeline, on torch's schedules.
+"""Pipeline parallel: runs micro-batches through the model's stages, on torch's schedules.
 
 Every stage loads the batch itself, and the last one takes the loss. So only hidden states travel,
 and inputs, targets and outputs can be of any kind.
@@ -23,27 +23,29 @@ from evenstep.torch_private import tree_leaves
 
 
 class Stage(nn.Module):
+    """The consecutive layers of one pipeline stage. The last stage returns the loss."""
+
     def __init__(self, layers: Modules, number: int, count: int) -> None:
         super().__init__()
         self.layers = nn.ModuleList(layers.values())
         self.number, self.is_last = number, number == count - 1
 
-    def load(self, batches: Iterator[MicroBatch], work: ForwardContext, rows: int) -> None:
-        """Every schedule takes a stage's forward passes in the order of the batches."""
-        self._batches, self._work, self._rows = batches, work, rows
+    def load(self, batches: Iterator[MicroBatch], ctx: ForwardContext, rows: int) -> None:
+        """Sets a step's micro-batches, which every schedule runs forward in this order."""
+        self._batches, self._ctx, self._rows = batches, ctx, rows
 
     def forward(self, *hidden: Tensor) -> Any:
         batch = next(self._batches)
-        output = self._work.run(batch, partial(self._run_layers, batch, hidden), self.is_last)
+        output = self._ctx.run(batch, partial(self._run_layers, batch, hidden), self.is_last)
         # torch sends a gradient back for every output, even from a stage that is all frozen.
-        return map_tensors(output, _with_gradient) if self._work.training else output
+        return map_tensors(output, _with_gradient) if self._ctx.training else output
 
     def _run_layers(self, batch: MicroBatch, hidden: tuple[Tensor, ...]) -> Any:
         layers = iter(self.layers)
         # Copies, since a layer may work in place, and these are leaves of the stage's graph.
         x: Any = hidden[0].clone() if len(hidden) == 1 else map_tensors(hidden, Tensor.clone)
         if self.number == 0:
-            x = call(next(layers), _padded(self._work.input_of(batch), self._rows))
+            x = call(next(layers), _padded(self._ctx.input_of(batch), self._rows))
         for layer in layers:
             x = layer(*x) if isinstance(x, tuple) else layer(x)
         if not self.is_last:
@@ -53,48 +55,51 @@ class Stage(nn.Module):
 
 
 class Pipeline:
-    """torch fixes the number and the shape of the micro-batches, so short ones are padded."""
+    """Runs micro-batches through this rank's stages.
 
-    def __init__(self, stages: list[Stage], grid: ParallelDims) -> None:
-        self._stages, self._grid = stages, grid
-        self.evaluated_together = 2 * grid.parallel.pipeline
+    torch fixes their number and shape, so short ones are padded and missing ones are dummy batches.
+    """
+
+    def __init__(self, stages: list[Stage], dims: ParallelDims) -> None:
+        self._stages, self._dims = stages, dims
+        self.evaluated_together = 2 * dims.parallel.pipeline
         self._schedules: dict[bool, Any] = {}
         self._shapes: dict[bool, list[list[int]]] = {}
 
-    def needs_rehearsal(self, training: bool) -> bool:
-        """A schedule's first use makes an extra forward pass, to find the shapes."""
+    def needs_warm_up(self, training: bool) -> bool:
+        """Returns True: a schedule's first use makes an extra forward pass, to find the shapes."""
         return True
 
-    def rehearse(self, stand_in: MicroBatch, work: ForwardContext) -> None:
-        self._schedules[work.training] = self._make_schedule(work.training)
-        self._shapes[work.training] = _sample_shapes(stand_in)
-        self.run([stand_in], work)
+    def warm_up(self, dummy: MicroBatch, ctx: ForwardContext) -> None:
+        self._schedules[ctx.training] = self._make_schedule(ctx.training)
+        self._shapes[ctx.training] = _sample_shapes(dummy)
+        self.run([dummy], ctx)
 
-    def run(self, batches: Sequence[MicroBatch], work: ForwardContext) -> None:
-        layout, expected = self._grid.layout, self._shapes[work.training]
+    def run(self, batches: Sequence[MicroBatch], ctx: ForwardContext) -> None:
+        layout, expected = self._dims.layout, self._shapes[ctx.training]
         if odd := next((s for s in map(_sample_shapes, batches) if s != expected), None):
             raise UsageError(
                 f"parallel.pipeline needs samples of one shape, and this data has {expected} and "
                 f"{odd}. Pad them to one length, or use another layout."
             )
-        rows = layout.micro_batch if work.training else layout.eval_micro_batch
+        rows = layout.micro_batch if ctx.training else layout.eval_micro_batch
         for stage in self._stages:
-            stand_ins = itertools.repeat(batches[0]._replace(size=0))
-            stage.load(itertools.chain(batches, stand_ins), work, rows)
+            dummies = itertools.repeat(batches[0]._replace(size=0))
+            stage.load(itertools.chain(batches, dummies), ctx, rows)
         # torch counts the micro-batches by splitting an input and a target.
-        tickets = torch.zeros(self._count(work.training), device=self._grid.world.device)
-        inputs = [tickets] if self._stages[0].number == 0 else []
-        target = tickets if self._stages[-1].is_last and work.training else None
-        self._schedules[work.training].step(*inputs, target=target, return_outputs=False)
+        placeholders = torch.zeros(self._count(ctx.training), device=self._dims.world.device)
+        inputs = [placeholders] if self._stages[0].number == 0 else []
+        target = placeholders if self._stages[-1].is_last and ctx.training else None
+        self._schedules[ctx.training].step(*inputs, target=target, return_outputs=False)
 
     def _count(self, training: bool) -> int:
-        return self._grid.layout.accumulation if training else self.evaluated_together
+        return self._dims.layout.accumulation if training else self.evaluated_together
 
     def _make_schedule(self, training: bool) -> Any:
-        grid, parallel, count = self._grid, self._grid.parallel, self._count(training)
+        dims, parallel, count = self._dims, self._dims.parallel, self._count(training)
         stages = [
             pipelining.PipelineStage(
-                stage, stage.number, parallel.stages, grid.world.device, group=grid.pipeline
+                stage, stage.number, parallel.stages, dims.world.device, group=dims.pipeline
             )
             for stage in self._stages
         ]
@@ -108,7 +113,7 @@ class Pipeline:
         return pipelining.ScheduleGPipe(stages[0], count, **options)
 
 
-def _already_taken(loss: Tensor, _ticket: Tensor) -> Tensor:
+def _already_taken(loss: Tensor, _placeholder: Tensor) -> Tensor:
     return loss
 
 

@@ -1,4 +1,4 @@
-"""Matches a sharding plan against a model, divides it into stages, and checks the layout."""
+"""Matches a sharding plan against a model, splits it into stages, and checks the layout."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,9 +17,6 @@ from evenstep.errors import UsageError, listing
 from evenstep.parallel import batch_norm
 from evenstep.parallel.surgery import bare_name, first_names
 from evenstep.torch_private import COMPILED_CHILD, tree_leaves, version_of
-
-# A sharding plan, matched against a model and checked.
-
 
 Modules = dict[str, nn.Module]
 
@@ -44,6 +41,8 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 
 @dataclass(frozen=True)
 class Parts:
+    """The modules that each key of a sharding plan matches, by their names in the model."""
+
     blocks: Modules
     before: Modules
     after: Modules
@@ -56,6 +55,8 @@ class Parts:
     heads: int | None
 
     def limits(self, length: int | None) -> Limits:
+        """Returns the sizes that the parallel degrees have to divide."""
+
         def side(layers: Modules, dim: int, noun: str) -> Iterator[Amount]:
             sizes = {layer.get_parameter("weight").shape[dim]: n for n, layer in layers.items()}
             return (Amount(size, f"the {size:,} {noun} of {name}") for size, name in sizes.items())
@@ -70,7 +71,7 @@ class Parts:
         )
 
     def within(self, model: nn.Module) -> Self:
-        """Without the modules that a pipeline has given to other ranks."""
+        """Returns these parts without the modules that a pipeline has given to other ranks."""
         held, kinds = set(model.modules()), vars(self).keys() - {"heads"}
         kept: Any = {k: {n: m for n, m in getattr(self, k).items() if m in held} for k in kinds}
         return replace(self, **kept)
@@ -88,7 +89,33 @@ def parameters_of(modules: Mapping[str, nn.Module]) -> set[nn.Parameter]:
     return {parameter for module in modules.values() for parameter in module.parameters()}
 
 
+def check_layout(model: nn.Module, layout: Layout, length: int | None) -> Parts:
+    """Checks all that a layout asks of a model, without changing it, and returns its parts.
+
+    `length` is that of the data's sequences, if they have one.
+    """
+    parallel = layout.parallel
+    parts = find_parts(model, parallel)
+    batch = layout.micro_batch * layout.accumulation * layout.data_parallel
+    check_degrees(parallel, layout.ranks, batch, parts.limits(length))
+    if parallel.pipeline > 1:
+        check_stages(model, split_stages(parts, parallel.stages))
+    if parallel.sync_batch_norm:
+        batch_norm.check_has_batch_norm(model)
+    if not isinstance(parallel, Sharded) and not parallel.needs_plan:
+        return parts
+    from evenstep.parallel import fsdp
+
+    if isinstance(parallel, Sharded):
+        fsdp.find_units(model, parts, parallel)
+    if layout.uses_fsdp or parallel.needs_plan:
+        name = f"parallel={parallel.name}" if layout.uses_fsdp else "Model parallelism"
+        fsdp.check_gradients_are_dense(model, name)
+    return parts
+
+
 def find_parts(model: nn.Module, parallel: Parallel) -> Parts:
+    """Returns the modules that the plan names, or refuses a plan that the layout cannot use."""
     plan = _plan_for(model, parallel.plan)
     found = {key: _matching(model, key, value or ()) for key, value in plan if key != "heads"}
     if plan.blocks is None:
@@ -115,6 +142,7 @@ def find_parts(model: nn.Module, parallel: Parallel) -> Parts:
 
 
 def _plan_for(model: nn.Module, given: ShardingPlan) -> ShardingPlan:
+    """Returns the model's own `sharding_plan`, overridden by `parallel.plan`."""
     own = getattr(model, "sharding_plan", {})
     if not isinstance(own, Mapping):
         raise UsageError(f"The model's sharding_plan is {type(own).__name__}. Make it a dict.")
@@ -125,7 +153,7 @@ def _plan_for(model: nn.Module, given: ShardingPlan) -> ShardingPlan:
 
 
 def _matching(model: nn.Module, key: str, patterns: Iterable[str]) -> Modules:
-    """A `*` stays within one level of a name."""
+    """Returns the modules that match `patterns`. A `*` stays within one level of a name."""
     found: Modules = {}
     for pattern in patterns:
         levels = pattern.split(".")
@@ -144,6 +172,7 @@ def _matching(model: nn.Module, key: str, patterns: Iterable[str]) -> Modules:
 
 
 def _list_members(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Yields the layers in `ModuleList`s and `Sequential`s, which are the default blocks."""
     for name, child in module.named_children():
         is_member = isinstance(module, nn.ModuleList | nn.Sequential)
         if not is_member or isinstance(child, _CONTAINERS):
@@ -204,11 +233,14 @@ def _outline(model: nn.Module) -> str:
     return f"The model's modules are: {listing(patterns, 40) or 'none'}."
 
 
-# Which layers go to which stage of a pipeline.
+# Pipeline stages.
 
 
-def cut(parts: Parts, count: int) -> list[Modules]:
-    """If the blocks do not divide, the later stages get fewer: the last also has the loss."""
+def split_stages(parts: Parts, count: int) -> list[Modules]:
+    """Returns the layers of each of `count` stages.
+
+    If the blocks do not divide, the later stages get fewer, since the last also has the loss.
+    """
     blocks = list(parts.blocks.items())
     edges = [-(-len(blocks) * stage // count) for stage in range(count + 1)]
     stages = [dict(blocks[start:stop]) for start, stop in pairwise(edges)]
@@ -217,10 +249,12 @@ def cut(parts: Parts, count: int) -> list[Modules]:
 
 
 def stages_of(rank: int, parallel: Parallel) -> range:
+    """Returns the numbers of the stages that a pipeline rank runs."""
     return range(rank, parallel.stages, parallel.pipeline)
 
 
 def check_stages(model: nn.Module, stages: list[Modules]) -> None:
+    """Refuses parameters that no stage holds, and ties other than between first and last."""
     firsts, holders = first_names(model), dict[str, set[int]]()
     for number, layers in enumerate(stages):
         for prefix, layer in layers.items():
@@ -240,15 +274,14 @@ def check_stages(model: nn.Module, stages: list[Modules]) -> None:
 
 
 def keep_only(model: nn.Module, stages: list[Modules], own: range) -> None:
+    """Replaces the layers of all stages but `own` with `nn.Identity`."""
     kept = {name for number in own for name in stages[number]}
     for name in {name for layers in stages for name in layers} - kept:
         model.set_submodule(name, nn.Identity())
 
 
-# A pipeline calls the plan's layers in place of the model. This checks that it is the same.
-
-
 def check_chain(model: nn.Module, parts: Parts, inputs: Any) -> None:
+    """Checks that the model's forward only calls the plan's layers in turn, as a pipeline does."""
     layers, alive = parts.before | parts.blocks | parts.after, list[Any]()
     taken: list[tuple[nn.Module, list[Any]]] = []
     calls: list[tuple[nn.Module, list[Any], list[Any]]] = []
@@ -286,28 +319,3 @@ def _refuse(finding: str) -> None:
         f"the last. The model's forward does something else: {finding}. Move what lies between "
         "into a module, and list that too."
     )
-
-
-# Everything that a layout asks of a model, checked before the model is touched.
-
-
-def check_layout(model: nn.Module, layout: Layout, length: int | None) -> Parts:
-    """`length` is that of the data's sequences, if they have one."""
-    parallel = layout.parallel
-    parts = find_parts(model, parallel)
-    batch = layout.micro_batch * layout.accumulation * layout.data_parallel
-    check_degrees(parallel, layout.ranks, batch, parts.limits(length))
-    if parallel.pipeline > 1:
-        check_stages(model, cut(parts, parallel.stages))
-    if parallel.sync_batch_norm:
-        batch_norm.check_has_batch_norm(model)
-    if not isinstance(parallel, Sharded) and not parallel.needs_plan:
-        return parts
-    from evenstep.parallel import fsdp
-
-    if isinstance(parallel, Sharded):
-        fsdp.find_units(model, parts, parallel)
-    if layout.uses_fsdp or parallel.needs_plan:
-        name = f"parallel={parallel.name}" if layout.uses_fsdp else "Model parallelism"
-        fsdp.check_gradients_are_dense(model, name)
-    return parts

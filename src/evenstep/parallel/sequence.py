@@ -24,40 +24,41 @@ _LENGTH = 1
 _HEADS, _ATTENDED_LENGTH = 1, 2
 
 
-def split_sequences(parts: Parts, grid: ParallelDims) -> None:
+def split_sequences(parts: Parts, dims: ParallelDims) -> None:
+    """Splits the sequence before the first block, and joins it after the last."""
     blocks = list(parts.blocks.values())
-    blocks[0].register_forward_pre_hook(partial(_split, grid))
-    blocks[-1].register_forward_hook(partial(_join, grid))
+    blocks[0].register_forward_pre_hook(partial(_split, dims))
+    blocks[-1].register_forward_hook(partial(_join, dims))
     for module in set(parts.whole_sequence.values()):
-        wrap_forward(module, partial(_on_whole_sequence, grid.sequence))
-    if grid.context:
+        wrap_forward(module, partial(_on_whole_sequence, dims.sequence))
+    if dims.context:
         for module in set(parts.attention.values()):
-            wrap_forward(module, partial(_on_own_heads, grid.context))
+            wrap_forward(module, partial(_on_own_heads, dims.context))
 
 
-def _split(grid: ParallelDims, _block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+def _split(dims: ParallelDims, _block: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
     hidden, *others = inputs
-    count = math.prod(group.size() for group in grid.sequence)
+    count = math.prod(group.size() for group in dims.sequence)
     if hidden.shape[_LENGTH] % count:
         raise UsageError(
             f"A sequence of length {hidden.shape[_LENGTH]:,} cannot be split into {count} equal "
             f"parts. Pad sequences to a multiple of {count}, or do without parallel.context and "
             "parallel.sequence."
         )
-    if grid.context:
-        hidden = collectives.own_part(hidden, grid.context, _LENGTH)
-    if grid.tensor and grid.parallel.sequence:
-        hidden = collectives.split_replica(hidden, grid.tensor, _LENGTH)
+    if dims.context:
+        hidden = collectives.own_part(hidden, dims.context, _LENGTH)
+    if dims.tensor and dims.parallel.sequence:
+        hidden = collectives.split_replica(hidden, dims.tensor, _LENGTH)
     return hidden, *others
 
 
-def _join(grid: ParallelDims, _block: nn.Module, _inputs: Any, output: Any) -> Any:
+def _join(dims: ParallelDims, _block: nn.Module, _inputs: Any, output: Any) -> Any:
     hidden, *others = output if isinstance(output, tuple) else (output,)
-    if grid.tensor and grid.parallel.sequence:
-        hidden = collectives.join_replica(hidden, grid.tensor, _LENGTH)
+    if dims.tensor and dims.parallel.sequence:
+        hidden = collectives.join_replica(hidden, dims.tensor, _LENGTH)
         mark(hidden, "whole")
-    if grid.context and not grid.splits_targets:
-        hidden = collectives.gather(hidden, grid.context, _LENGTH)
+    if dims.context and not dims.splits_targets:
+        hidden = collectives.gather(hidden, dims.context, _LENGTH)
     return (hidden, *others) if isinstance(output, tuple) else hidden
 
 

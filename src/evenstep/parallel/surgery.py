@@ -10,23 +10,23 @@ from evenstep.torch_private import COMPILED_CHILD, parameter_table
 
 
 def bare_name(name: str) -> str:
-    """Without the wrapper that `torch.compile` puts around a module."""
+    """Returns a name without the wrapper that `torch.compile` puts around a module."""
     return name.replace(f"{COMPILED_CHILD}.", "")
 
 
 def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
-    """`wrapper` is called with the former `forward`, and then with its arguments."""
+    """Makes the module call `wrapper` with its former `forward`, and then the arguments."""
     module.forward = partial(wrapper, module.forward)
 
 
 def first_names(model: nn.Module) -> dict[str, str]:
-    """For each name of a parameter, the first of its names. They differ for tied weights."""
+    """Maps each name of a parameter to the first of its names. They differ for tied weights."""
     firsts = {parameter: name for name, parameter in model.named_parameters()}
     return {name: firsts[p] for name, p in model.named_parameters(remove_duplicate=False)}
 
 
 def tie_again(model: nn.Module, firsts: Mapping[str, str]) -> None:
-    """torch replaces parameters one name at a time, which silently unties them."""
+    """Restores tied weights, which torch unties by replacing parameters one name at a time."""
     kept: dict[str, nn.Parameter] = {}
     for name, parameter in list(model.named_parameters(remove_duplicate=False)):
         if (first := kept.setdefault(firsts[name], parameter)) is not parameter:

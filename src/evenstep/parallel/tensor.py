@@ -22,11 +22,14 @@ from evenstep.parallel.surgery import wrap_forward
 from evenstep.seeding import derive_seed, seed_torch
 
 
-def split_matrices(parts: Parts, grid: ParallelDims, on_use: Callable[[set[Tensor]], None]) -> None:
-    """`on_use` is told of whole parameters that work on split features, such as a query's norm."""
-    assert grid.mesh
-    mesh = grid.mesh["tensor"]
-    blocks = set(parts.blocks.values() if grid.parallel.sequence else ())
+def shard_matrices(parts: Parts, dims: ParallelDims, on_use: Callable[[set[Tensor]], None]) -> None:
+    """Shards the plan's column, row and vocabulary layers over the tensor group.
+
+    `on_use` is told of whole parameters that work on split features, such as a query's norm.
+    """
+    assert dims.mesh
+    mesh = dims.mesh["tensor"]
+    blocks = set(parts.blocks.values() if dims.parallel.sequence else ())
     on_sequence_parts = {module for block in blocks for module in block.modules()}
 
     def outside(layer: nn.Module) -> Placement:
@@ -58,7 +61,7 @@ def split_matrices(parts: Parts, grid: ParallelDims, on_use: Callable[[set[Tenso
     for block in set(parts.blocks.values()):
         block.register_forward_pre_hook(lambda _, inputs: mark(next(iter(inputs), None), kind))
     for module in blocks or set(parts.attention.values()):
-        wrap_forward(module, _OwnRandomness(grid))
+        wrap_forward(module, _PerRankRandomness(dims))
 
 
 def _each_once(layers: Modules) -> Modules:
@@ -66,6 +69,8 @@ def _each_once(layers: Modules) -> Modules:
 
 
 def _inspect_first_input(name: str, row: nn.Module, on_use: Callable[[set[Tensor]], None]) -> None:
+    """Checks, on a row layer's first use, that all of its input came through column layers."""
+
     def inspect(_layer: nn.Module, inputs: tuple[Tensor]) -> None:
         if not torch.is_grad_enabled():
             return
@@ -82,7 +87,7 @@ def _inspect_first_input(name: str, row: nn.Module, on_use: Callable[[set[Tensor
 
 
 class _SharedInput:
-    """Query, key and value read one tensor. Entering it once saves two collectives in three."""
+    """Makes one DTensor of the input that query, key and value share, saving two collectives."""
 
     def __init__(self, mesh: DeviceMesh, placement_of: Callable[[nn.Module], Placement]) -> None:
         self._mesh, self._placement_of = mesh, placement_of
@@ -98,11 +103,11 @@ class _SharedInput:
         self._last = None
 
 
-class _OwnRandomness:
-    """Ranks draw the same dropout masks where they do the same work, and here they do not."""
+class _PerRankRandomness:
+    """Gives each tensor-parallel rank dropout masks of its own where the ranks' work differs."""
 
-    def __init__(self, grid: ParallelDims) -> None:
-        self._rank, self._device = grid.place.tensor, grid.world.device
+    def __init__(self, dims: ParallelDims) -> None:
+        self._rank, self._device = dims.place.tensor, dims.world.device
 
     def __call__(self, forward: Callable[..., Any], /, *inputs: Any, **named: Any) -> Any:
         seed = derive_seed(int(torch.randint(2**31, (), device="cpu")), self._rank)

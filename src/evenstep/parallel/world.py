@@ -1,4 +1,4 @@
-"""This process's place among the ranks: its device, its cores and its connections."""
+"""This process's place among the ranks: its device, its cores and its process group."""
 
 import os
 import re
@@ -19,8 +19,149 @@ from evenstep.config.settings import Settings
 from evenstep.errors import UsageError
 from evenstep.processes import LOOPBACK, RankInfo, talk_over_loopback, usable_cores
 
-# Binds a rank, and so the data workers that it starts, to cores.
+T = TypeVar("T")
 
+_PEER_IS_GONE = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited")
+
+
+@dataclass(frozen=True)
+class World:
+    """This process's rank and device, and the collectives that the trainer needs."""
+
+    rank: int
+    size: int
+    device: torch.device
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def add_up(self, values: list[float]) -> list[float]:
+        """Returns each value summed over all ranks, in fp64."""
+        if self.size == 1:
+            return values
+        totals = torch.tensor(values, dtype=torch.float64, device=self.device)
+        dist.all_reduce(totals)
+        return totals.tolist()
+
+    def anyone(self, *flags: bool) -> list[bool]:
+        """Returns for each flag whether any rank has it set."""
+        if self.size == 1:
+            return list(flags)
+        counts = torch.tensor(flags, dtype=torch.int32)
+        dist.all_reduce(counts)
+        return [count > 0 for count in counts.tolist()]
+
+    def gather(self, value: T) -> list[T]:
+        """Returns every rank's `value`, in the order of the ranks."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def ask_main(self, question: Callable[[], T]) -> T:
+        """Runs `question` on the main rank, and gives every rank its answer or its `UsageError`."""
+        answer: Any = None
+        if self.is_main:
+            try:
+                answer = question()
+            except UsageError as error:
+                answer = error
+        answer = self.gather(answer)[0]
+        if isinstance(answer, UsageError):
+            raise answer
+        return answer  # type: ignore[no-any-return]
+
+
+def join(rank_info: RankInfo, settings: Settings) -> World:
+    """Chooses this rank's device and threads, and joins the process group if one is needed."""
+    hardware, parallel = settings.hardware, settings.parallel
+    device = _choose_device(rank_info, hardware)
+    if threads := hardware.threads or _share_of_cores(rank_info):
+        torch.set_num_threads(threads)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        if cap := hardware.device_memory:
+            total = torch.cuda.get_device_properties(device).total_memory
+            torch.cuda.set_per_process_memory_fraction(min(1.0, cap.bytes / total), device)
+        if parallel.backend == "gloo" and parallel.needs_plan:
+            raise UsageError("parallel.backend=gloo: on GPUs, model parallelism needs nccl.")
+    elif parallel.backend == "nccl":
+        raise UsageError("parallel.backend=nccl needs GPUs, and there are none. Use auto or gloo.")
+    # FSDP, which does the offloading, needs a group even if it has one member.
+    if rank_info.size > 1 or getattr(parallel, "offload_parameters", False):
+        # Flags and objects travel by gloo on GPUs too, so that they do not wait for kernels.
+        uses_nccl = device.type == "cuda" and parallel.backend != "gloo"
+        timeout = timedelta(seconds=float(parallel.timeout.amount))
+        dist.init_process_group(
+            "cpu:gloo,cuda:nccl" if uses_nccl else "gloo",
+            world_size=rank_info.size,
+            rank=rank_info.rank,
+            timeout=timeout,
+            **_rendezvous(rank_info, timeout),
+        )
+    world = World(rank_info.rank, rank_info.size, device)
+    if hardware.pin != "none":
+        pin(hardware, device, rank_info.rank, world.gather)
+    return world
+
+
+def leave() -> None:
+    """Destroys the process group.
+
+    After an error it must not be called: NCCL would wait for the ranks that wait for this one.
+    """
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def is_peer_failure(error: BaseException) -> bool:
+    """Whether `error` only says that another rank has failed first."""
+    return isinstance(error, RuntimeError) and bool(_PEER_IS_GONE.search(str(error)))
+
+
+def _rendezvous(rank_info: RankInfo, timeout: timedelta) -> dict[str, Any]:
+    """Returns the arguments of `init_process_group` by which the ranks find each other."""
+    if rank_info.size == 1:
+        talk_over_loopback()
+        return {"store": dist.HashStore()}  # type: ignore[attr-defined]
+    address = urlsplit(rank_info.rendezvous)
+    if address.hostname != LOOPBACK or address.port is None:
+        return {"init_method": rank_info.rendezvous}
+    # Given only an address, torch would listen on every interface.
+    is_host = rank_info.rank == 0
+    listener = socket.create_server((LOOPBACK, address.port)).detach() if is_host else None
+    make_store = dist.TCPStore  # type: ignore[attr-defined]
+    return {
+        "store": make_store(
+            LOOPBACK, address.port, rank_info.size, is_host, timeout, master_listen_fd=listener
+        )
+    }
+
+
+def _choose_device(rank_info: RankInfo, hardware: Hardware) -> torch.device:
+    gpus = 0 if hardware.device == "cpu" else torch.cuda.device_count()
+    if hardware.device == "gpu" and not gpus:
+        why = "sees none" if torch.version.cuda or torch.version.hip else "was built without CUDA"
+        fix = hardware.name.replace("gpu", "cpu")
+        raise UsageError(
+            f"hardware={hardware.name} needs a GPU, and this torch {why}. Use hardware={fix}."
+        )
+    if gpus and rank_info.local_size > gpus:
+        raise UsageError(
+            f"hardware.devices={rank_info.local_size}: this machine shows {gpus} GPU(s). "
+            f"Use hardware.devices={gpus}, or hardware=cpu for processes on the CPU."
+        )
+    return torch.device("cuda", rank_info.local_rank) if gpus else torch.device("cpu")
+
+
+def _share_of_cores(rank_info: RankInfo) -> int | None:
+    if rank_info.local_size == 1 or "OMP_NUM_THREADS" in os.environ:
+        return None
+    return max(1, torch.get_num_threads() // rank_info.local_size)
+
+
+# Pinning to cores.
 
 SYSTEM = Path("/sys")
 
@@ -28,11 +169,12 @@ SYSTEM = Path("/sys")
 def pin(
     hardware: Hardware, device: torch.device, rank: int, gather: Callable[[Any], list[Any]]
 ) -> None:
+    """Binds this rank, and so the data workers that it starts, to cores."""
     if not hasattr(os, "sched_setaffinity"):
         raise UsageError(f"hardware.pin={hardware.pin} works only on Linux. Remove it.")
     # Slurm may have given each rank its cores already. Only those with the same ones divide them.
-    seats = gather((socket.gethostname(), usable := usable_cores()))
-    place, sharers = seats[:rank].count(seats[rank]), seats.count(seats[rank])
+    all_cores = gather((socket.gethostname(), usable := usable_cores()))
+    place, sharers = all_cores[:rank].count(all_cores[rank]), all_cores.count(all_cores[rank])
     if hardware.pin == "numa":
         nodes = _numa_nodes(usable)
         cores = nodes.get(_node_of(device)) or list(nodes.values())[place * len(nodes) // sharers]
@@ -56,146 +198,10 @@ def _numa_nodes(usable: list[int]) -> dict[int, list[int]]:
 
 
 def _node_of(device: torch.device) -> int:
-    """-1 if it is not known."""
+    """Returns the NUMA node of a GPU, or -1 if it is not known."""
     if device.type != "cuda":
         return -1
     gpu: Any = torch.cuda.get_device_properties(device)
     address = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}.0"
     file = SYSTEM / "bus/pci/devices" / address / "numa_node"
     return int(file.read_text("utf-8")) if file.exists() else -1
-
-
-# This process's place among the ranks, and the few ways in which ranks talk.
-
-
-T = TypeVar("T")
-
-_PEER_IS_GONE = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited")
-
-
-@dataclass(frozen=True)
-class World:
-    rank: int
-    size: int
-    device: torch.device
-
-    @property
-    def is_main(self) -> bool:
-        return self.rank == 0
-
-    def add_up(self, values: list[float]) -> list[float]:
-        if self.size == 1:
-            return values
-        totals = torch.tensor(values, dtype=torch.float64, device=self.device)
-        dist.all_reduce(totals)
-        return totals.tolist()
-
-    def anyone(self, *flags: bool) -> list[bool]:
-        """For each flag, whether any rank has it set."""
-        if self.size == 1:
-            return list(flags)
-        counts = torch.tensor(flags, dtype=torch.int32)
-        dist.all_reduce(counts)
-        return [count > 0 for count in counts.tolist()]
-
-    def gather(self, value: T) -> list[T]:
-        values: list[Any] = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value)
-        return values
-
-    def ask_main(self, question: Callable[[], T]) -> T:
-        """Run `question` on the main rank alone, and give every rank its answer or its refusal."""
-        answer: Any = None
-        if self.is_main:
-            try:
-                answer = question()
-            except UsageError as error:
-                answer = error
-        answer = self.gather(answer)[0]
-        if isinstance(answer, UsageError):
-            raise answer
-        return answer  # type: ignore[no-any-return]
-
-
-def join(seat: RankInfo, settings: Settings) -> World:
-    hardware, parallel = settings.hardware, settings.parallel
-    device = _choose_device(seat, hardware)
-    if threads := hardware.threads or _share_of_cores(seat):
-        torch.set_num_threads(threads)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-        if cap := hardware.device_memory:
-            total = torch.cuda.get_device_properties(device).total_memory
-            torch.cuda.set_per_process_memory_fraction(min(1.0, cap.bytes / total), device)
-        if parallel.backend == "gloo" and parallel.needs_plan:
-            raise UsageError("parallel.backend=gloo: on GPUs, model parallelism needs nccl.")
-    elif parallel.backend == "nccl":
-        raise UsageError("parallel.backend=nccl needs GPUs, and there are none. Use auto or gloo.")
-    # FSDP, which does the offloading, needs a group even if it has one member.
-    if seat.size > 1 or getattr(parallel, "offload_parameters", False):
-        # Flags and objects travel by gloo on GPUs too, so that they do not wait for kernels.
-        uses_nccl = device.type == "cuda" and parallel.backend != "gloo"
-        timeout = timedelta(seconds=float(parallel.timeout.amount))
-        dist.init_process_group(
-            "cpu:gloo,cuda:nccl" if uses_nccl else "gloo",
-            world_size=seat.size,
-            rank=seat.rank,
-            timeout=timeout,
-            **_meeting(seat, timeout),
-        )
-    world = World(seat.rank, seat.size, device)
-    if hardware.pin != "none":
-        pin(hardware, device, seat.rank, world.gather)
-    return world
-
-
-def leave() -> None:
-    """Not to be called after an error: NCCL would wait for the ranks that wait for this one."""
-    if dist.is_initialized():
-        dist.destroy_process_group()
-
-
-def is_peer_failure(error: BaseException) -> bool:
-    """Whether `error` only says that another rank has failed first."""
-    return isinstance(error, RuntimeError) and bool(_PEER_IS_GONE.search(str(error)))
-
-
-def _meeting(seat: RankInfo, timeout: timedelta) -> dict[str, Any]:
-    if seat.size == 1:
-        talk_over_loopback()
-        return {"store": dist.HashStore()}  # type: ignore[attr-defined]
-    address = urlsplit(seat.rendezvous)
-    if address.hostname != LOOPBACK or address.port is None:
-        return {"init_method": seat.rendezvous}
-    # Given only an address, torch would listen on every interface.
-    is_host = seat.rank == 0
-    listener = socket.create_server((LOOPBACK, address.port)).detach() if is_host else None
-    make_store = dist.TCPStore  # type: ignore[attr-defined]
-    return {
-        "store": make_store(
-            LOOPBACK, address.port, seat.size, is_host, timeout, master_listen_fd=listener
-        )
-    }
-
-
-def _choose_device(seat: RankInfo, hardware: Hardware) -> torch.device:
-    gpus = 0 if hardware.device == "cpu" else torch.cuda.device_count()
-    if hardware.device == "gpu" and not gpus:
-        why = "sees none" if torch.version.cuda or torch.version.hip else "was built without CUDA"
-        fix = hardware.name.replace("gpu", "cpu")
-        raise UsageError(
-            f"hardware={hardware.name} needs a GPU, and this torch {why}. Use hardware={fix}."
-        )
-    if gpus and seat.local_size > gpus:
-        raise UsageError(
-            f"hardware.devices={seat.local_size}: this machine shows {gpus} GPU(s). "
-            f"Use hardware.devices={gpus}, or hardware=cpu for processes on the CPU."
-        )
-    return torch.device("cuda", seat.local_rank) if gpus else torch.device("cpu")
-
-
-def _share_of_cores(seat: RankInfo) -> int | None:
-    if seat.local_size == 1 or "OMP_NUM_THREADS" in os.environ:
-        return None
-    return max(1, torch.get_num_threads() // seat.local_size)

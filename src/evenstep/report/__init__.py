@@ -1,1 +1,1 @@
-"""Which one is better? Answered from run folders alone, with no torch and no network."""
+"""Compares runs from their folders alone, with no torch and no network. Start at `writing.py`."""

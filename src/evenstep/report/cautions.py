@@ -1,4 +1,4 @@
-"""What a careful reviewer would ask about a comparison."""
+"""Finds the weaknesses of a comparison that its reader should be warned of."""
 
 import math
 import statistics
@@ -16,6 +16,8 @@ _SIGNIFICANT = 0.05
 
 
 class Caution(NamedTuple):
+    """A warning about a comparison, and a command that would settle it, if there is one."""
+
     text: str
     command: str | None = None
 
@@ -157,7 +159,7 @@ def _paired_leads(
 
 
 def paired_p_value(differences: list[float]) -> float:
-    """Two-sided, from the finite series for Student's t with whole degrees of freedom."""
+    """Returns a paired t-test's two-sided p-value, by the finite series for Student's t."""
     freedom, mean, sd = (
         len(differences) - 1,
         statistics.fmean(differences),

@@ -19,9 +19,6 @@ from evenstep.runs.metrics import rank
 from evenstep.runs.result import Status
 from evenstep.runs.versions import successors
 
-# Runs that differ only in their seed are one configuration.
-
-
 RATE = "optimizer.lr"
 
 _CONTENTS = {
@@ -35,10 +32,12 @@ _CONTENTS = {
 
 @dataclass(frozen=True, eq=False)
 class Configuration:
+    """The runs that differ only in their seed."""
+
     values: dict[str, Any]
-    """Of the settings that vary. Those that it does not have are left out."""
+    """The values of the settings that vary. Those that it does not have are left out."""
     runs: dict[int, Record]
-    """By seed."""
+    """The runs, by seed."""
     expected: frozenset[int]
     """The seeds that at least half of all configurations have."""
 
@@ -52,7 +51,7 @@ class Configuration:
         return " ".join(f"{key}={spell(value)}" for key, value in shown.items())
 
     def short_label(self) -> str:
-        """Such as `sgd lr=0.1`, for a legend."""
+        """Returns a label for a legend, such as `sgd lr=0.1`."""
         ends = [key.rpartition(".")[2] for key in self.values]
         return " ".join(
             f"{end if ends.count(end) == 1 else key}=" * (key not in GROUPS) + spell(value)
@@ -85,7 +84,7 @@ def spell(value: Any) -> str:
 def group(
     records: Sequence[Record], inputs: Mapping[RunFolder, Contents], also: Iterable[str]
 ) -> tuple[list[Configuration], list[Record]]:
-    """Also the runs that repeat another's configuration and seed, and are left out.
+    """Returns the configurations, and the runs left out for repeating a configuration and seed.
 
     The keys in `also` tell configurations apart even if they cannot change a result.
     """
@@ -112,7 +111,7 @@ def group(
 
 
 def _varying(records: Sequence[Record], also: set[str]) -> list[str]:
-    """Not what differs only because each kind of a group has defaults of its own."""
+    """Returns the settings that vary, but not just because each choice has its own defaults."""
     found, by_kind = defaultdict[str, set[str]](set), defaultdict[tuple[str, Any], set[str]](set)
     chosen = {RATE, *also}
     for run in records:
@@ -151,7 +150,7 @@ def _is_default(key: str, kind: Any, texts: set[str]) -> bool:
 def _tell_apart(
     records: Sequence[Record], labels: list[dict[str, Any]], content: str, settings: Sequence[str]
 ) -> None:
-    """Runs on other data or code are not seeds of each other, although their settings are equal."""
+    """Labels runs on other data or code, which despite equal settings are not just other seeds."""
     prints = [getattr(run.result, f"{content}_fingerprint", None) for run in records]
 
     def is_enough(additions: list[Any]) -> bool:
@@ -194,9 +193,6 @@ def _frozen(value: Any) -> str:
     return json.dumps(value, sort_keys=True, default=str)
 
 
-# The best configuration of each method, and how the methods compare.
-
-
 AXES = {"step": "steps", "samples": "samples", "seconds": "training seconds"}
 
 _SHOWN_OF_ONE_METHOD = 5
@@ -204,9 +200,11 @@ _SHOWN_OF_ONE_METHOD = 5
 
 @dataclass(frozen=True)
 class Question:
+    """The options of a report: what to compare, and by which metric."""
+
     by: str = "optimizer"
     metric: str | None = None
-    """By default the runs' `eval.metric`."""
+    """The metric to rank by. By default it is the runs' `eval.metric`."""
     higher_is_better: bool | None = None
     target: float | None = None
     heat_map: tuple[str, ...] = ()
@@ -215,13 +213,15 @@ class Question:
 
 @dataclass(frozen=True)
 class Arrival:
-    """At the target: the mean over the seeds that got there."""
+    """What it took to reach the target, as means over the seeds that got there."""
 
     seeds: int
     means: dict[str, float | None]
 
 
 class Comparison:
+    """The runs' configurations, ranked, with the best one of each method."""
+
     def __init__(
         self, records: Sequence[Record], skipped: dict[str, str], question: Question
     ) -> None:
@@ -239,13 +239,13 @@ class Comparison:
         self.metric, self.higher_is_better = _choose_metric(records, question)
         found, self.repeats = group(records, self.inputs, also=[question.by, *question.heat_map])
         self.configurations = self._ranked(found, on_shared_seeds=True)
-        """The best first. One that lacks seeds comes behind all that lack fewer."""
+        """All of them, the best first. One that lacks seeds comes behind all that lack fewer."""
         self.keys = list(dict.fromkeys(key for c in found for key in c.values))
         methods: dict[str, list[Configuration]] = {}
         for configuration in self.configurations:
             methods.setdefault(self.method_of(configuration), []).append(configuration)
         self.winners = self._ranked([tried[0] for tried in methods.values()], on_shared_seeds=False)
-        """One for each method, the best first. The last ones may have no result."""
+        """The best of each method, the best first. The last ones may have no result."""
         self.methods = {name: methods[name] for name in map(self.method_of, self.winners)}
 
     def method_of(self, configuration: Configuration) -> str:
@@ -253,7 +253,7 @@ class Comparison:
 
     @cached_property
     def contenders(self) -> list[Configuration]:
-        """The winners, or if there is only one method, its best few."""
+        """Returns the winners, or if there is only one method, its best few."""
         return self.winners if len(self.methods) > 1 else self.configurations[:_SHOWN_OF_ONE_METHOD]
 
     def name_of(self, configuration: Configuration) -> str:
@@ -269,7 +269,7 @@ class Comparison:
         return [name for name in names if name.startswith("test/") and name != "test/count"]
 
     def arrival(self, configuration: Configuration) -> Arrival:
-        """At the first validation that is as good as the target."""
+        """Measures the runs at the first validation that is as good as the target."""
         target, reached = self.question.target, list[dict[str, float]]()
         for run in configuration.runs.values() if target is not None else ():
             steps, values = run.series(self.metric)
@@ -282,7 +282,7 @@ class Comparison:
         return Arrival(len(reached), means)
 
     def _ranked(self, found: list[Configuration], on_shared_seeds: bool) -> list[Configuration]:
-        """Seeds that were added for only a few configurations have no say in choosing them."""
+        """Sorts the best first. Seeds that only a few configurations have do not choose them."""
 
         def scores(configuration: Configuration) -> list[float | None]:
             own, expected = configuration.scores(self.metric), configuration.expected

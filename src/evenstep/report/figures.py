@@ -15,9 +15,6 @@ from evenstep.report.comparison import AXES, RATE, Comparison, Configuration, sp
 from evenstep.report.records import Numbers, map_on_cores
 from evenstep.report.tables import is_number, printable
 
-# The numbers behind each chart, for the figures and for the page alike.
-
-
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#888888")
 """Okabe and Ito's, which colour-blind readers can tell apart. Grey replaces their faint yellow."""
 
@@ -35,7 +32,7 @@ class Curve:
 
 
 def curve(configuration: Configuration, metric: str, points: int) -> Curve | None:
-    """Of the finished seeds, if any. With more rows than `points`, neighbours are averaged."""
+    """Returns a metric's curve over the finished seeds, if any, averaged down to `points`."""
     begun = [run for run in configuration.runs.values() if len(run.series(metric)[0])]
     runs = [run for run in begun if run.status == "finished"] or begun
     if not runs:
@@ -56,7 +53,7 @@ def curve(configuration: Configuration, metric: str, points: int) -> Curve | Non
 
 
 def sensitivity(comparison: Comparison) -> dict[str, dict[float, Configuration]]:
-    """For each method, its best configuration at each rate. Empty unless some have several."""
+    """Returns each method's best configuration at each learning rate, if some have several."""
     found: dict[str, dict[float, Configuration]] = {}
     methods = {"all": comparison.configurations} if comparison.by == RATE else comparison.methods
     for method, tried in methods.items():
@@ -71,11 +68,13 @@ def sensitivity(comparison: Comparison) -> dict[str, dict[float, Configuration]]
 
 @dataclass(frozen=True)
 class HeatMap:
+    """The results over two settings."""
+
     keys: tuple[str, str]
     rows: list[str]
     columns: list[str]
     cells: dict[tuple[str, str], Configuration]
-    """The best of those with these two values."""
+    """The best configuration with each two values."""
 
 
 def heat_map(comparison: Comparison) -> HeatMap | None:
@@ -106,7 +105,10 @@ def heat_map(comparison: Comparison) -> HeatMap | None:
 
 
 def shades_of(comparison: Comparison, grid: HeatMap) -> dict[tuple[str, str], float]:
-    """Up to 1 for the best. By rank, so that one bad cell cannot flatten the rest."""
+    """Returns each cell's shade, 1 for the best.
+
+    It goes by rank, so no outlier flattens the rest.
+    """
     sign = 1 if comparison.higher_is_better else -1
     means = {
         at: sign * m for at, c in grid.cells.items() if (m := c.mean(comparison.metric)) is not None
@@ -116,7 +118,7 @@ def shades_of(comparison: Comparison, grid: HeatMap) -> dict[tuple[str, str], fl
 
 
 def cell_text(comparison: Comparison, configuration: Configuration) -> str:
-    """A star marks one that lacks seeds."""
+    """Returns a cell's result, with a star if it lacks seeds."""
     if (mean := configuration.mean(comparison.metric)) is None:
         return "div." if configuration.diverged else "n/a"
     return f"{mean:#.3g}".removesuffix(".") + "*" * bool(
@@ -206,7 +208,7 @@ def _plain(text: str) -> str:
 
 
 def _add_legend(figure: Any, lines: dict[str, Any]) -> None:
-    """Below the axes, in as many columns as fit. The figure grows by its height."""
+    """Adds a legend below the axes, in as many columns as fit. The figure grows by its height."""
     width, height = figure.get_size_inches()
     labels = [_plain(label) for label in lines]
     widths = [0.065 * len(label) + 0.45 for label in labels]
@@ -222,7 +224,7 @@ def _use_log_if_wide(axes: Any, values: list[float]) -> None:
 
 
 def _label_plainly(axis: Any, span: float) -> None:
-    """A log axis as 0.1, 0.3, 1. Powers of ten are harder to read, and much slower to draw."""
+    """Labels a log axis 0.1, 0.3, 1. Powers of ten are harder to read, and much slower to draw."""
     ticker = needs("matplotlib.ticker", "report", "")
     axis.set_major_locator(
         ticker.LogLocator(subs=(1, 2, 5) if span < 30 else (1, 3) if span < 400 else (1,))

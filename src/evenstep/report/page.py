@@ -1,4 +1,4 @@
-"""One HTML file that needs nothing else. Its tables are there without scripts too."""
+"""Renders a report as one HTML file that needs nothing else. Its tables need no scripts."""
 
 import json
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ MARK = '<meta name="generator" content="evenstep report">'
 
 _ASSETS = Path(__file__).parent / "assets"
 _POINTS_IN_ALL = 45_000
-"""For each metric, shared out among the configurations, which keeps the page small."""
+"""The points of each metric, shared among the configurations to keep the page small."""
 
 
 def render_page(comparison: Comparison, cautions: Sequence[Caution]) -> str:

@@ -27,9 +27,6 @@ from evenstep.runs.folder import RunFolder, shown
 from evenstep.runs.result import Result, Status
 from evenstep.runs.status import state_on_disk
 
-# Spreads a report's work over the cores.
-
-
 Item = TypeVar("Item")
 _Value = TypeVar("_Value")
 
@@ -40,7 +37,7 @@ _work: Callable[[Any], Any]
 
 
 def map_on_cores(work: Callable[[Item], _Value], items: Sequence[Item]) -> list[_Value]:
-    """Workers are forked, so `work` and what it refers to need no copying."""
+    """Maps `work` over `items` in forked workers, so that what it refers to needs no copying."""
     count = min(os.cpu_count() or 1, _MOST_WORKERS, len(items))
     if count < 2 or START_METHOD != "fork":
         return list(map(work, items))
@@ -60,9 +57,6 @@ def _do(item: Any) -> Any:
     return _work(item)
 
 
-# Run folders as plain records. Nothing in them is imported or run.
-
-
 Numbers = NDArray[np.float64]
 
 _MANY = 100
@@ -70,6 +64,8 @@ _MANY = 100
 
 @dataclass(frozen=True)
 class Record:
+    """One run folder as plain data: its settings, its result and its metrics."""
+
     folder: RunFolder
     status: Status
     settings: Settings
@@ -80,7 +76,7 @@ class Record:
     deciding: frozenset[str]
     """The keys that can change the result."""
     columns: dict[str, Numbers]
-    """Of metrics.jsonl, with NaN where a row has no such value."""
+    """The columns of metrics.jsonl, with NaN where a row has no such value."""
 
     def final(self, metric: str) -> float | None:
         is_finished = self.status is Status.FINISHED
@@ -88,20 +84,20 @@ class Record:
         return value if value is not None and math.isfinite(value) else None
 
     def series(self, metric: str) -> tuple[Numbers, Numbers]:
-        """The steps at which it has a value, and those values."""
+        """Returns the steps at which a metric has a value, and those values."""
         values = self.columns.get(metric, np.empty(0))
         present = np.isfinite(values)
         return self.columns["step"][: len(values)][present], values[present]
 
     def at_steps(self, axis: str, steps: Numbers) -> Numbers:
-        """`samples` or `seconds`. Between two training rows they are interpolated."""
+        """Returns the `samples` or `seconds` at these steps, interpolated between training rows."""
         if axis == "step":
             return steps
         known, values = self.series(axis)
         return np.asarray(np.interp(steps, np.append(0, known), np.append(0, values)))
 
     def command(self, *overrides: str, sweep: bool = False) -> str:
-        """What started it, with `overrides` in place of its own values for their keys."""
+        """Returns the run's command, with `overrides` in place of its values for their keys."""
         replaced = {key_of(text) for text in overrides}
         given = shareable_overrides(self.result.arguments if self.result else ())
         own = [text for text in given if key_of(text) not in replaced]
@@ -117,7 +113,7 @@ class Record:
 def read_records(
     folders: Iterable[RunFolder], may_fork: bool
 ) -> tuple[list[Record], dict[str, str]]:
-    """Also the folders that were skipped, each with the reason."""
+    """Returns the records, and the folders that were skipped, each with the reason."""
     distinct = list({folder.path.resolve(): folder for folder in folders}.values())
     is_worth_it = may_fork and len(distinct) >= _MANY
     found = map_on_cores(_try, distinct) if is_worth_it else list(map(_try, distinct))

@@ -14,19 +14,19 @@ from evenstep.report.cautions import Caution
 from evenstep.report.comparison import AXES, Comparison, Configuration, spell
 from evenstep.tracking.logs import format_number
 
-# The report's tables and its conclusion, before any format.
-
 
 class Measured(float):
-    """Unlike a setting's value, it is shown rounded."""
+    """A measured number, which unlike a setting's value is shown rounded."""
 
 
 class Spread(NamedTuple):
+    """A mean and a standard deviation over seeds."""
+
     mean: float
     sd: float | None
 
     def text(self, sign: str = "±") -> str:
-        """The SD has as many decimals as the mean."""
+        """Returns both as text. The SD has as many decimals as the mean."""
         mean = format_number(self.mean)
         if self.sd is None:
             return mean
@@ -36,6 +36,8 @@ class Spread(NamedTuple):
 
 @dataclass(frozen=True)
 class Table:
+    """A table's rows, before any format."""
+
     rows: list[dict[str, Any]]
     """A cell is text, a number, a `Spread` or None."""
 
@@ -84,7 +86,12 @@ def conclusion(comparison: Comparison) -> str:
 
 
 def leaders(comparison: Comparison) -> Table:
-    """Test metrics are for the winners only, so that nothing is chosen by them."""
+    """Returns the table of the leading configurations.
+
+    Test metrics are for the winners only, so that nothing is chosen by them.
+
+    Only winners show test metrics, so those choose nothing.
+    """
     rows = []
     for configuration in comparison.contenders:
         is_winner = configuration in comparison.winners
@@ -106,7 +113,7 @@ def leaders(comparison: Comparison) -> Table:
 
 
 def summary(comparison: Comparison) -> Table:
-    """A row for each configuration, the best first."""
+    """Returns a row for each configuration, the best first."""
     metric = comparison.metric
     return Table(
         [
@@ -189,7 +196,7 @@ _ACCENTS_IN_ANY_FONT = set("\u0300\u0301\u0302\u0303\u0308\u030a\u0327")
 
 
 def printable(text: str) -> str:
-    """Someone else's folder could hold escape codes for the terminal."""
+    """Makes text safe for a terminal. Someone else's folder could hold escape codes."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
@@ -251,7 +258,7 @@ def as_markdown(conclusion: str, leaders: Table, cautions: Sequence[Caution], ev
 
 
 def as_latex(table: Table) -> str:
-    """A `tabular` for `\\input`, with the best row's result in bold."""
+    r"""Returns a `tabular` for `\input`, with the best row's result in bold."""
 
     def cell(value: Any, is_best: bool) -> str:
         if not isinstance(value, Spread):
@@ -282,7 +289,7 @@ def as_latex(table: Table) -> str:
 
 
 def _short_names(columns: list[str]) -> list[str]:
-    """A page is narrow."""
+    """Shortens the columns' names to fit a page."""
     ends = [column.rpartition(".")[2].removesuffix("_to_target") for column in columns]
     return [end if ends.count(end) == 1 else c for c, end in zip(columns, ends, strict=True)]
 

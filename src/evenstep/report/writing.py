@@ -21,15 +21,13 @@ from evenstep.runs.status import find_runs
 log = logging.getLogger(__name__)
 
 
-# From run folders to the report's files.
-
-
 PAGE = "index.html"
 
 _FILES = (PAGE, "summary.csv", "summary.md", "summary.tex")
 
 
 def compare(folders: Iterable[RunFolder], question: Question, may_fork: bool = False) -> Comparison:
+    """Reads the run folders, and ranks their configurations."""
     records, skipped = read_records(folders, may_fork)
     if not records:
         reasons = "".join(f"\n  {folder}: {reason}" for folder, reason in skipped.items())
@@ -40,7 +38,7 @@ def compare(folders: Iterable[RunFolder], question: Question, may_fork: bool = F
 
 
 def write_report(comparison: Comparison, out: Path, with_figures: bool) -> str:
-    """Returns the table and the warnings, for a terminal."""
+    """Writes the report's files, and returns the table and the warnings for a terminal."""
     found, conclusion = cautions(comparison), tables.conclusion(comparison)
     leaders, every = tables.leaders(comparison), tables.summary(comparison)
     texts = (
@@ -99,7 +97,7 @@ class Runs(NamedTuple):
 
 
 def load_runs(*paths: str | PathLike[str]) -> Runs:
-    """All runs under `paths`. A damaged one is skipped with a warning."""
+    """Returns all runs under `paths` as data frames. A damaged one is skipped with a warning."""
     pandas = needs("pandas", "report", "load_runs")
     folders = [folder for path in paths or ["runs"] for folder in find_runs(Path(path))]
     comparison = compare(folders, Question())

@@ -19,15 +19,14 @@ from evenstep.data.splits import split_indices
 from evenstep.errors import UsageError, choices, listing
 from evenstep.runs.files import write_text
 
-# What a run remembers of its images: the classes and the shape.
-
-
 _FILE = "images.json"
 _FORMAT = 1
 
 
 @dataclass(frozen=True)
 class Codec:
+    """The codec of image data: the classes and the shape."""
+
     labels: tuple[str, ...]
     size: int
     channels: int
@@ -55,7 +54,7 @@ class Codec:
             raise UsageError(f"{file} is missing or damaged. Restore it, or train again.") from None
 
     def read(self, source: str) -> Inputs:
-        """One image, a glob, or all the images under a folder."""
+        """Reads one image, a glob, or all the images under a folder."""
         path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path's raises on ~unknown)
         files = list(files_under(path)) if path.is_dir() else find_files("INPUT", str(path), ())[0]
         # A file that is named outright is tried whatever its extension.
@@ -69,16 +68,14 @@ class Codec:
         return Inputs(dataset, {"file": images}, notes)
 
 
-# `data=images`: a folder of images for each class.
-
-
 __all__ = ["Codec", "load"]
 
 
-def load(settings: Images, wishes: LoadOptions, codec: Codec | None = None) -> Loaded:
-    if wishes.task not in ("classification", "custom"):
+def load(settings: Images, options: LoadOptions, codec: Codec | None = None) -> Loaded:
+    """Returns the splits of `data=images`. With a run's `codec`, its classes and shape hold."""
+    if options.task not in ("classification", "custom"):
         raise UsageError(
-            f"data=images gives each image a class, which does not suit task={wishes.task}. "
+            f"data=images gives each image a class, which does not suit task={options.task}. "
             "Use task=classification, or load the images yourself with data=custom."
         )
     pillow()

@@ -25,9 +25,6 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 
-# From an image file, however it was saved, to upright 8-bit pixels.
-
-
 EXTENSIONS = (
     *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".avif", ".gif", ".bmp"),
     *(".tif", ".tiff", ".pbm", ".pgm", ".ppm"),
@@ -45,7 +42,7 @@ def pillow(module: str = "Image") -> Any:
 
 @contextmanager
 def open_image(file: str | Path) -> Iterator[Image]:
-    """Damage that shows while it is decoded becomes a `UsageError`."""
+    """Opens an image. Damage that shows while it is decoded becomes a `UsageError`."""
     formats = _formats()
     try:
         with pillow().open(file, formats=formats) as image:
@@ -59,7 +56,7 @@ def open_image(file: str | Path) -> Iterator[Image]:
 
 
 def decode(image: Image, channels: int, least_side: int) -> Image:
-    """A large JPEG is decoded at a smaller scale, which is much faster."""
+    """Returns upright 8-bit pixels. A large JPEG is decoded at a smaller scale, which is faster."""
     image.draft(None, (least_side, least_side))
     image = pillow("ImageOps").exif_transpose(image)
     if image.mode.startswith(("I", "F")):
@@ -71,7 +68,7 @@ def decode(image: Image, channels: int, least_side: int) -> Image:
 
 
 def _to_8_bits(image: Image) -> Image:
-    """Pillow's own conversion would clip all above 255 to white."""
+    """Scales deeper pixels to 8 bits. Pillow's own conversion would clip all above 255 to white."""
     values, white = np.asarray(image), 1 if image.mode == "F" else 65535
     if not 0 <= values.min() <= values.max() <= white:
         raise ValueError(f"its values are not between 0 and {white}")
@@ -81,12 +78,9 @@ def _to_8_bits(image: Image) -> Image:
 
 @cache
 def _formats() -> list[str]:
-    """Pillow goes by content, and would hand PostScript named x.jpg to Ghostscript."""
+    """Lists the allowed formats. Pillow would hand PostScript named x.jpg to Ghostscript."""
     known = pillow().registered_extensions()
     return [known[extension] for extension in EXTENSIONS if extension in known]
-
-
-# Cropping and augmentation. All draws are from `random`, which is seeded for each sample.
 
 
 Box = tuple[float, float, float, float]
@@ -98,6 +92,7 @@ _MOST_JITTER = 0.3
 
 
 def to_square(image: Image, size: int, augment: Sequence[Augmentation]) -> Image:
+    """Crops and augments an image. All draws are from `random`, which is seeded for each sample."""
     box = _random_box(*image.size) if "crop" in augment else _central_box(*image.size)
     image = image.resize((size, size), pillow().Resampling.BILINEAR, box)
     for name, change in _CHANGES.items():
@@ -146,19 +141,18 @@ _CHANGES: dict[Augmentation, Callable[[Image], Image]] = {
 }
 
 
-# Image files as a data set.
-
-
 class Sample(NamedTuple):
+    """One image file and its class."""
+
     file: str
     label: int = 0
     identity: str = ""
-    """Follows the class's name and the file's content."""
+    """A digest of the class's name and the file's content."""
 
 
 @dataclass
 class ImageFiles:
-    """Of pairs: float32 pixels from −1 to 1 as `[channels, size, size]`, and a label."""
+    """A data set of images: float32 from −1 to 1 as `[channels, size, size]`, and a label."""
 
     samples: Sequence[Sample] = field(repr=False)
     size: int

@@ -22,9 +22,6 @@ from evenstep.runs.files import sha256, write_text
 log = logging.getLogger(__name__)
 
 
-# From folders to the files of each split and class.
-
-
 _SPLIT_NAMED = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation"), "val"),
@@ -34,9 +31,11 @@ _SPLIT_NAMED = {
 
 @dataclass(frozen=True)
 class ClassFolders:
+    """One split's folder, with the image files of each class."""
+
     path: Path
     classes: dict[str, list[Path]]
-    """The images of each, and all in natural order."""
+    """The images of each class. Classes and images are in natural order."""
 
 
 def find_splits(settings: Images, notes: list[str]) -> dict[str, ClassFolders]:
@@ -56,7 +55,7 @@ def find_splits(settings: Images, notes: list[str]) -> dict[str, ClassFolders]:
 
 
 def files_under(folder: Path, ancestors: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    """At any depth, through links and without litter."""
+    """Yields the files at any depth, through links and without hidden or system files."""
     if (real := folder.resolve()) in ancestors:
         raise UsageError(f"{folder} is a link to a folder that it lies in. Remove it.")
     subfolders, files = _entries(folder)
@@ -82,7 +81,7 @@ def _folder(split: str, source: str) -> Path:
 
 
 def _split_folders(root: Path, notes: list[str]) -> dict[str, Path]:
-    """Empty if the subfolders are classes, one of which may well be called train."""
+    """Returns each split's subfolder, or none if they are classes, even one called train."""
     subfolders, files = _entries(root)
     named = {folder: split for folder in subfolders if (split := _split_of(folder))}
     has_classes = any(not any(map(is_image, _entries(folder)[1])) for folder in named)
@@ -146,7 +145,7 @@ def _note_unread(folder: Path, files: list[Path], notes: list[str]) -> None:
 
 
 def _entries(folder: Path) -> tuple[list[Path], list[Path]]:
-    """The subfolders and the files."""
+    """Returns the subfolders and the files."""
     subfolders: list[Path] = []
     files: list[Path] = []
     try:
@@ -171,6 +170,8 @@ _COARSEST_CLOCK_SECONDS = 2
 
 
 class Inspected(NamedTuple):
+    """What hashing and decoding an image file has found."""
+
     stamp: str | None
     digest: str
     has_frames: bool
@@ -223,7 +224,7 @@ def _inspect(file: Path) -> Inspected | UsageError:
 
 
 def _stamp(file: Path) -> str | None:
-    """None for a file so new that another change might leave its times as they are."""
+    """Returns a file's size and times, or None if it is so new that a change might not show."""
     with suppress(OSError):
         stat = file.stat()
         if abs(time.time() - stat.st_mtime) > _COARSEST_CLOCK_SECONDS:
@@ -239,7 +240,7 @@ def _recall(memo: Path) -> dict[str, Inspected]:
 
 
 def _remember(memo: Path, found: dict[Path, Inspected]) -> None:
-    """The memo is replaced whole, so jobs need no lock. Without it, a start is only slower."""
+    """Replaces the memo whole, so jobs need no lock. Without it, a start is only slower."""
     with suppress(OSError):
         memo.parent.mkdir(parents=True, exist_ok=True)
         write_text(memo, json.dumps([(str(file), *fields) for file, fields in found.items()]))

@@ -19,9 +19,6 @@ from evenstep.data.table.parsing import Parser, Rows, settle_gaps
 from evenstep.data.table.reading import check_reading, read_table
 from evenstep.errors import UsageError, listing
 
-# Which columns of the training table are used, and which of them hold categories.
-
-
 _MOST_CATEGORIES = 1000
 _ALWAYS_FEW = 20
 """Above this many, categories must on average appear twice."""
@@ -29,10 +26,12 @@ _ALWAYS_FEW = 20
 
 @dataclass(frozen=True)
 class Schema:
+    """Which columns of the training table are inputs and targets, and which hold categories."""
+
     inputs: list[str]
     targets: list[str]
     categorical: list[str]
-    """Those that the user has named."""
+    """The columns that the user has named as categorical."""
 
 
 def choose_columns(settings: Table, parser: Parser, notes: list[str]) -> Schema:
@@ -162,11 +161,9 @@ def _check_labels(
             notes.append(f"In {name}, {quoted(label)} is kept apart from {quoted(other)}: {where}.")
 
 
-# From the settings to splits: read, parse, divide, fit on the training rows, and encode.
-
-
-def load(settings: Table, wishes: LoadOptions, codec: Codec | None = None) -> Loaded:
-    if wishes.task == "causal_lm":
+def load(settings: Table, options: LoadOptions, codec: Codec | None = None) -> Loaded:
+    """Reads, parses and splits the table, fits the encoders on the training rows, and encodes."""
+    if options.task == "causal_lm":
         raise UsageError("task=causal_lm needs text. Set data=text, or choose another task.")
     notes: list[str] = []
     check_reading(settings)
@@ -177,8 +174,8 @@ def load(settings: Table, wishes: LoadOptions, codec: Codec | None = None) -> Lo
     if codec is None:
         _check_sheet_is_used(settings, [main, *parsers.values()])
         schema = choose_columns(settings, main, notes)
-        rows = parse_by_content(schema, main, wishes.task, notes)
-        objections += find_objections(settings, schema, rows, wishes.task)
+        rows = parse_by_content(schema, main, options.task, notes)
+        objections += find_objections(settings, schema, rows, options.task)
         parts = _divide(settle_gaps(rows, settings.missing, schema.targets, notes), settings)
         codec = _fit(settings, schema, parts["train"])
         parts |= {split: _parse(codec, each, settings, notes) for split, each in parsers.items()}
@@ -238,7 +235,7 @@ def _fit(settings: Table, schema: Schema, train: Rows) -> Codec:
 
 
 def _with_all_classes(codec: Codec, parts: Collection[Rows], notes: list[str]) -> Codec:
-    """Also those that training lacks: to leave their rows out would flatter the scores."""
+    """Adds the classes that training lacks: to leave their rows out would flatter the scores."""
     if not isinstance(trained := codec.outputs, Categories):
         return codec
     classes = Categories.fit(trained.name, parts, trained.as_written)
@@ -250,12 +247,6 @@ def _with_all_classes(codec: Codec, parts: Collection[Rows], notes: list[str]) -
     if untrained := [quoted(label) for label in classes.labels if label not in trained.labels]:
         notes.append(f"No training row has these classes of {classes.name}: {listing(untrained)}.")
     return codec.model_copy(update={"outputs": classes})
-
-
-# `data=table`: a row for each sample, with columns of numbers and of categories.
-#
-# Files become a `RawTable` (reading.py), its cells become `Rows` of numbers and labels (parsing.py,
-# schema.py), and the `Codec` that is fitted on the training rows makes tensors of them.
 
 
 __all__ = ["Codec", "load"]

@@ -135,7 +135,7 @@ def counts_rows(values: NDArray[Any]) -> bool:
 
 
 def _number(text: str) -> float | None:
-    """Takes either decimal mark. Unlike among inputs, true and false are words here."""
+    """Reads a number with either decimal mark. Unlike among inputs, true and false are words."""
     numbers = (number_in(text, mark) for mark in ".," if not text.isalpha())
     return next((x for x in numbers if x is not None and math.isfinite(x)), None)
 

@@ -16,9 +16,6 @@ import numpy as np
 from evenstep.data.sources import find_column
 from evenstep.errors import UsageError, listing
 
-# What one cell means: a number, a category or a gap.
-
-
 OTHER_MARK = {".": ",", ",": "."}
 """Where one is the decimal mark, the other groups thousands."""
 
@@ -50,7 +47,7 @@ EITHER_WAY = {mark: _whole_line(rf"[-+−]?[1-9]\d{{0,2}}[{mark}]\d{{3}}") for m
 
 
 def number_in(cell: Any, mark: str) -> float | None:
-    """NaN for a gap, and None for what is no number."""
+    """Returns a cell's number: NaN for a gap, and None for what is no number."""
     if isinstance(cell, str):
         return _number_in_text(cell, mark)
     if isinstance(cell, int | float | Decimal):
@@ -77,12 +74,12 @@ def suits_float(text: str, mark: str) -> bool:
 
 
 def resembles_number(word: str) -> bool:
-    """Such as $5 or 12%, which nobody means as a category."""
+    """Whether a word is like $5 or 12%, which nobody means as a category."""
     return any(number.fullmatch(word.strip(_TRIMMINGS)) for number in _NUMBER.values())
 
 
 def label_in(cell: object, as_written: bool) -> str:
-    """One spelling in every format, and "" for a gap. `as_written` keeps words such as NA."""
+    """Returns a label spelt alike in every format, or "" for a gap. `as_written` keeps NA."""
     if isinstance(cell, float) and math.isnan(cell):
         return ""
     text = str(json_safe(cell)).encode(errors="replace").decode()  # JSON allows half an emoji.
@@ -96,7 +93,7 @@ def label_in(cell: object, as_written: bool) -> str:
 
 
 def natural_order(label: str) -> tuple[float, list[Any], str]:
-    """Numbers by their value, and then words, with size-2 before size-10."""
+    """Returns a sort key: numbers by their value, and then words, size-2 before size-10."""
     number = number_in(label, ".")
     pieces = re.split(r"([0-9]{1,18})", label.casefold())
     parts = [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)]
@@ -122,9 +119,6 @@ def json_safe(cell: Any) -> Any:
     return str(cell)
 
 
-# A table as its files hold it, before any cell is given a meaning.
-
-
 @dataclass(frozen=True)
 class Origin:
     """Where a stretch of rows comes from."""
@@ -140,6 +134,8 @@ class Origin:
 
 @dataclass
 class RawTable:
+    """A table as its files hold it, before any cell is given a meaning."""
+
     columns: dict[str, list[Any]]
     """Text as it is written, or a typed format's own values. None where a cell is absent."""
     origins: list[Origin]
@@ -147,12 +143,12 @@ class RawTable:
     objections: list[str] = field(default_factory=list)
     """One for each header that looks like data."""
     has_semicolons: bool = False
-    """Between its cells, as in countries where 1.234 is over a thousand."""
+    """Whether semicolons part its cells, as in countries where 1.234 is over a thousand."""
     has_sheets: bool = False
 
     @classmethod
     def numbered(cls, name: object, columns: Iterable[tuple[str, list[Any]]]) -> Self:
-        """For a format that has rows but no lines."""
+        """Builds a table from a format that has rows but no lines."""
         pairs = list(columns)
         names = distinct_names([column for column, _ in pairs], where=str(name))
         size = len(pairs[0][1]) if pairs else 0
@@ -174,7 +170,7 @@ class RawTable:
         raise IndexError(row_index)
 
     def extend(self, other: Self) -> None:
-        """Append the rows of a table with the same columns, in any order."""
+        """Appends the rows of a table with the same columns, in any order."""
         own = {name: find_column(name, self.columns) or name for name in other.columns}
         if sorted(own.values()) != sorted(self.columns):
             if doubts := self.objections + other.objections:

@@ -22,11 +22,12 @@ from evenstep.data.table.parsing import Floats, Parser, Rows, settle_gaps
 from evenstep.data.table.reading import read_table
 from evenstep.errors import UsageError, choices, listing
 
-# How one column becomes part of a tensor, with all that was fitted for it.
-
 
 class Numbers(BaseModel, frozen=True):
-    """Each tuple has one entry, or one for each place in a column of lists."""
+    """Encodes a numeric column, filled in and scaled.
+
+    Each tuple has one entry, or one for each place in a column of lists.
+    """
 
     kind: Literal["numbers"] = "numbers"
     name: str
@@ -89,10 +90,12 @@ class Numbers(BaseModel, frozen=True):
 
 
 class Categories(BaseModel, frozen=True):
+    """Encodes a column of labels."""
+
     kind: Literal["categories"] = "categories"
     name: str
     labels: tuple[str, ...]
-    """With "" for a gap, if training had one."""
+    """The labels, with "" for a gap if training had one."""
     as_written: bool
     """Whether words such as NA are labels, instead of gaps."""
 
@@ -110,7 +113,7 @@ class Categories(BaseModel, frozen=True):
         return parser.labels(column, self.as_written)
 
     def encode(self, rows: Rows, notes: list[str]) -> NDArray[np.bool_]:
-        """One-hot. A category that training did not see is all zeros."""
+        """Returns the rows one-hot. A category that training did not see is all zeros."""
         codes = self._codes(rows)
         if "" in self.labels and (gaps := rows.gaps(self.name)).any():
             notes.append(
@@ -153,13 +156,12 @@ class Categories(BaseModel, frozen=True):
 Encoder = Annotated[Numbers | Categories, Field(discriminator="kind")]
 
 
-# What a run remembers of its table.
-
-
 _FILE = "table.json"
 
 
 class Codec(BaseModel, frozen=True):
+    """The codec of a table: an encoder for each input and target column."""
+
     format: Literal[1] = 1
     inputs: tuple[Encoder, ...]
     outputs: Categories | tuple[Numbers, ...]
@@ -266,7 +268,7 @@ class Codec(BaseModel, frozen=True):
 
 
 def parse_like(encoders: Iterable[Encoder], parser: Parser) -> Rows:
-    """Each column under the name, and as the type, that it had in training."""
+    """Parses each column under the name, and as the type, that it had in training."""
     table, values = parser.table, {}
     for encoder in encoders:
         if (column := find_column(encoder.name, table.columns)) is None:

@@ -27,9 +27,6 @@ from evenstep.data.table.cells import (
 )
 from evenstep.errors import UsageError, listing
 
-# From a raw table's columns to arrays of numbers or of labels.
-
-
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
 _LARGEST = float(np.finfo(np.float32).max)
@@ -37,13 +34,15 @@ _NESTED = (list, tuple, dict, np.ndarray)
 
 
 class Parser:
+    """Parses the columns of one raw table, with the decimal mark that it shows."""
+
     def __init__(self, table: RawTable, decimal: DecimalMark | None) -> None:
         self.table = table
         self._given_mark = {"point": ".", "comma": ",", None: None}[decimal]
         self._attempts: dict[str, tuple[Floats, Flags]] = {}
 
     def holds_numbers(self, name: str) -> bool:
-        """By majority, so that a stray word is reported instead of making categories of all."""
+        """Whether most cells are numbers, so that a stray word is reported as a mistake."""
         values, is_word = self._attempt(name)
         cells = self.table.columns[name]
         words = Counter(map(str, compress(cells, is_word.tolist())))
@@ -55,7 +54,7 @@ class Parser:
         return bool(np.isnan(values).all() and not is_word.any())
 
     def numbers(self, name: str, otherwise: str = "") -> Floats:
-        """Of shape [rows, numbers in a cell], with NaN for gaps. `otherwise` is a further fix."""
+        """Returns [rows, numbers in a cell], with NaN for gaps. `otherwise` is a further fix."""
         values, is_word = self._attempt(name)
         if is_word.any():
             written = {".": " with a decimal point", ",": " with a decimal comma"}
@@ -86,7 +85,7 @@ class Parser:
         return UsageError(f"{self.table.where(row)}: {name} holds {cell}, {cause_and_fix}.")
 
     def _attempt(self, name: str) -> tuple[Floats, Flags]:
-        """The numbers, and which cells hold something else."""
+        """Returns the numbers, and which cells hold something else."""
         if name not in self._attempts:
             self._attempts[name] = self._parse(name)
         return self._attempts[name]
@@ -124,7 +123,7 @@ class Parser:
         return values
 
     def _text_of(self, name: str) -> str:
-        """A line for each cell of text, so that one search covers the column."""
+        """Returns a line for each cell of text, so that one search covers the column."""
         cells = self.table.columns[name]
         try:
             return "\n".join(cells)
@@ -132,7 +131,7 @@ class Parser:
             return "\n".join(cell for cell in cells if isinstance(cell, str))
 
     def _mark_of(self, text: str) -> str | None:
-        """The decimal mark that a column shows, or else the rest of the table. None if in doubt."""
+        """Returns the decimal mark that a column shows, or else the table. None if in doubt."""
         if self._given_mark or not ("." in text or "," in text):
             return self._given_mark or "."
         if len(shown := _marks_shown(text)) > 1:
@@ -147,7 +146,7 @@ class Parser:
         return {mark for name in self.table.columns for mark in _marks_shown(self._text_of(name))}
 
     def _refuse_doubtful_marks(self, name: str) -> None:
-        """1,234 is taken for over a thousand only next to the likes of 1,234.5 or 1,234,567."""
+        """Refuses 1,234 unless it stands next to the likes of 1,234.5 or 1,234,567."""
         text = self._text_of(name)
         mark = self._mark_of(text)
         for sign in OTHER_MARK:
@@ -170,16 +169,15 @@ def _marks_shown(text: str) -> set[str]:
     return {mark for mark in OTHER_MARK if mark in text and ONLY_WITH[mark].search(text)}
 
 
-# The parsed rows of one split, which still know where in the files they stand.
-
-
 @dataclass(frozen=True)
 class Rows:
+    """The parsed rows of one split, which still know where in the files they stand."""
+
     table: RawTable
     values: Mapping[str, NDArray[Any]]
     """By column: numbers [rows, width] with NaN for gaps, or labels [rows] with "" for gaps."""
     indices: Indices
-    """Of these rows in `table`."""
+    """The places of these rows in `table`."""
 
     @classmethod
     def whole(cls, table: RawTable, values: Mapping[str, NDArray[Any]]) -> Self:
@@ -204,7 +202,7 @@ class Rows:
 
 
 def settle_gaps(rows: Rows, missing: Missing, targets: Collection[str], notes: list[str]) -> Rows:
-    """Drop or refuse the rows whose gaps may not be filled. A target's never may."""
+    """Drops or refuses the rows whose gaps may not be filled. A target's never may."""
     names = targets if missing == "fill" else rows.values
     gaps = {name: flags for name in names if (flags := rows.gaps(name)).any()}
     if not gaps:

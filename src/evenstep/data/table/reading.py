@@ -47,7 +47,7 @@ def table_from(
     expected: Collection[str],
     options: ReadOptions,
 ) -> RawTable:
-    """`rows` come with their numbers. `expected` columns tell the header from a title."""
+    """Builds a table from numbered rows. `expected` columns tell the header from a title."""
     numbers: list[int] = []
     empty: list[int] = []
     origin = Origin(name, unit, numbers)
@@ -127,7 +127,7 @@ def mentions(row: Row, names: Collection[str]) -> bool:
 
 
 def _header_index(top: list[Row], expected: Collection[str]) -> int:
-    """A title is narrower than most rows are, and names no column."""
+    """Finds the header below the titles, which are narrower than most rows and name no column."""
     reaches = Counter(map(_reach, top))
     usual = max(reaches, key=lambda reach: (reaches[reach], reach))
     marks = []
@@ -192,7 +192,7 @@ def _is_blank(cell: object) -> bool:
 
 
 def _reach(row: Row) -> int:
-    """The length without empty cells at the end."""
+    """Returns a row's length without the empty cells at its end."""
     return next((end for end in range(len(row), 0, -1) if not _is_blank(row[end - 1])), 0)
 
 
@@ -244,7 +244,7 @@ def read_delimited(file: Path, expected: Collection[str], options: ReadOptions) 
 
 
 def _rows(content: bytes, file: Path, **dialect: Any) -> Iterator[tuple[int, list[str]]]:
-    """Each with the line on which it starts."""
+    """Yields the rows, each with the line on which it starts."""
     reader, line = csv.reader(_lines(content), strict=True, **dialect), 1
     try:
         for row in reader:
@@ -269,7 +269,7 @@ def _top_rows(content: bytes, delimiter: str, **dialect: Any) -> list[list[str]]
 
 
 def _likeliest_delimiter(content: bytes) -> str:
-    """The one that gives the most rows of one width. csv.Sniffer is misled by decimal commas."""
+    """Returns the one that gives most rows one width. Decimal commas mislead csv.Sniffer."""
 
     def agreeing_rows(delimiter: str) -> int:
         widths = Counter(map(len, _top_rows(content, delimiter, skipinitialspace=True)))
@@ -280,7 +280,7 @@ def _likeliest_delimiter(content: bytes) -> str:
 
 
 def _is_spaced_out(content: bytes, delimiter: str) -> bool:
-    """As in `a, b, "c"`, where the spaces are no part of the cells."""
+    """Whether it is like `a, b, "c"`, where the spaces are no part of the cells."""
     rows = _top_rows(content, delimiter)
     return any(row[1:] and all(cell.startswith(" ") for cell in row[1:]) for row in rows[:1])
 
@@ -319,7 +319,7 @@ def read_hub(key: str, source: str) -> RawTable:
 
 
 def read_npz(file: Path, expected: Collection[str]) -> RawTable:
-    """An array with several dimensions is one column, whose cells are arrays."""
+    """Reads each array as a column. One with several dimensions has arrays as its cells."""
     with _opened_as("npz without pickled objects", file) as content:
         arrays = dict(np.lib.npyio.NpzFile(content, allow_pickle=False))
         lengths = {name: len(array) for name, array in arrays.items() if array.ndim}
@@ -430,7 +430,10 @@ def check_reading(settings: Table) -> None:
 def read_table(
     key: str, source: str, expected: Collection[str] = (), options: ReadOptions | None = None
 ) -> RawTable:
-    """`key` is the setting that names `source`. `expected` columns help to find the header."""
+    """Reads a source's files into one table.
+
+    `key` is the setting that names `source`. `expected` columns help to find the header.
+    """
     options = options or ReadOptions()
     if is_hub(source):
         table = read_hub(key, source)

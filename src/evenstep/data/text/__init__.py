@@ -24,8 +24,6 @@ from evenstep.data.text.tokenizers import Bytes, Characters, Pretrained, Tokeniz
 from evenstep.errors import UsageError, listing
 from evenstep.protocols import Vocabulary
 
-# Finds what text files can be read as but probably do not mean. See `table/doubts.py`.
-
 
 def find_objections(
     settings: Text, sources: Iterable[TextSource], train: Corpus | None
@@ -49,18 +47,16 @@ def _class_objections(train: Corpus) -> list[str]:
     return class_objections(name, dict(zip(labels, counts.tolist(), strict=True)))
 
 
-# `data=text`: plain texts, prompts with completions, chats, and texts with a target.
-
-
 __all__ = ["Codec", "load"]
 
 _HELD_OUT_OF_ENDLESS = 1000
 
 
-def load(settings: Text, wishes: LoadOptions, codec: Codec | None) -> Loaded:
+def load(settings: Text, options: LoadOptions, codec: Codec | None) -> Loaded:
+    """Returns the splits of `data=text`. With a run's `codec`, nothing is fitted anew."""
     sources = open_sources(settings)
-    recipe = codec.recipe if codec else _recipe(settings, wishes, sources)
-    is_ragged = wishes.tokenizer is not None and not recipe.pack
+    recipe = codec.recipe if codec else _recipe(settings, options, sources)
+    is_ragged = options.tokenizer is not None and not recipe.pack
     collator = Collator(recipe, codec.trims if codec else is_ragged or recipe.form.is_labelled)
     corpora = {
         split: scan(source, recipe, keeps_tokens=not settings.stream)
@@ -95,15 +91,15 @@ def load(settings: Text, wishes: LoadOptions, codec: Codec | None) -> Loaded:
     )
 
 
-def _recipe(settings: Text, wishes: LoadOptions, sources: dict[str, TextSource]) -> Recipe:
-    form = find_form(settings, wishes.task, sources["train"].first_row())
+def _recipe(settings: Text, options: LoadOptions, sources: dict[str, TextSource]) -> Recipe:
+    form = find_form(settings, options.task, sources["train"].first_row())
     if form.is_labelled and settings.pack:
         raise UsageError("data.pack=true: texts with a target cannot be joined. Remove it.")
     # The default task takes the next token as a class, unless the model would be a classifier.
-    is_classifier = wishes.task == "classification" and wishes.tokenizer
-    if (wishes.task == "regression" or is_classifier) and not form.is_labelled:
+    is_classifier = options.task == "classification" and options.tokenizer
+    if (options.task == "regression" or is_classifier) and not form.is_labelled:
         raise UsageError(
-            f"task={wishes.task} needs a column to predict, and {sources['train'].setting} has "
+            f"task={options.task} needs a column to predict, and {sources['train'].setting} has "
             "none. Use a table of texts and labels, or task=causal_lm."
         )
     pack = form.kind == "text" if settings.pack is None else settings.pack
@@ -112,14 +108,14 @@ def _recipe(settings: Text, wishes: LoadOptions, sources: dict[str, TextSource])
             f"data.split_seed={settings.split_seed}: of packed text, the end is held out. Remove "
             "it, or set data.pack=false."
         )
-    return Recipe(form, _tokenizer(settings, wishes, form, sources), settings.context, pack)
+    return Recipe(form, _tokenizer(settings, options, form, sources), settings.context, pack)
 
 
 def _tokenizer(
-    settings: Text, wishes: LoadOptions, form: Form, sources: dict[str, TextSource]
+    settings: Text, options: LoadOptions, form: Form, sources: dict[str, TextSource]
 ) -> Tokenizer:
-    if settings.tokenizer is None and wishes.tokenizer:
-        return Pretrained(Path(wishes.tokenizer), "model.pretrained")
+    if settings.tokenizer is None and options.tokenizer:
+        return Pretrained(Path(options.tokenizer), "model.pretrained")
     if settings.tokenizer == "bytes":
         return Bytes()
     if settings.tokenizer not in (None, "characters"):
@@ -168,7 +164,7 @@ def _divided(corpus: Corpus, settings: Text) -> dict[str, Any]:
 
 
 def _divided_blindly(settings: Text) -> dict[str, slice]:
-    """Of a stream whose end is not known, the start is held out."""
+    """Returns the splits of a stream of unknown length, whose start is held out."""
     if settings.holdout and settings.holdout < 1:
         raise UsageError(
             f"data.holdout={settings.holdout:g}: the stream's length is unknown. Give a count, "

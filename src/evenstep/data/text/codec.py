@@ -1,4 +1,4 @@
-"""What a run keeps of its text: the tokenizer, the form of the rows, and the labels."""
+"""The codec of text data: the tokenizer, the form of the rows, and the labels."""
 
 import json
 from collections.abc import Iterator
@@ -24,6 +24,8 @@ _FILE = "text.json"
 
 @dataclass(frozen=True)
 class TextCodec:
+    """Encodes new texts as a run's training texts were encoded."""
+
     recipe: Recipe
     trims: bool
     labels: tuple[str, ...] | None = None
@@ -55,7 +57,7 @@ class TextCodec:
         return cls(recipe, saved["trims"], saved["labels"] and tuple(saved["labels"]))
 
     def read(self, source: str, options: ReadOptions | None = None) -> Inputs:
-        """Texts to classify."""
+        """Reads texts to classify."""
         recipe = self.recipe
         rows = self._rows(source, options, whole=False)
         texts = [recipe.form.text_of(row) for row in rows]
@@ -72,7 +74,7 @@ class TextCodec:
     def prompts(
         self, source: str, options: ReadOptions | None = None
     ) -> Iterator[tuple[str, Tokens]]:
-        """Texts to go on from, each with its tokens as training would have had them."""
+        """Yields texts to continue, each with its tokens as training would have had them."""
         recipe, form, tokenizer = self.recipe, self.recipe.form, self.recipe.tokenizer
         for row in self._rows(source, options, whole=form.kind == "text"):
             if form.kind == "chat":
@@ -91,7 +93,7 @@ class TextCodec:
             yield shown, tokens if len(tokens) else np.array([tokenizer.padding], np.int32)
 
     def _rows(self, source: str, options: ReadOptions | None, whole: bool) -> list[Row]:
-        """Of a file, or `source` itself as the one text."""
+        """Returns the rows of a file, or `source` itself as the one text."""
         if not is_file_name(source) and not is_hub(source):
             return [Row(source, "INPUT")]
         opened = TextSource("INPUT", source, [self.recipe.form.column], options=options)
@@ -104,5 +106,5 @@ class TextCodec:
 
 
 def _plain(cell: object) -> object:
-    """A typed file may hold dates and the like, which JSON cannot."""
+    """Returns a cell as JSON can hold it. A typed file may have dates and the like."""
     return json.loads(json.dumps(cell, default=str))

@@ -29,11 +29,11 @@ _ONE_IN_32 = np.uint32(2**27)
 _FACTORS = {1: 0x9E3779B1, 2: 0x85EBCA77, 4: 0xC2B2AE3D}
 _MOST_PASSAGES = 2**19
 _NEWLINES = ("\n", "Ċ", "<0x0A>")
-"""As characters, byte-level BPE and SentencePiece write it."""
+"""A newline as characters, byte-level BPE and SentencePiece write it."""
 
 
 class PassageCutter:
-    """Cuts after each line and document, and within a line about every 32 tokens."""
+    """Cuts text into passages: after each line and document, and about every 32 tokens."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer, self._found = tokenizer, [np.empty((0, 3), np.int64)]
@@ -68,7 +68,7 @@ class PassageCutter:
 
     @cached_property
     def _tables(self) -> tuple[NDArray[np.uint32], NDArray[np.bool_]]:
-        """A code for each token that does not depend on its id, and whether it ends a line."""
+        """Returns for each token a code that does not depend on its id, and if it ends a line."""
         # A line is the same whether a newline or the end of its document follows it.
         names = [
             "\n" if name in _NEWLINES or token == self._tokenizer.end else name
@@ -109,13 +109,15 @@ _MOST_LABELS = 10_000
 
 @dataclass
 class Census:
+    """The counts and labels that one pass over a source has found."""
+
     tokens: int = 0
     rows: int = 0
     cut: int = 0
     unlearnt: int = 0
     """Rows that are left without any token to learn."""
     labels: dict[str, int] = field(default_factory=dict)
-    """Numbered as they first appear."""
+    """The labels, numbered as they first appear."""
     notes: list[str] = field(default_factory=list)
     digest: str = ""
     thinning: int = 0
@@ -124,6 +126,8 @@ class Census:
 
 @dataclass(frozen=True)
 class Corpus:
+    """A tokenised source in the cache: its tokens, or for a stream where its chunks are."""
+
     source: TextSource
     recipe: Recipe
     folder: Path
@@ -131,7 +135,7 @@ class Corpus:
 
     @property
     def size(self) -> int:
-        """In samples. A packed one shares its last token with the next."""
+        """Returns the number of samples. A packed one shares its last token with the next."""
         census, recipe = self.census, self.recipe
         return max(0, -(-(census.tokens - 1) // recipe.context)) if recipe.pack else census.rows
 
@@ -139,22 +143,22 @@ class Corpus:
         return self._mapped("tokens", _token_type(self.recipe))
 
     def ends(self) -> NDArray[np.int64]:
-        """Of each row, in `tokens`."""
+        """Returns where each row ends in `tokens`."""
         return self._mapped("ends", np.int64)
 
     def targets(self) -> NDArray[np.float64]:
         return self._mapped("targets", np.float64)
 
     def places(self) -> NDArray[np.int64]:
-        """For each chunk: its file's number, its offset and its line."""
+        """Returns for each chunk its file's number, its offset and its line."""
         return self._mapped("places", np.int64).reshape(-1, 3)
 
     def starts(self) -> NDArray[np.int64]:
-        """For each chunk, how many come before it: tokens if packed, and otherwise rows."""
+        """Returns for each chunk how many tokens come before it if packed, and otherwise rows."""
         return self._mapped("starts", np.int64)
 
     def row_digests(self) -> Digests:
-        """Empty if the text is packed."""
+        """Returns the digest of each row. There are none if the text is packed."""
         return self._mapped("rows", np.uint64)
 
     def passages(self) -> Passages:
@@ -179,6 +183,8 @@ class Corpus:
 
 
 def scan(source: TextSource, recipe: Recipe, keeps_tokens: bool) -> Corpus:
+    """Returns a source's corpus from the cache, and tokenises the source if it is not there."""
+
     def fill(folder: Path) -> dict[str, Any]:
         if source.is_large:
             log.info(

@@ -1,4 +1,4 @@
-"""Samples of text: from the cache's tokens, or straight from the source."""
+"""The data sets of text, which read from the cache's tokens or straight from the source."""
 
 import itertools
 import zlib
@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from evenstep.data.batches import Indices, Settled
+from evenstep.data.batches import Deterministic, Indices
 from evenstep.data.digests import Digested, mix, of_texts
 from evenstep.data.streams import Reading, Stream
 from evenstep.data.text.corpus import Corpus
@@ -44,7 +44,10 @@ class _ScannedSplit(_TextSplit):
         self._class_by_number = [class_of(x, self._classes, where) for x in corpus.census.labels]
 
     def digested(self, as_one: bool = False) -> Digested:
-        """`as_one` takes the whole split for one sample, so that a long stream needs no memory."""
+        """Returns the samples' digests.
+
+        With `as_one` the whole split is one sample, so that a long stream needs no memory.
+        """
         corpus, chosen, passages = self._corpus, self._chosen, self._corpus.passages()
         scheme = "labelled texts" if self._recipe.form.is_labelled else "texts"
         if isinstance(chosen, range):
@@ -70,7 +73,9 @@ class _ScannedSplit(_TextSplit):
         return np.arange(chosen.start, chosen.stop) if isinstance(chosen, range) else chosen
 
 
-class Cached(_ScannedSplit, Settled):
+class Cached(_ScannedSplit, Deterministic):
+    """A map-style split whose tokens are memory-mapped from the cache."""
+
     def __init__(
         self,
         corpus: Corpus,
@@ -105,12 +110,15 @@ class Cached(_ScannedSplit, Settled):
         return tuple(map(np.asarray, (corpus.tokens(), corpus.ends(), corpus.targets())))
 
     def __getstate__(self) -> dict[str, Any]:
-        """A worker that is not forked maps the files itself."""
+        """Leaves out the arrays: a worker that is not forked maps the files itself."""
         return {key: value for key, value in vars(self).items() if key != "_arrays"}
 
 
 class FileStream(_ScannedSplit, Stream):
-    """A window's samples come from blocks all over the files, so that sorted files mix too."""
+    """A split that is tokenised from its files as it is read.
+
+    A shuffle window's samples come from blocks all over the files, so that sorted files mix too.
+    """
 
     seeks = True
     _chosen: range
@@ -162,7 +170,7 @@ class FileStream(_ScannedSplit, Stream):
 
 
 class HubStream(_TextSplit, Stream):
-    """Its length is unknown."""
+    """A split that is streamed from a Hugging Face data set. Its length is unknown."""
 
     def __init__(
         self, source: TextSource, collator: Collator, labels: Sequence[str] | None, chosen: slice
@@ -178,7 +186,10 @@ class HubStream(_TextSplit, Stream):
 def _samples(
     chunks: Iterable[tuple[int, Chunk]], recipe: Recipe, classes: dict[str, int], skipped: int
 ) -> Iterator[Sample]:
-    """`skipped` counts tokens if they are packed, and otherwise rows."""
+    """Yields the chunks' samples.
+
+    `skipped` counts tokens if they are packed, and otherwise rows.
+    """
     if not recipe.pack:
         for _, chunk in chunks:
             for row, (tokens, target, _) in zip(

@@ -18,15 +18,14 @@ from evenstep.data.text.tokenizers import Message, Tokenizer, Tokens
 from evenstep.errors import UsageError, choices, listing
 from evenstep.protocols import IGNORED_TARGET
 
-# What a row means: a text, a prompt with its completion, a chat, or a text with a target.
-
-
 Kind = Literal["text", "prompt", "chat", "classification", "regression"]
 
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
 
 
 class Span(NamedTuple):
+    """A stretch of a row's text, which either counts in the loss or does not."""
+
     text: str
     is_learnt: bool
     then_end: bool = False
@@ -35,11 +34,13 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Form:
+    """What a row means: a text, a prompt with its completion, a chat, or a text with a target."""
+
     kind: Kind
     column: str
-    """With the text, the prompt or the chat."""
+    """The column with the text, the prompt or the chat."""
     answer: str | None = None
-    """With the completion or the target."""
+    """The column with the completion or the target."""
 
     @property
     def is_labelled(self) -> bool:
@@ -84,6 +85,7 @@ class Form:
 
 
 def find_form(settings: Text, task: str, first: Row) -> Form:
+    """Returns the form that the settings state, or else the one that the first row shows."""
     try:
         form = _find_form(settings, task, first)
     except UsageError as error:  # A missing header is the cause of a missing column.
@@ -164,7 +166,7 @@ def _text(row: Row, name: str) -> str:
 
 
 def _message(turn: dict[str, Any]) -> Message:
-    """ShareGPT's files say `from` and `value`."""
+    """Returns a chat's turn as role and content. ShareGPT's files say `from` and `value`."""
     role = str(turn["role"] if "role" in turn else turn["from"]).strip().lower()
     content = turn["content"] if "content" in turn else turn["value"]
     if not isinstance(content, str):
@@ -173,7 +175,7 @@ def _message(turn: dict[str, Any]) -> Message:
 
 
 def _chat_spans(messages: list[Message], tokenizer: Tokenizer, where: str) -> Iterator[Span]:
-    """An answer is what the template adds to the text that asks for it."""
+    """Yields a chat's spans. An answer is what the template adds to the text that asks for it."""
     answers = [n for n, message in enumerate(messages) if n and message["role"] == "assistant"]
     if not answers:
         raise UsageError(f"{where}: this chat has no answer from the assistant. Remove it.")
@@ -202,6 +204,8 @@ Sample = tuple[Tokens, float]
 
 
 class Document(NamedTuple):
+    """One row as tokens, with its target if it has one."""
+
     tokens: Tokens
     target: str | float = 0.0
     is_cut: bool = False
@@ -209,6 +213,8 @@ class Document(NamedTuple):
 
 @dataclass(frozen=True)
 class Recipe:
+    """All that decides how rows become tokens: their form, the tokenizer, the context, packing."""
+
     form: Form
     tokenizer: Tokenizer
     context: int
@@ -216,7 +222,7 @@ class Recipe:
 
     @property
     def key(self) -> list[Any]:
-        """All that decides the documents."""
+        """Returns all that decides the documents, for the cache's key."""
         return [asdict(self.form), self.tokenizer.digest, None if self.pack else self.context]
 
     def documents(self, chunk: Chunk) -> list[Document]:
@@ -249,7 +255,7 @@ class Recipe:
         return first.text, "".join(span.text for span in others)
 
     def opening(self) -> Tokens:
-        """A chat template writes its own."""
+        """Returns the tokens that open a document. A chat template writes its own."""
         is_templated = self.form.kind == "chat" and self.tokenizer.has_chat_template
         return np.array(() if is_templated else self.tokenizer.start, np.int32)
 
@@ -265,7 +271,7 @@ class Recipe:
 
 
 def _groups(spans: list[Span]) -> Iterator[list[str]]:
-    """The texts up to each end token."""
+    """Yields the texts up to each end token."""
     group: list[str] = []
     for span in spans:
         group.append(span.text)
@@ -276,9 +282,11 @@ def _groups(spans: list[Span]) -> Iterator[list[str]]:
 
 @dataclass(frozen=True)
 class Collator:
+    """Pads samples of tokens into a batch of inputs and targets."""
+
     recipe: Recipe
     trims: bool
-    """Pad only to the longest in the micro-batch, and not to the context."""
+    """Whether to pad only to the longest in the micro-batch, and not to the context."""
 
     def __call__(self, samples: list[Sample]) -> tuple[Any, Tensor]:
         is_labelled, padding = self.recipe.form.is_labelled, self.recipe.tokenizer.padding

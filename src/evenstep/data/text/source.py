@@ -22,9 +22,6 @@ from evenstep.data.sources import (
 )
 from evenstep.errors import UsageError, needs
 
-# Reads text files in chunks of rows, from their start or from any chunk's.
-
-
 JSON = (".jsonl", ".ndjson", ".json")
 TABLES = (".csv", ".tsv", ".xlsx")
 FORMATS = (".txt", ".text", ".md", *JSON, ".parquet", *TABLES)
@@ -35,15 +32,19 @@ _LONGEST_LINE = 2**28
 
 
 class Row(NamedTuple):
+    """One row of a source, and where it stands."""
+
     values: dict[str, Any] | str
-    """A plain file gives text."""
+    """The cells by column. A plain file gives text."""
     where: str
     objections: Sequence[str] = ()
-    """To the header of its table, which looks like data."""
+    """Objections to the header of its table, which looks like data."""
 
 
 @dataclass(frozen=True)
 class Chunk:
+    """Consecutive rows that can be read again without those before them."""
+
     offset: int
     line: int
     """With `offset`, where to start reading to get this chunk again."""
@@ -73,7 +74,7 @@ def seeks_cheaply(file: Path, options: ReadOptions) -> bool:
 def read_chunks(
     file: Path, options: ReadOptions, whole: bool, columns: Sequence[str], offset: int, line: int
 ) -> Iterator[Chunk]:
-    """A plain file is one text if `whole`, and otherwise one for each line.
+    """Yields a file's chunks. A plain file is one text if `whole`, or else one for each line.
 
     The names of likely `columns` help to find a table's header below a title.
     """
@@ -138,7 +139,7 @@ def _checked(values: object, where: str) -> dict[str, Any]:
 
 
 def _running_text(file: Path, options: ReadOptions, offset: int, line: int) -> Iterator[Chunk]:
-    """Chunks end by lines and characters, so that they are the same however the file was saved."""
+    """Yields chunks that end by lines and characters, and so do not depend on the encoding."""
     with open_text(file, options) as reader:
         reader.seek(offset, line)
         while True:
@@ -154,7 +155,7 @@ def _running_text(file: Path, options: ReadOptions, offset: int, line: int) -> I
 
 
 def _piece_of_line(reader: TextReader) -> str:
-    """A file may be one endless line. It is cut by its size in UTF-8, whatever its encoding."""
+    """Reads a line, or part of an endless one, cut by its size in UTF-8 whatever its encoding."""
     piece, room = "", 16 * _CHUNK_BYTES
     while room > 0 and (more := reader.readline(max(1, room // 4))):
         piece += more
@@ -218,13 +219,12 @@ def _parquet(file: Path, start: int) -> Iterator[Chunk]:
         raise UsageError(f"{file} cannot be read as Parquet: {error}") from None
 
 
-# The rows of one split: from files, or from a Hugging Face data set.
-
-
 _LARGE_BYTES = 20 * 2**20
 
 
 class TextSource:
+    """The rows of one split, from files or from a Hugging Face data set."""
+
     def __init__(
         self,
         key: str,
@@ -241,7 +241,7 @@ class TextSource:
         self._identities = [identity(file) for file in self.files]
         reading = [self.options.encoding, self.options.header]
         self.identity = [self._identities, getattr(self.hub, "_fingerprint", None), reading]
-        """Changes when the content does, or the way that it is read."""
+        """A value that changes when the content does, or the way that it is read."""
         self.is_large = is_hub(source) or sum(f.stat().st_size for f in self.files) > _LARGE_BYTES
         if streaming and (
             file := next((f for f in self.files if not is_streamable(f, self.options)), None)
@@ -275,7 +275,7 @@ class TextSource:
     def chunks(
         self, whole: bool, first: int = 0, offset: int = 0, line: int = 1
     ) -> Iterator[tuple[int, Chunk]]:
-        """Each with the number of its file."""
+        """Yields the chunks, each with the number of its file."""
         if self.hub is not None:
             yield from ((0, chunk) for chunk in in_chunks(self._hub_rows()))
         for number, file in enumerate(self.files[first:], start=first):

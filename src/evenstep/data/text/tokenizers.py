@@ -1,4 +1,4 @@
-"""From text to tokens and back."""
+"""Tokenizers: by characters, by bytes, or pretrained."""
 
 import hashlib
 import json
@@ -21,23 +21,25 @@ _END = "<end>"
 
 
 class Tokenizer(ABC):
+    """Turns text into token ids and back."""
+
     size: int
     end: int | None
-    """Closes a document or an answer."""
+    """The token that closes a document or an answer."""
     padding: int
     start: tuple[int, ...] = ()
-    """Opens a document."""
+    """The token that opens a document."""
 
     @abstractmethod
     def encode(self, texts: list[str]) -> list[Tokens]:
-        """Without any special token of its own accord."""
+        """Returns each text's tokens, and adds no special ones."""
 
     @abstractmethod
     def decode(self, tokens: Sequence[int]) -> str: ...
 
     @abstractmethod
     def save(self, folder: Path) -> dict[str, Any]:
-        """Returns what `load_tokenizer` needs besides the folder."""
+        """Writes its files, and returns what `load_tokenizer` needs besides the folder."""
 
     @property
     @abstractmethod
@@ -46,10 +48,10 @@ class Tokenizer(ABC):
     @property
     @abstractmethod
     def names(self) -> list[str]:
-        """The text of each token, in the order of their ids."""
+        """Returns the text of each token, in the order of their ids."""
 
     def encode_joined(self, groups: list[list[str]]) -> list[Tokens]:
-        """For each text, its share of the tokens that its group gives when it is joined."""
+        """Returns for each text its share of the tokens that its group gives when joined."""
         return self.encode([text for group in groups for text in group])
 
     @property
@@ -61,7 +63,7 @@ class Tokenizer(ABC):
         return turns + "assistant:" * asks_for_answer
 
     def framed(self, texts: list[str], most: int) -> list[tuple[Tokens, bool]]:
-        """As a classifier reads them, and whether each had to be cut."""
+        """Returns the texts' tokens as a classifier reads them, and whether each was cut."""
         return [
             (
                 tokens[:most] if len(tokens) else np.array([self.padding], np.int32),
@@ -72,6 +74,8 @@ class Tokenizer(ABC):
 
 
 class Characters(Tokenizer):
+    """A tokenizer with one token for each character of an alphabet."""
+
     def __init__(self, alphabet: str, has_end: bool = True) -> None:
         self._alphabet, self._codes = alphabet, _code_points(alphabet)
         self.size = len(alphabet) + has_end
@@ -109,6 +113,8 @@ class Characters(Tokenizer):
 
 
 class Bytes(Tokenizer):
+    """A tokenizer with one token for each byte of UTF-8."""
+
     size, end, padding = 257, 256, 256
 
     def encode(self, texts: list[str]) -> list[Tokens]:
@@ -131,6 +137,8 @@ class Bytes(Tokenizer):
 
 
 class Pretrained(Tokenizer):
+    """A Hugging Face tokenizer."""
+
     def __init__(self, folder: Path, setting: str) -> None:
         library = pretrained.transformers(setting)
         with pretrained.explaining(f"{setting} has no tokenizer that can be loaded"):
@@ -148,7 +156,7 @@ class Pretrained(Tokenizer):
         return [np.array(ids, np.int32) for ids in encoded["input_ids"]]
 
     def encode_joined(self, groups: list[list[str]]) -> list[Tokens]:
-        """A token that straddles two texts goes to the later one."""
+        """Encodes each group as one text. A token that straddles two goes to the later one."""
         if not self.own.is_fast or all(len(group) == 1 for group in groups):
             return super().encode_joined(groups)
         options = {"add_special_tokens": False, "return_offsets_mapping": True}
@@ -200,7 +208,7 @@ class Pretrained(Tokenizer):
         return list(map(str, self.own.convert_ids_to_tokens(list(range(self.size)))))
 
     def _forget_truncation(self) -> None:
-        """The last call's options stay in the backend, and would be saved."""
+        """Clears the last call's options, which stay in the backend and would be saved."""
         if backend := getattr(self.own, "backend_tokenizer", None):
             backend.no_truncation()
 
