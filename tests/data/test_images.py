@@ -17,8 +17,6 @@ from evenstep.data import images
 from evenstep.data.batches import load_sample
 from evenstep.data.codec import LoadOptions, Targets
 from evenstep.data.images import Codec
-from evenstep.data.images import dataset as decoding
-from evenstep.data.images import folders as inspection
 from evenstep.errors import UsageError
 
 RED, BLUE, WHITE = (255, 0, 0), (0, 0, 255), (255, 255, 255)
@@ -169,7 +167,7 @@ def test_other_sources_tasks_and_bad_links_are_refused():
 
 
 def test_a_missing_pillow_names_the_extra(monkeypatch):
-    decoding.pillow.cache_clear()
+    images.pillow.cache_clear()
     monkeypatch.setitem(sys.modules, "PIL.Image", None)
     assert ".[files]" in refusal()
 
@@ -268,8 +266,8 @@ def test_the_fingerprint_follows_content_and_labels_only():
 
 def test_only_new_files_are_read_again_and_the_cache_is_optional(monkeypatch):
     fill("pets")
-    first, read, sha256 = fingerprint(), [], inspection.sha256
-    monkeypatch.setattr(inspection, "sha256", lambda file: read.append(file.name) or sha256(file))
+    first, read, sha256 = fingerprint(), [], images.sha256
+    monkeypatch.setattr(images, "sha256", lambda file: read.append(file.name) or sha256(file))
     assert (fingerprint(), read) == (first, [])
     Path("pets/cat/3.png").touch()
     assert (fingerprint(), read) == (first, ["3.png"])

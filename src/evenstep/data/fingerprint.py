@@ -21,7 +21,7 @@ from evenstep.inputs.modules import is_own_module
 from evenstep.inputs.record import remembered
 
 WHOLE_UP_TO_BYTES = 256 << 20
-"""Of a larger array, evenly spaced rows of this total size are read."""
+"""An array up to this size is hashed whole, and a larger one by evenly spaced rows."""
 WHOLE_UP_TO_ITEMS = 1_000_000
 _DEEPEST = 8
 

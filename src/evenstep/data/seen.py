@@ -37,12 +37,11 @@ from evenstep.data.digests import (
     survive,
 )
 from evenstep.data.fingerprint import digest_of
-from evenstep.data.images.dataset import ImageFiles
+from evenstep.data.images import ImageFiles
 from evenstep.data.splits import Data, size_of
 from evenstep.data.streams import Reading, Stream
 from evenstep.data.text.codec import TextCodec
-from evenstep.data.text.corpus import PassageCutter, placed
-from evenstep.data.text.datasets import Cached, FileStream
+from evenstep.data.text.corpus import Cached, FileStream, PassageCutter, placed
 from evenstep.errors import UsageError, listing
 from evenstep.seeding import preserving_randomness, seed_host
 
@@ -289,7 +288,7 @@ class Seen:
     """The digests of a run's training samples, and of those of the runs that it started from."""
 
     trained: _NamedArrays = field(default_factory=dict)
-    """By scheme."""
+    """The digests of the trained samples, by scheme."""
     cells: _NamedArrays = field(default_factory=dict)
     """The cell digests of the first rows of `trained`, to recognise a table that lost a column."""
     passages: _NamedArrays = field(default_factory=dict)
@@ -457,7 +456,7 @@ class _Verdict(NamedTuple):
     trained: Flags
     """The samples that must not be scored."""
     familiar: Flags
-    """Also those that resemble a trained one by chance, and are not picked for a holdout."""
+    """Those, and any that resemble a trained one by chance. None is picked for a holdout."""
     was_val: Flags
 
 

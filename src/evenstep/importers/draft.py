@@ -271,7 +271,7 @@ _SHAPES = re.compile(
     r"model\..*|train\.batch_size|hardware\.(devices|micro_batch_size)"
     r"|parallel\.(tensor|pipeline|context|expert|shard_size)"
 )
-"""With less of these it would be another experiment."""
+"""Settings that are never capped: with less of them it would be another experiment."""
 _LARGEST_FORMULA_BOUND = 10
 """A bound up to this, as on a decay factor, is the formula's and no limit of Evenstep's."""
 _MOST_OF_A_DURATION = 10**18

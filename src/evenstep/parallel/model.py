@@ -40,7 +40,7 @@ class ParallelModel:
     def __post_init__(self) -> None:
         self._by_ddp = self.dims.layout.uses_ddp
         self.gradient_divisor = self.dims.world.size if self._by_ddp else 1
-        """DDP averages the ranks' gradients, where the engine needs their sum."""
+        """Undoes the mean: DDP averages the ranks' gradients, where the engine needs their sum."""
         self._saved_buffers = self.module.state_dict().keys() & dict(self.module.named_buffers())
 
     def train(self, batches: Sequence[MicroBatch], ctx: ForwardContext) -> None:

@@ -13,9 +13,8 @@ from evenstep.data.codec import Loaded, LoadOptions
 from evenstep.data.sources import require_column
 from evenstep.data.splits import split_indices
 from evenstep.data.table.ambiguity import class_objections, counts_rows, id_objections
-from evenstep.data.table.cells import RawTable, quoted
 from evenstep.data.table.codec import Categories, Codec, Numbers, parse_like
-from evenstep.data.table.parsing import Parser, Rows, settle_gaps
+from evenstep.data.table.parsing import Parser, RawTable, Rows, quoted, settle_gaps
 from evenstep.data.table.reading import check_reading, read_table
 from evenstep.errors import UsageError, listing
 

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from evenstep.config.wording import counted
-from evenstep.data.table.cells import label_in, number_in, quoted
+from evenstep.data.table.parsing import label_in, number_in, quoted
 from evenstep.errors import listing
 
 SAMPLED_ROWS = 500

@@ -17,8 +17,15 @@ from evenstep.data.batches import Arrays, Indices
 from evenstep.data.codec import Inputs, Meaning, Targets, following_labels
 from evenstep.data.digests import Digested, Digests, of_rows, of_texts, paired
 from evenstep.data.sources import find_column, plain
-from evenstep.data.table.cells import json_safe, natural_order, quoted
-from evenstep.data.table.parsing import Floats, Parser, Rows, settle_gaps
+from evenstep.data.table.parsing import (
+    Floats,
+    Parser,
+    Rows,
+    json_safe,
+    natural_order,
+    quoted,
+    settle_gaps,
+)
 from evenstep.data.table.reading import read_table
 from evenstep.errors import UsageError, choices, listing
 

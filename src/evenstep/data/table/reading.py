@@ -29,7 +29,7 @@ from evenstep.data.sources import (
     plain,
 )
 from evenstep.data.table.ambiguity import SAMPLED_ROWS, header_objection, looks_like_data
-from evenstep.data.table.cells import Origin, RawTable, distinct_names, quoted, resembles_number
+from evenstep.data.table.parsing import Origin, RawTable, distinct_names, quoted, resembles_number
 from evenstep.errors import UsageError, choices, listing, needs
 
 # From the rows of a CSV file or a sheet to named columns: titles, the header and empty rows.

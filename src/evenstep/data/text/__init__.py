@@ -16,8 +16,7 @@ from evenstep.data.sources import in_natural_order, plain
 from evenstep.data.splits import split_indices, training_share
 from evenstep.data.streams import Reading, Stream
 from evenstep.data.text.codec import TextCodec as Codec
-from evenstep.data.text.corpus import Corpus, scan
-from evenstep.data.text.datasets import Cached, FileStream, HubStream
+from evenstep.data.text.corpus import Cached, Corpus, FileStream, HubStream, scan
 from evenstep.data.text.recipe import Collator, Form, Recipe, find_form
 from evenstep.data.text.source import TextSource, open_sources
 from evenstep.data.text.tokenizers import Bytes, Characters, Pretrained, Tokenizer
