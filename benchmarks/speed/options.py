@@ -12,7 +12,7 @@ from benchmarks.speed.recipes import SHAKESPEARE, Recipe
 _FETCH_TEXT = """
 import sys
 from evenstep.config.problem import Shakespeare
-from evenstep.data.shakespeare import FILES
+from evenstep.data.builtin import SHAKESPEARE_FILES as FILES
 sys.stdout.buffer.write(FILES.read(Shakespeare(name="shakespeare"))["input.txt"])
 """
 

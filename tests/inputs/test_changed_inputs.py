@@ -76,7 +76,7 @@ def assert_follows(lab, command, write, named, **options):
     assert not is_new_run(lab, command, **options)
     write(EDITED)
     assert is_new_run(lab, command, **options)
-    assert named in lab.said
+    assert named.lower() in lab.said.lower()
     move(lab)
     assert not is_new_run(lab, command, **options)
     write(LABELS)
