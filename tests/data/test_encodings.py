@@ -28,8 +28,8 @@ WORDS = {
 TRAIN = "model=linear data=table data.target=y train.batch_size=4 train.duration=2"
 
 
-def content(kind, words, rows=120):
-    pairs = [(n, words[n % 2]) for n in range(rows)]
+def content(kind, words, rows=120, first=0):
+    pairs = [(n, words[n % 2]) for n in range(first, first + rows)]
     if kind == "csv":
         return "x,kind,y\n" + "".join(f"{n / 8},{word},{words[n % 3 > 0]}\n" for n, word in pairs)
     if kind == "jsonl":
@@ -190,7 +190,7 @@ def test_new_files_for_a_run_have_their_own_encoding(lab):
 def test_a_run_that_was_stored_without_an_encoding(lab):
     text = content("csv", WORDS["latin-1"], rows=40)
     lab.write("saved.csv", text.encode("cp1252"))
-    lab.write("new.csv", content("csv", WORDS["latin-1"], rows=7).encode("cp1252"))
+    lab.write("new.csv", content("csv", WORDS["latin-1"], rows=7, first=40).encode("cp1252"))
     run = lab.train(TRAIN, "data.path=saved.csv data.encoding=cp1252")
     stored = run.config
     stored["data"] = {key: value for key, value in stored["data"].items() if "encoding" not in key}

@@ -1,7 +1,9 @@
 """The real W&B client, offline and against a server on loopback."""
 
 import signal
+from contextlib import suppress
 
+import psutil
 import pytest
 
 from tests.support import toys
@@ -208,7 +210,8 @@ def test_a_killed_client_cannot_end_the_run(lab, wandb_server, number, victim):
     victims = [child for child in children if victim in (child.name(), "everything")]
     assert victims
     for child in victims:
-        child.send_signal(number)
+        with suppress(psutil.NoSuchProcess):  # It has ended with the victim before it.
+            child.send_signal(number)
     lab.write("go", "")
     assert "Traceback" not in command.wait().text
     assert lab.run().state == ("finished", 20)

@@ -101,7 +101,7 @@ def read_text(path: Path) -> str:
         raise UsageError(f"{path} cannot be read: {error.strerror}.") from None
     if len(raw) > MAX_BYTES:
         raise UsageError(f"{path} is larger than the {MAX_BYTES:,} bytes allowed for settings.")
-    return decode(raw, path)
+    return decode(raw, path, "Save it as UTF-8. As it is, it is not valid YAML")
 
 
 def parse_mapping(text: str, path: Path, repeated: list[str] | None = None) -> dict[str, Any]:
