@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from evenstep.config.duration import Duration, Unit
+from evenstep.config.fields import Duration, Unit
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,7 @@
-from typing import Annotated
-
 import pytest
 
-from evenstep.config.fields import AddedLater, Section
-from evenstep.config.identity import Fingerprints, hashed_values, run_id
+from evenstep.config.fields import Section
+from evenstep.config.identity import ADDED_LATER, Fingerprints, hashed_values, run_id
 from tests.support.settings import make_settings
 
 
@@ -12,7 +10,7 @@ def id_of(fingerprints=None, **changes):
 
 
 def test_the_ids_of_the_shipped_experiments_never_change(lab):
-    """If this fails, users' runs would no longer be found. Mark new settings `AddedLater`."""
+    """If this fails, users' runs would no longer be found. List new settings in `ADDED_LATER`."""
     assert lab.plan("+experiment=digits")["run_id"] == "738419a0ac0e"
 
 
@@ -103,15 +101,21 @@ def test_whatever_decides_the_result_changes_the_id():
     assert len(set(ids)) == len(ids)
 
 
-def test_a_later_setting_counts_only_once_it_leaves_its_legacy_value():
+def test_a_later_setting_counts_only_once_it_leaves_its_legacy_value(monkeypatch):
     class Before(Section):
         size: int = 1
 
     class After(Before):
-        smoothing: Annotated[float, AddedLater(0.0)] = 0.1
+        smoothing: float = 0.1
 
+    monkeypatch.setitem(ADDED_LATER, After, {"smoothing": 0.0})
     assert hashed_values(After(smoothing=0)) == hashed_values(Before())
     assert hashed_values(After()) == {"size": 1, "smoothing": 0.1}
+
+
+def test_each_later_setting_is_a_field_of_its_class():
+    for section, legacy in ADDED_LATER.items():
+        assert legacy.keys() <= section.model_fields.keys(), section
 
 
 def test_the_users_code_counts_but_not_its_comments(lab):

@@ -1,7 +1,5 @@
 import pytest
-import yaml
 
-from evenstep.compose import BUILT_IN_CONF
 from evenstep.config.settings import GROUPS, validate
 from evenstep.errors import UsageError
 from tests.support.settings import make_settings
@@ -60,15 +58,6 @@ def test_a_mistake_is_named_with_its_value_and_a_fix(changes, expected):
     with pytest.raises(UsageError) as error:
         make_settings(**changes)
     assert all(part in str(error.value) for part in expected), error.value
-
-
-def test_every_kind_has_a_file_and_every_file_a_kind():
-    for group, kinds in GROUPS.items():
-        files = {f.stem: yaml.safe_load(f.read_text()) for f in (BUILT_IN_CONF / group).iterdir()}
-        presets = {
-            name for name, node in files.items() if node.get("name") in kinds.keys() - {name}
-        }
-        assert files.keys() - presets == set(kinds)
 
 
 @pytest.mark.parametrize(

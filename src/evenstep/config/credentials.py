@@ -1,4 +1,4 @@
-"""Settings are recorded, uploaded and reported, so they must hold no credentials.
+"""Keeps credentials out of the settings, which are recorded, uploaded and reported.
 
 An argument of a `_target_` that takes a secret from the environment holds the reference
 `${oc.env:NAME}` in its place. Only the call of the target and the run id's hash see the value.

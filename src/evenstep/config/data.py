@@ -1,26 +1,32 @@
-"""The settings of data that comes from the user's files: tables, images and text."""
+"""The `data` group: the built-in data sets, and the user's own tables, images and text."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from evenstep.config.decoding import UTF8, encoding_named
 from evenstep.config.fields import (
+    AbsolutePath,
     BadSettingError,
     BuiltIn,
+    Count,
+    Implemented,
     Int,
     NonNegative,
     PositiveInt,
+    PublicText,
+    Registry,
+    Section,
     Seed,
     Several,
+    Target,
     Unhashed,
     absolute,
 )
 
-# What the settings of all data that comes from the user's files have in common.
-
+DATA = Registry[Section]()
 
 HUB = "hf:"
 """Starts the name of a Hugging Face data set, where a path could stand."""
@@ -59,7 +65,74 @@ Source = Annotated[str, AfterValidator(_place)]
 Holdout = Annotated[NonNegative, AfterValidator(_check_holdout)]
 
 
+class BuiltInData(Implemented):
+    """A data set whose splits are `implementation(settings)`.
+
+    A sweep loads it once and forks, so loading must leave no thread or file open.
+    """
+
+    path: Annotated[AbsolutePath | None, Unhashed] = None
+    """Where the files are. The run id follows their content, not their place."""
+    holdout: Holdout = 0.1
+    """What is held out for validation: a share below 1, or a count."""
+
+
+@DATA.register("digits")
+class Digits(BuiltInData):
+    """Handwritten digits of 8 × 8 pixels, which ship with Evenstep."""
+
+    implementation = "evenstep.data.builtin:load_digits"
+
+    holdout: Holdout = 0.2
+    split_seed: Seed | None = 0
+    """Picks the held-out rows; `null` holds out the last ones. The run's seed has no say."""
+
+
+class DownloadedData(BuiltInData):
+    """A built-in data set that is downloaded on first use."""
+
+    url: Annotated[Annotated[PublicText, Field(pattern="^https?://")] | None, Unhashed] = None
+    """A mirror of the folder that the files are downloaded from."""
+
+
+@DATA.register("fashion_mnist")
+class FashionMNIST(DownloadedData):
+    """Fashion-MNIST's images of clothes."""
+
+    implementation = "evenstep.data.builtin:load_fashion_mnist"
+
+    holdout: Holdout = 5000
+
+
+@DATA.register("shakespeare")
+class Shakespeare(DownloadedData):
+    """Tiny Shakespeare, read as characters."""
+
+    implementation = "evenstep.data.builtin:load_shakespeare"
+
+    context: PositiveInt = 64
+    """Characters in a sample."""
+
+
+@DATA.register("random_tokens")
+class RandomTokens(Implemented):
+    """Sequences of random tokens, for measuring speed and memory."""
+
+    implementation = "evenstep.data.builtin:load_random_tokens"
+
+    vocabulary: Annotated[PositiveInt, Field(ge=2)] = 32_000
+    context: PositiveInt = 1024
+    """Tokens in a sample."""
+    samples: PositiveInt = 1_000_000
+    val_samples: Count = 256
+
+
 class FileData(BuiltIn):
+    """The user's own files, which `load` and `Codec` in the package `data/<name>/` read."""
+
+    splits_may_nest: ClassVar[bool] = False
+    """Whether the folder of one split may hold the others."""
+
     path: Annotated[Source, Unhashed]
     """A file, a folder or a glob. The run id follows the content, not the place."""
     val_path: Annotated[Source | None, Unhashed] = None
@@ -73,7 +146,7 @@ class FileData(BuiltIn):
 
     @property
     def sources(self) -> dict[str, str]:
-        """By split."""
+        """The path or name of each split that has its own."""
         given = {"train": self.path, "val": self.val_path, "test": self.test_path}
         return {split: source for split, source in given.items() if source}
 
@@ -163,15 +236,15 @@ def setting_of(split: str) -> str:
     return f"data.{key_of(split, 'path')}"
 
 
-# `data=table`.
-
-
 DecimalMark = Literal["point", "comma"]
 Missing = Literal["fill", "drop", "error"]
 Scaling = Literal["standard", "minmax", "none"]
 
 
+@DATA.register("table")
 class Table(TextualData):
+    """Rows of a table, of which some columns are predicted from the others."""
+
     target: Several[str]
     """The column to predict. For regression, there may be several."""
     inputs: Several[str] = ()
@@ -207,9 +280,6 @@ class Table(TextualData):
         return self
 
 
-# `data=images`.
-
-
 Augmentation = Literal["crop", "flip", "vertical_flip", "rotate", "jitter"]
 
 
@@ -223,7 +293,12 @@ def _in_order_of_use(chosen: tuple[Augmentation, ...]) -> tuple[Augmentation, ..
     return tuple(name for name in get_args(Augmentation) if name in chosen)
 
 
+@DATA.register("images")
 class Images(FileData):
+    """Images in a folder for each class."""
+
+    splits_may_nest = True
+
     path: Annotated[Source, Unhashed]
     """A folder with a subfolder for each class, or with such folders named train, val and test.
     The run id follows the content, not the place."""
@@ -236,10 +311,10 @@ class Images(FileData):
     `jitter`."""
 
 
-# `data=text`.
-
-
+@DATA.register("text")
 class Text(TextualData):
+    """Plain texts, prompts with completions, chats or labelled texts."""
+
     tokenizer: Annotated[str | None, Unhashed] = None
     """`characters`, `bytes`, or a Hugging Face name or folder. By default a pretrained model's
     own, and otherwise `characters`."""
@@ -272,3 +347,6 @@ class Text(TextualData):
             reason = "a stream holds out its last samples. Remove it, or set data.val_path"
             raise BadSettingError("split_seed", self.split_seed, reason)
         return self
+
+
+DATA.register("custom")(Target)

@@ -2,20 +2,17 @@
 
 from collections.abc import Iterator
 
-from evenstep.config.duration import Unit
+from evenstep.config.fields import Unit
 from evenstep.config.layout import Layout
+from evenstep.config.models import HuggingFace
 from evenstep.config.optimizers import CustomOptimizer
 from evenstep.config.plan import Interval, Plan
-from evenstep.config.problem import HuggingFace
-from evenstep.config.schedulers import Decaying, Phases, Step, WarmupStableDecay
 from evenstep.config.settings import Settings
 from evenstep.config.wording import clock, counted, kind_name
 
-# A plan in words, for the banner and for `evenstep plan`.
-
 
 def describe(settings: Settings, plan: Plan, summary: str = "") -> dict[str, str]:
-    """Labelled lines. `summary` is the data's own."""
+    """Returns the plan as labelled lines. `summary` is the data's own."""
     sizes = {"train": plan.data.train, "val": plan.data.val, "test": plan.data.test}
     splits = ", ".join(
         f"{split} of unknown length" if size is None else f"{size:,} {split}"
@@ -85,7 +82,7 @@ def _pass(plan: Plan) -> str:
 
 
 def _layout(layout: Layout) -> str:
-    """Empty for plain copies of the model."""
+    """Returns the layout in words, or nothing for plain copies of the model."""
     parallel = layout.parallel
     schedule = parallel.schedule + f", {parallel.stages} stages" * (
         parallel.stages > parallel.pipeline
@@ -129,16 +126,7 @@ def _optimizer(settings: Settings) -> str:
 
 def _schedule(settings: Settings, plan: Plan) -> str:
     scheduler = settings.scheduler
-    text, lengths = scheduler.name, ", ".join(f"{steps:,}" for steps in plan.schedule_steps)
-    if isinstance(scheduler, Step):
-        when = f"every {lengths} steps" if scheduler.every else f"at step {lengths}"
-        text += f", × {scheduler.gamma:g} {when}"
-    elif isinstance(scheduler, Phases):
-        text += f" of {lengths} steps"
-    elif isinstance(scheduler, Decaying):
-        text += f" to {scheduler.end_lr.given(settings.peak_lr):g}"
-    if isinstance(scheduler, WarmupStableDecay):
-        text += f" over the last {lengths} steps"
+    text = scheduler.describe(settings.peak_lr, plan)
     if plan.horizon != plan.steps:
         text += f" by step {plan.horizon:,}"
     if not plan.warmup_steps:
@@ -169,10 +157,8 @@ def _intervals(plan: Plan) -> str:
     return ", ".join(parts)
 
 
-# Settings that are valid, but will not do what they seem to ask for.
-
-
 def cautions(settings: Settings, plan: Plan) -> Iterator[str]:
+    """Yields a warning for each valid setting that will not do what it seems to ask for."""
     if plan.steps:
         yield from _outlasting(settings, plan, plan.steps)
     if not plan.data.has_val and (settings.eval.every or settings.eval.at_start):
@@ -189,10 +175,7 @@ def _outlasting(settings: Settings, plan: Plan, steps: int) -> Iterator[str]:
     scheduler, run = settings.scheduler, f"the run's {counted(steps, 'step')}"
     if plan.warmup_steps >= steps:
         yield f"scheduler.warmup={scheduler.warmup} outlasts {run}, so the peak is never reached."
-    if isinstance(scheduler, Step) and plan.schedule_steps[-1] >= steps:
-        yield f"The rate's drop at step {plan.schedule_steps[-1]:,} comes after {run}."
-    if isinstance(scheduler, Phases) and plan.warmup_steps + sum(plan.schedule_steps) > steps:
-        yield f"scheduler.phases outlast {run}, and are cut short."
+    yield from scheduler.cautions(plan, steps)
     if plan.eval_after >= steps:
         yield f"eval.after={settings.eval.after} outlasts {run}, so only its end is validated."
     if (profile := settings.inspect.profile) and profile[0] > steps:

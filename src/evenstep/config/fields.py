@@ -1,12 +1,16 @@
-"""The base class and the field types that every section of the settings uses."""
+"""What all settings are made of: their base classes, each group's registry, and the field types."""
 
 import math
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from decimal import Context, Decimal
+from enum import StrEnum
 from fractions import Fraction
 from pathlib import Path
-from typing import Annotated, Any, Self, TypeVar
+from pkgutil import resolve_name
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -20,10 +24,204 @@ from pydantic import (
 )
 from pydantic_core import PydanticCustomError
 
-from evenstep.config.duration import Duration, Unit
 from evenstep.errors import without_credentials
 
-# Amounts of memory, such as 80G. As in Slurm and nvidia-smi, a G is 2^30 bytes.
+T = TypeVar("T")
+S = TypeVar("S", bound="Section")
+
+YEAR = 365 * 86400
+_LONGEST_NAME = 255
+_LONGEST_PATH = 3000
+"""Linux takes 4,096 bytes, of which a run's own files need some."""
+
+
+class Section(BaseModel):
+    """A frozen, validated block of settings that refuses unknown keys."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        validate_default=True,
+        serialize_by_alias=True,
+        coerce_numbers_to_str=True,
+        defer_build=True,
+    )
+
+    @classmethod
+    def setting_names(cls) -> list[str]:
+        return [field.alias or name for name, field in cls.model_fields.items()]
+
+    @classmethod
+    def defaults(cls) -> dict[str, Any]:
+        fields = cls.model_fields.items()
+        return {name: field.default for name, field in fields if not field.is_required()}
+
+    def refuse_unless(self, is_met: object, need: str, *keys: str) -> None:
+        """Refuses those of `keys` that are changed, if what they `need` is missing."""
+        for key in () if is_met else keys:
+            if (value := self.model_dump(mode="json", include={key})[key]) != self.defaults()[key]:
+                raise BadSettingError(key, value, f"it has no effect without {need}")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, node: Any) -> Any:
+        # pydantic would refuse them too, but without saying which keys there are.
+        if isinstance(node, dict) and cls.model_config["extra"] == "forbid":
+            known = cls.setting_names()
+            if unknown := {str(key): value for key, value in node.items() if key not in known}:
+                context = {"unknown": unknown, "known": known}
+                raise PydanticCustomError("unknown_keys", "unknown keys", context)
+        return node
+
+
+class BuiltIn(Section):
+    """A choice that ships with Evenstep, such as `optimizer=sgd`, as opposed to a `Target`."""
+
+    name: str
+
+
+class Implemented(BuiltIn):
+    """A built-in choice whose code needs torch, and so is named here but not imported."""
+
+    implementation: ClassVar[str]
+    """The import path of its class or function, such as `torch.optim:SGD`."""
+
+    @classmethod
+    def import_implementation(cls) -> Any:
+        return resolve_name(cls.implementation)
+
+
+class Target(Section):
+    """A user's own class or function. Every other key is one of its arguments."""
+
+    model_config = ConfigDict(extra="allow")
+
+    target: str = Field(alias="_target_")
+    """Dotted path of a class or function. Every other key is passed to it."""
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return dict(self.model_extra or {})
+
+
+class Registry(dict[str, type[S]]):
+    """The choices of one group by name. Each also has a file `conf/<group>/<name>.yaml`."""
+
+    def register(self, *names: str) -> Callable[[type[T]], type[T]]:
+        """Returns a decorator that adds a class under these names, unless it is incomplete."""
+
+        def add(choice: Any) -> Any:
+            unset = {name for name in choice.__class_vars__ if not hasattr(choice, name)}
+            if missing := sorted(unset | choice.__abstractmethods__):
+                raise TypeError(f"{choice.__name__} must define {', '.join(missing)}.")
+            for name in names:
+                if self.setdefault(name, choice) is not choice:
+                    raise TypeError(f"{choice.__name__}: {name} is taken by {self[name].__name__}.")
+            return choice
+
+        return add
+
+
+class Unhashed:
+    """Marks a setting that cannot change the result, and so stays out of the run id."""
+
+
+class BadSettingError(ValueError):
+    """Raised by a check that spans several keys, to name the one that is at fault."""
+
+    def __init__(self, key: str, value: object, reason: str) -> None:
+        super().__init__(reason)
+        self.key, self.value = key, value
+
+
+# Values with a unit: durations, amounts of memory and learning rates.
+
+
+class Unit(StrEnum):
+    """What a `Duration` counts."""
+
+    STEPS = "steps"
+    EPOCHS = "epochs"
+    SAMPLES = "samples"
+    TOKENS = "tokens"
+    PERCENT = "%"
+    SECONDS = "s"
+
+
+_COUNTED = (Unit.STEPS, Unit.EPOCHS, Unit.SAMPLES, Unit.TOKENS)
+_SPELLINGS: dict[str, tuple[Unit, int]] = {
+    "": (Unit.STEPS, 1),
+    "%": (Unit.PERCENT, 1),
+    **{word: (unit, 1) for unit in _COUNTED for word in (unit.value, unit.value[:-1])},
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), (Unit.SECONDS, 1)),
+    **dict.fromkeys(("min", "mins", "minute", "minutes"), (Unit.SECONDS, 60)),
+    **dict.fromkeys(("h", "hour", "hours"), (Unit.SECONDS, 3600)),
+    **dict.fromkeys(("d", "day", "days"), (Unit.SECONDS, 86400)),
+}
+_DIGITS = r"[0-9]{1,20}(?:_[0-9]{3}){0,6}"
+_AMOUNT = rf"(?:{_DIGITS}(?:\.[0-9]{{0,20}})?|\.[0-9]{{1,20}})(?:e[+-]?[0-9]{{1,2}})?"
+_WITH_UNIT = re.compile(rf"({_AMOUNT})\s*([a-z%]*)")
+_CLOCK = re.compile(r"([0-9]{1,6}):([0-5][0-9]):([0-5][0-9])")
+_LARGEST = 10**18
+_DECIMALS = 20
+_EXAMPLES = "500 (steps), 3epochs, 1e6samples, 2e9tokens, 10% or 30min"
+
+
+@dataclass(frozen=True)
+class Duration:
+    """A length or an interval, such as 500 steps, 3 epochs or 10% of the run."""
+
+    amount: Fraction
+    """Exact, so that 7% of 100 steps is 7 and not 8."""
+    unit: Unit
+
+    @classmethod
+    def parse(cls, value: object) -> Self:
+        text = str(value).strip().lower()
+        if clock := _CLOCK.fullmatch(text):
+            hours, minutes, seconds = map(int, clock.groups())
+            return cls(Fraction(3600 * hours + 60 * minutes + seconds), Unit.SECONDS)
+        if text.startswith("-"):
+            raise ValueError(f"a duration cannot be negative. Write it like {_EXAMPLES}")
+        match = _WITH_UNIT.fullmatch(text)
+        if not match or match[2] not in _SPELLINGS:
+            raise ValueError(f"this is not a duration. Write it like {_EXAMPLES}")
+        unit, factor = _SPELLINGS[match[2]]
+        amount = Fraction(match[1]) * factor
+        if amount > _LARGEST or (amount * 10**_DECIMALS).denominator != 1:
+            raise ValueError(f"a duration is at most 1e18 and has at most {_DECIMALS} decimals")
+        if not match[2] and amount.denominator != 1:
+            meant = f"{_decimal(amount * 100)}%" if amount < 1 else f"{_decimal(amount)}epochs"
+            raise ValueError(f"a bare number counts whole steps. Add a unit, such as {meant}")
+        return cls(amount, unit)
+
+    @property
+    def is_wall_time(self) -> bool:
+        return self.unit is Unit.SECONDS
+
+    def __str__(self) -> str:
+        """Returns the one spelling that is stored and hashed."""
+        if self.unit is Unit.STEPS and self.amount.denominator == 1:
+            return str(self.amount)
+        if self.is_wall_time and self.amount:
+            for name, seconds in (("h", 3600), ("min", 60)):
+                if self.amount % seconds == 0:
+                    return f"{self.amount // seconds}{name}"
+        return f"{_decimal(self.amount)}{self._noun}"
+
+    @property
+    def _noun(self) -> str:
+        return self.unit.value[:-1] if self.amount == 1 and self.unit in _COUNTED else self.unit
+
+    def in_words(self) -> str:
+        if self.unit not in _COUNTED:
+            return str(self)
+        return f"{Decimal(_decimal(self.amount)):,f} {self._noun}"
+
+
+def _decimal(amount: Fraction) -> str:
+    return f"{Context(prec=60).divide(amount.numerator, amount.denominator):f}"
 
 
 _UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
@@ -31,6 +229,8 @@ _UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
 @dataclass(frozen=True)
 class Size:
+    """An amount of memory, such as 80G. As in Slurm and nvidia-smi, a G is 2^30 bytes."""
+
     amount: str
     unit: str
 
@@ -53,93 +253,6 @@ def in_bytes(count: float) -> str:
     unit = next((unit for unit in reversed(_UNITS) if count >= _UNITS[unit]), "K")
     amount = count / _UNITS[unit]
     return f"{amount:,.{1 if 0 < amount < 100 else 0}f} {unit}iB"
-
-
-# The base class and the field types that every section of the settings is built from.
-
-
-T = TypeVar("T")
-
-YEAR = 365 * 86400
-_LONGEST_NAME = 255
-_LONGEST_PATH = 3000
-"""Linux takes 4,096 bytes, of which a run's own files need some."""
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(
-        frozen=True,
-        extra="forbid",
-        allow_inf_nan=False,
-        validate_default=True,
-        serialize_by_alias=True,
-        coerce_numbers_to_str=True,
-        defer_build=True,
-    )
-
-    @classmethod
-    def setting_names(cls) -> list[str]:
-        return [field.alias or name for name, field in cls.model_fields.items()]
-
-    @classmethod
-    def defaults(cls) -> dict[str, Any]:
-        fields = cls.model_fields.items()
-        return {name: field.default for name, field in fields if not field.is_required()}
-
-    def refuse_unless(self, is_met: object, need: str, *keys: str) -> None:
-        """Refuse those of `keys` that are changed, if what they `need` is missing."""
-        for key in () if is_met else keys:
-            if (value := self.model_dump(mode="json", include={key})[key]) != self.defaults()[key]:
-                raise BadSettingError(key, value, f"it has no effect without {need}")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_unknown_keys(cls, node: Any) -> Any:
-        # pydantic would refuse them too, but without saying which keys there are.
-        if isinstance(node, dict) and cls.model_config["extra"] == "forbid":
-            known = cls.setting_names()
-            if unknown := {str(key): value for key, value in node.items() if key not in known}:
-                context = {"unknown": unknown, "known": known}
-                raise PydanticCustomError("unknown_keys", "unknown keys", context)
-        return node
-
-
-class BuiltIn(Section):
-    """One of the kinds that a group offers."""
-
-    name: str
-
-
-class Target(Section):
-    """A user's own class or function. Every other key is one of its arguments."""
-
-    model_config = ConfigDict(extra="allow")
-
-    target: str = Field(alias="_target_")
-    """Dotted path of a class or function. Every other key is passed to it."""
-
-    @property
-    def arguments(self) -> dict[str, Any]:
-        return dict(self.model_extra or {})
-
-
-class Unhashed:
-    """Marks a setting that cannot change the result, and so stays out of the run id."""
-
-
-@dataclass(frozen=True)
-class AddedLater:
-    """Marks a setting that stays out of the run id while it has the value that older runs had."""
-
-    legacy: object
-
-
-class BadSettingError(ValueError):
-    """Raised by a check that spans several keys, to name the one that is at fault."""
-
-    def __init__(self, key: str, value: object, reason: str) -> None:
-        super().__init__(reason)
-        self.key, self.value = key, value
 
 
 @dataclass(frozen=True)
@@ -165,6 +278,9 @@ class RelativeRate:
 
     def stored(self) -> str | float:
         return f"{self.amount!r}".removesuffix(".0") + "%" if self.is_percent else self.amount
+
+
+# The types of fields, with the checks behind them.
 
 
 def _refuse_bool(value: object) -> object:
@@ -198,7 +314,7 @@ def _refuse_wall_time(duration: Duration) -> Duration:
 
 
 def _read_wall_time(value: object) -> Duration:
-    """Also in Slurm's form with days. Slurm reads 30 as minutes, which would be steps here."""
+    """Reads a time, also in Slurm's form with days. A bare 30, Slurm's minutes, is refused."""
     days, dash, clock = str(value).partition("-")
     has_days = bool(dash) and days.isdecimal() and clock.count(":") == 2
     with suppress(ValueError):
@@ -261,11 +377,8 @@ WallTime = Annotated[Duration, PlainValidator(_read_wall_time), PlainSerializer(
 
 
 def written(default: object) -> Any:
-    """A default as a user would write it. It is validated like any other value."""
+    """Returns a default as a user would write it. It is validated like any other value."""
     return default
-
-
-# Settings that name a path or an fsspec URL.
 
 
 def is_url(place: str) -> bool:

@@ -12,9 +12,12 @@ from evenstep.config.fields import (
     Memory,
     OneLine,
     PositiveInt,
+    Registry,
     Several,
     WallTime,
 )
+
+HARDWARE = Registry["Hardware"]()
 
 _MANAGED_OPTIONS = {
     **{key: f"Use hardware.{key}" for key in ("partition", "account", "qos", "time", "nodes")},
@@ -30,7 +33,10 @@ _MANAGED_OPTIONS = {
 }
 
 
+@HARDWARE.register("auto", "cpu", "gpu")
 class Hardware(BuiltIn):
+    """The devices, data workers and micro-batch of a run."""
+
     nodes: PositiveInt | None = None
     """Machines. By default 1, or as many as torchrun started."""
     devices: PositiveInt | None = None
@@ -78,7 +84,10 @@ class Hardware(BuiltIn):
         return self.name.removeprefix("slurm_")
 
 
+@HARDWARE.register("slurm_cpu")
 class Slurm(Hardware):
+    """What a job asks of Slurm."""
+
     partition: OneLine | None = None
     account: OneLine | None = None
     qos: OneLine | None = None
@@ -123,15 +132,9 @@ class Slurm(Hardware):
         return self
 
 
+@HARDWARE.register("slurm_gpu")
 class SlurmGPU(Slurm):
+    """What a job with GPUs asks of Slurm."""
+
     gpu_type: Annotated[str, Field(pattern=r"^[\w.-]+$")] | None = None
     """As in `--gres=gpu:TYPE:N`."""
-
-
-HARDWARE: dict[str, type[Hardware]] = {
-    "auto": Hardware,
-    "cpu": Hardware,
-    "gpu": Hardware,
-    "slurm_cpu": Slurm,
-    "slurm_gpu": SlurmGPU,
-}

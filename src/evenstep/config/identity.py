@@ -5,9 +5,50 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from evenstep.config import models, optimizers, precision, schedulers, sections, tasks
 from evenstep.config.credentials import reveal_arguments, shareable
-from evenstep.config.fields import AddedLater, Section, Unhashed
+from evenstep.config.fields import Section, Unhashed
 from evenstep.config.settings import Settings, show
+
+ADDED_LATER: dict[type[Section], dict[str, object]] = {
+    sections.Train: {
+        "shuffle_window": 10_000,
+        "samples_per_epoch": None,
+        "epoch_length": None,
+        "restart_data": False,
+        "skip": None,
+        "calibrate": None,
+    },
+    sections.Eval: {"max_samples": None, "rotate": False},
+    sections.Init: {"strict": True},
+    models.GPT: {
+        "positions": "learned",
+        "norm": "layer",
+        "feed_forward": "gelu",
+        "feed_forward_width": None,
+        "kv_heads": None,
+        "experts": 1,
+        "top_k": 2,
+        "capacity_factor": 1.25,
+        "aux_loss": 0.01,
+        "embedding_std": 0.02,
+        "zero_init": False,
+    },
+    models.HuggingFace: {"embedding_noise": 0.0},
+    tasks.Classification: {"label_smoothing": 0.0},
+    optimizers.Optimizer: {"reference_batch": None, "layer_decay": 1.0},
+    optimizers.Adam: {"bias_correction": True},
+    schedulers.Finite: {"horizon": None},
+    schedulers.Cosine: {"periods": 0.5},
+    schedulers.InverseSqrt: {"hold": None},
+    precision.HalfPrecision: {"tf32": False, "reduced_sums": True},
+    precision.ScaledPrecision: {"growth_factor": 2.0, "adaptive_interval": None},
+}
+"""The settings that a class gained after runs were stored, with the value that those runs had.
+
+Such a setting stays out of the id while it has that value, as config.yaml would spell it, so the
+stored runs are still found. An entry covers subclasses, and never changes. A new class needs none.
+"""
 
 
 @dataclass(frozen=True)
@@ -24,6 +65,7 @@ class Fingerprints:
 
 
 def run_id(settings: Settings, fingerprints: Fingerprints) -> str:
+    """Returns the id of the run with these settings, data, code and starting weights."""
     return hash_of(deciding_settings(settings), fingerprints)
 
 
@@ -42,6 +84,7 @@ def hash_of(deciding: dict[str, Any], fingerprints: Fingerprints | None = None) 
 
 
 def deciding_settings(settings: Settings) -> dict[str, Any]:
+    """Returns the settings that decide the result."""
     deciding = hashed_values(settings)
     if settings.validation_steers:
         deciding["eval"]["every"] = str(settings.eval.every)
@@ -50,10 +93,13 @@ def deciding_settings(settings: Settings) -> dict[str, Any]:
 
 
 def hashed_values(section: Section, with_legacy: bool = False) -> dict[str, Any]:
+    """Returns the values that enter the id. `with_legacy` keeps those in `ADDED_LATER` too."""
     values = section.model_dump(mode="json")
+    bases = () if with_legacy else type(section).__mro__
+    legacy = {name: old for base in bases for name, old in ADDED_LATER.get(base, {}).items()}
     for name, field in type(section).model_fields.items():
         value = getattr(section, name)
-        is_legacy = not with_legacy and AddedLater(values.get(name)) in field.metadata
+        is_legacy = name in legacy and values[name] == legacy[name]
         if Unhashed in field.metadata or is_legacy:
             del values[name]
         elif isinstance(value, Section):
@@ -64,7 +110,7 @@ def hashed_values(section: Section, with_legacy: bool = False) -> dict[str, Any]
 
 
 def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    """One phrase for each value that two trees of settings disagree on."""
+    """Returns one phrase for each value that two trees of settings disagree on."""
     return _differences(shareable(old, like=new), shareable(new), "")
 
 

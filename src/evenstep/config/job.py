@@ -58,6 +58,8 @@ class Submission:
 
 @dataclass(frozen=True)
 class Job:
+    """One run to be carried out: its settings, and how it was asked for."""
+
     settings: Settings
     arguments: tuple[str, ...] = ()
     """What to pass to `evenstep run` to get these settings."""
@@ -70,7 +72,7 @@ class Job:
 
 
 def recorded_arguments(job: Job) -> tuple[str, ...]:
-    """Without those that say where the run goes."""
+    """Returns a job's arguments without those that say where the run goes."""
     return tuple(text for text in job.arguments if key_of(text) not in PLACEMENT)
 
 

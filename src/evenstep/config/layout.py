@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from evenstep.config import problem
+from evenstep.config import models
 from evenstep.config.parallel import Hybrid, Parallel, Sharded
 from evenstep.config.settings import Settings
 from evenstep.errors import UsageError
@@ -19,6 +19,8 @@ DEGREES = ("tensor", "pipeline", "context", "expert")
 
 @dataclass(frozen=True)
 class Amount:
+    """A size of the model or the data that a degree has to divide."""
+
     count: int
     name: str
     """What messages call it."""
@@ -36,9 +38,9 @@ class Limits:
 
 
 def limits_in(settings: Settings, length: int | None = None) -> Limits:
-    """Those that the settings tell, without a model."""
+    """Returns the limits that the settings tell, without a model."""
     model = settings.model
-    if not isinstance(model, problem.GPT):
+    if not isinstance(model, models.GPT):
         return Limits()
 
     def setting(key: str, count: int) -> Amount:
@@ -60,6 +62,7 @@ def sequence_of(length: int | None) -> Amount | None:
 
 
 def check_degrees(parallel: Parallel, ranks: int, batch: int, limits: Limits) -> None:
+    """Refuses degrees that cannot work, and suggests the nearest that do."""
     if not (fault := find_fault(parallel, ranks, limits)):
         return
     used = [key for key in (*DEGREES, "shard_size") if (getattr(parallel, key, 1) or 1) > 1]
@@ -81,7 +84,7 @@ def check_degrees(parallel: Parallel, ranks: int, batch: int, limits: Limits) ->
 def workable(
     parallel: Parallel, keys: list[str], ranks: int, batch: int, limits: Limits
 ) -> Iterator[Parallel]:
-    """Every variation of `keys` that works."""
+    """Yields every variation of `keys` that works."""
     for values in itertools.product(divisors(ranks), repeat=len(keys)):
         other = with_degrees(parallel, **dict(zip(keys, values, strict=True)))
         if _works(other, ranks, batch, limits):
@@ -89,13 +92,14 @@ def workable(
 
 
 def with_degrees(parallel: Parallel, **degrees: int) -> Parallel:
-    """Without the switches that the new degrees leave with no effect."""
+    """Returns a copy with these degrees, and without the switches that they leave idle."""
     needs = {"sequence": "tensor", "schedule": "pipeline", "stages_per_device": "pipeline"}
     idle = {key: parallel.defaults()[key] for key, on in needs.items() if degrees.get(on) == 1}
     return parallel.model_copy(update=degrees | idle)
 
 
 def changes(old: Parallel, new: Parallel) -> list[str]:
+    """Returns the overrides that turn `old` into `new`."""
     before = dict(old)
     return [
         f"parallel{'' if key == 'name' else f'.{key}'}={str(value).lower()}"
@@ -105,6 +109,8 @@ def changes(old: Parallel, new: Parallel) -> list[str]:
 
 
 def find_fault(parallel: Parallel, ranks: int, limits: Limits) -> str | None:
+    """Returns why these degrees cannot work, or None if they can."""
+
     def product(*keys: str) -> Amount:
         factors = {key: getattr(parallel, key) for key in keys if getattr(parallel, key) > 1}
         count = math.prod(factors.values())
@@ -162,10 +168,12 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
+    """How a run's devices and global batch are divided: degrees, micro-batch and accumulation."""
+
     parallel: Parallel
     nodes: int
     devices: int
-    """On each node."""
+    """The devices on each node."""
     micro_batch: int
     eval_micro_batch: int
     accumulation: int
@@ -185,7 +193,7 @@ class Layout:
 
     @property
     def shard_size(self) -> int:
-        """How many of those split the weights between them."""
+        """How many of the `copies` split the weights between them."""
         if isinstance(self.parallel, Hybrid):
             in_a_node = math.gcd(self.copies, max(1, self.devices // self.parallel.tensor))
             return self.parallel.shard_size or in_a_node
@@ -193,7 +201,7 @@ class Layout:
 
     @property
     def expert_shard_size(self) -> int:
-        """The same among the ranks that have the same experts."""
+        """The shard size among the ranks that have the same experts."""
         expert = self.parallel.expert
         return self.shard_size // math.gcd(self.shard_size, expert)
 
@@ -207,7 +215,7 @@ class Layout:
 
     @property
     def uses_ddp(self) -> bool:
-        """Where the model itself is cut, its copies add up their gradients without DDP."""
+        """Whether DDP adds up the gradients. The copies of a model that is cut do without it."""
         parallel = self.parallel
         is_cut = max(parallel.tensor, parallel.pipeline, parallel.expert) > 1
         return not isinstance(parallel, Sharded) and self.copies > 1 and not is_cut
@@ -223,7 +231,7 @@ class Layout:
         return Place(*divmod(rest, self.data_parallel), context, tensor)
 
     def smaller(self) -> list["Layout"]:
-        """This layout, and then the same with each smaller micro-batch that works."""
+        """Returns this layout, and then the same with each smaller micro-batch that works."""
         share = self.micro_batch * self.accumulation
         follows = self.eval_micro_batch == self.micro_batch
         return [
@@ -239,7 +247,7 @@ class Layout:
 
 
 def make_layout(settings: Settings, limits: Limits | None = None) -> Layout:
-    """For `hardware.micro_batch_size=auto`, the largest that may be chosen."""
+    """Returns a run's layout. With `hardware.micro_batch_size=auto`, that is at its largest."""
     hardware, parallel, batch = settings.hardware, settings.parallel, settings.train.batch_size
     nodes, devices = hardware.nodes or 1, hardware.devices or 1
     check_degrees(parallel, nodes * devices, batch, limits or limits_in(settings))

@@ -1,19 +1,22 @@
-"""The `optimizer` group. Arguments go by torch's names."""
+"""The `optimizer` group: each optimizer's arguments, by torch's names, and its implementation.
 
-from typing import Annotated, Any, Literal, Self
+To add one, register a subclass of `BuiltInOptimizer` and write `conf/optimizer/<name>.yaml`.
+"""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field, ValidationError, model_validator
 
 from evenstep.config.fields import (
-    AddedLater,
     BadSettingError,
     BelowOne,
-    BuiltIn,
     Float,
+    Implemented,
     NonNegative,
     Positive,
     PositiveInt,
     Rate,
+    Registry,
     Section,
     Several,
     Target,
@@ -21,12 +24,14 @@ from evenstep.config.fields import (
 )
 from evenstep.errors import choices
 
+OPTIMIZERS = Registry["Optimizer"]()
+
 Betas = tuple[BelowOne, BelowOne]
 Power = Annotated[NonNegative, Field(le=10)]
 
 
 class ParameterGroup(Section):
-    """Any other key is one of the optimizer's arguments, for these parameters only."""
+    """An entry of `optimizer.groups`. Other keys are the optimizer's arguments for this group."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -41,9 +46,15 @@ class ParameterGroup(Section):
 
 
 class Optimizer(Section):
+    """The settings that all optimizers have, which Evenstep itself applies."""
+
+    needs_whole_tensors: ClassVar[bool]
+    """Whether an element's update depends on the rest of its tensor, as through a norm or a row's
+    mean. If not, a sharded layout lets each rank update its own shard."""
+
     lr: NonNegative = 1e-3
     """The peak learning rate."""
-    reference_batch: Annotated[PositiveInt | None, AddedLater(None)] = None
+    reference_batch: PositiveInt | None = None
     """Scale the peak rate by `train.batch_size` over this."""
     decay_biases_and_norms: bool = False
     """Apply weight decay to biases, norm weights and other vectors too."""
@@ -51,8 +62,13 @@ class Optimizer(Section):
     """Other arguments for the parameters that match a pattern."""
     freeze: Several[str] = ()
     """Name patterns of the parameters that are not trained."""
-    layer_decay: Annotated[Positive, Field(le=1), AddedLater(1.0)] = 1.0
+    layer_decay: Annotated[Positive, Field(le=1)] = 1.0
     """Each block's rate is this times the next one's. The head has the full rate."""
+
+    @property
+    def imports_compiler(self) -> bool:
+        """Whether it loads torch's compiler, as every optimizer but a `PlainOptimizer` does."""
+        return True
 
     @model_validator(mode="after")
     def _check_group_rates(self) -> Self:
@@ -63,15 +79,31 @@ class Optimizer(Section):
         return self
 
 
-class BuiltInOptimizer(Optimizer, BuiltIn):
+class BuiltInOptimizer(Optimizer, Implemented):
+    """An optimizer that is built as `implementation(groups, lr=lr, **constructor_arguments)`.
+
+    A subclass sets `implementation` and `needs_whole_tensors`, and its fields are the arguments.
+    The implementation is a `torch.optim.Optimizer`: a library's, or one in `optim/algorithms.py`.
+    """
+
     weight_decay: NonNegative = 0.0
     """Decoupled in adamw, adafactor, lion and muon; added to the gradient in the others."""
 
     @property
     def arguments(self) -> dict[str, Any]:
+        """The arguments that a parameter group may set too."""
         return {key: value for key, value in self if key not in {"name", *Optimizer.model_fields}}
 
+    @property
+    def constructor_arguments(self) -> dict[str, Any]:
+        return self.arguments
+
+    @property
+    def imports_compiler(self) -> bool:
+        return not self.implementation.startswith("evenstep.")
+
     def for_group(self, group: ParameterGroup) -> Self:
+        """Returns these settings with the group's arguments in place, validated."""
         return self.model_validate({"name": self.name, **self.arguments, **group.arguments})
 
     @model_validator(mode="after")
@@ -91,7 +123,13 @@ class BuiltInOptimizer(Optimizer, BuiltIn):
         return self
 
 
+@OPTIMIZERS.register("sgd")
 class SGD(BuiltInOptimizer):
+    """Stochastic gradient descent, with optional momentum."""
+
+    implementation = "torch.optim:SGD"
+    needs_whole_tensors = False
+
     lr: NonNegative = 0.1
     momentum: BelowOne = 0.0
     dampening: BelowOne = 0.0
@@ -108,49 +146,96 @@ class SGD(BuiltInOptimizer):
         return self
 
 
+@OPTIMIZERS.register("adam")
 class Adam(BuiltInOptimizer):
+    """Adam, with weight decay added to the gradient."""
+
+    implementation = "evenstep.optim.algorithms:adam"
+    needs_whole_tensors = False
+    is_decoupled: ClassVar[bool] = False
+
     betas: Betas = (0.9, 0.999)
     eps: NonNegative = 1e-8
     amsgrad: bool = False
-    bias_correction: Annotated[bool, AddedLater(True)] = True
+    bias_correction: bool = True
     """`false` leaves the moments as they are, as BERT's Adam does."""
 
     @property
     def arguments(self) -> dict[str, Any]:
         return {key: value for key, value in super().arguments.items() if key != "bias_correction"}
 
+    @property
+    def constructor_arguments(self) -> dict[str, Any]:
+        variant = {"is_decoupled": self.is_decoupled, "bias_correction": self.bias_correction}
+        return self.arguments | variant
 
+
+@OPTIMIZERS.register("adamw")
 class AdamW(Adam):
+    """Adam with decoupled weight decay."""
+
+    is_decoupled = True
+
     weight_decay: NonNegative = 0.01
 
 
+@OPTIMIZERS.register("adagrad")
 class Adagrad(BuiltInOptimizer):
+    """Adagrad, which divides by the root of all squared gradients so far."""
+
+    implementation = "torch.optim:Adagrad"
+    needs_whole_tensors = False
+
     lr: NonNegative = 1e-2
     lr_decay: NonNegative = 0.0
     initial_accumulator_value: NonNegative = 0.0
     eps: NonNegative = 1e-10
 
 
+@OPTIMIZERS.register("rmsprop")
 class RMSprop(BuiltInOptimizer):
+    """RMSprop, which divides by the root of a moving average of squared gradients."""
+
+    implementation = "torch.optim:RMSprop"
+    needs_whole_tensors = False
+
     alpha: BelowOne = 0.99
     eps: NonNegative = 1e-8
     momentum: BelowOne = 0.0
     centered: bool = False
 
 
+@OPTIMIZERS.register("adafactor")
 class Adafactor(BuiltInOptimizer):
+    """Adafactor, which keeps a matrix's second moments by row and by column."""
+
+    implementation = "torch.optim:Adafactor"
+    needs_whole_tensors = True
+
     lr: NonNegative = 1e-2
     beta2_decay: Float = -0.8
     eps: tuple[NonNegative | None, NonNegative] = (None, 1e-3)
     d: Positive = 1.0
 
 
+@OPTIMIZERS.register("lion")
 class Lion(BuiltInOptimizer):
+    """Lion, which steps by the sign of the momentum."""
+
+    implementation = "evenstep.optim.algorithms:Lion"
+    needs_whole_tensors = False
+
     lr: NonNegative = 3e-4
     betas: Betas = (0.9, 0.99)
 
 
+@OPTIMIZERS.register("muon")
 class Muon(BuiltInOptimizer):
+    """Muon for the hidden matrices, and AdamW for all other parameters."""
+
+    implementation = "evenstep.optim.algorithms:Muon"
+    needs_whole_tensors = False  # Only its matrices do, and `Updaters` gives it those whole.
+
     lr: NonNegative = 0.02
     momentum: BelowOne = 0.95
     nesterov: bool = True
@@ -169,8 +254,22 @@ class Muon(BuiltInOptimizer):
     def arguments(self) -> dict[str, Any]:
         return {key: value for key, value in super().arguments.items() if "adamw_" not in key}
 
+    @property
+    def constructor_arguments(self) -> dict[str, Any]:
+        return {key: value for key, value in self.arguments.items() if key not in ("betas", "eps")}
 
+    @property
+    def adamw_arguments(self) -> dict[str, Any]:
+        return {"weight_decay": self.weight_decay, "betas": self.betas, "eps": self.eps}
+
+
+@OPTIMIZERS.register("schedule_free_adamw")
 class ScheduleFreeAdamW(BuiltInOptimizer):
+    """Schedule-free AdamW, which averages its weights in place of a decay."""
+
+    implementation = "schedulefree:AdamWScheduleFree"
+    needs_whole_tensors = False
+
     lr: NonNegative = 2.5e-3
     betas: Betas = (0.9, 0.999)
     eps: NonNegative = 1e-8
@@ -184,19 +283,8 @@ class ScheduleFreeAdamW(BuiltInOptimizer):
         return self
 
 
+@OPTIMIZERS.register("custom")
 class CustomOptimizer(Optimizer, Target):
-    pass
+    """A user's own optimizer."""
 
-
-OPTIMIZERS: dict[str, type[Optimizer]] = {
-    "sgd": SGD,
-    "adam": Adam,
-    "adamw": AdamW,
-    "adagrad": Adagrad,
-    "rmsprop": RMSprop,
-    "adafactor": Adafactor,
-    "lion": Lion,
-    "muon": Muon,
-    "schedule_free_adamw": ScheduleFreeAdamW,
-    "custom": CustomOptimizer,
-}
+    needs_whole_tensors = True  # Nothing is known of its update.

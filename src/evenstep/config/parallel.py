@@ -9,11 +9,14 @@ from evenstep.config.fields import (
     BuiltIn,
     Memory,
     PositiveInt,
+    Registry,
     Section,
     Several,
     WallTime,
     written,
 )
+
+PARALLEL = Registry["Parallel"]()
 
 Patterns = Several[str] | None
 
@@ -44,6 +47,8 @@ class ShardingPlan(Section):
 
 
 class Parallel(BuiltIn):
+    """The degrees of model parallelism, and the other settings that all layouts have."""
+
     tensor: PositiveInt = 1
     """Devices that share each layer's matrices."""
     sequence: bool = False
@@ -91,12 +96,18 @@ class Parallel(BuiltIn):
         return self
 
 
+@PARALLEL.register("ddp", "zero")
 class Replicated(Parallel):
+    """Data parallelism with a whole copy of the weights on each device."""
+
     bucket_size: Memory = written("25M")
     """How much of the gradients travels in one message."""
 
 
+@PARALLEL.register("fsdp")
 class Sharded(Parallel):
+    """Data parallelism with the weights sharded over the devices."""
+
     wrap: Several[str] = ()
     """Class names of the modules whose parameters are gathered together. By default the blocks."""
     wrap_size: PositiveInt | None = None
@@ -123,14 +134,9 @@ class Sharded(Parallel):
         return self
 
 
+@PARALLEL.register("hsdp")
 class Hybrid(Sharded):
+    """Sharding within groups of devices, and replication across the groups."""
+
     shard_size: PositiveInt | None = None
     """Devices that hold one copy of the model between them. By default those of one node."""
-
-
-PARALLEL: dict[str, type[Parallel]] = {
-    "ddp": Replicated,
-    "zero": Replicated,
-    "fsdp": Sharded,
-    "hsdp": Hybrid,
-}

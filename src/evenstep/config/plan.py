@@ -6,23 +6,11 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
 
-from evenstep.config.duration import Duration, Unit
-from evenstep.config.fields import Section
+from evenstep.config.fields import Duration, Section, Unit
 from evenstep.config.layout import Layout, limits_in, make_layout
-from evenstep.config.schedulers import (
-    Constant,
-    Finite,
-    InverseSqrt,
-    Phases,
-    Plateau,
-    Scheduler,
-    Step,
-    WarmupStableDecay,
-)
+from evenstep.config.schedulers import Timeline
 from evenstep.config.settings import Settings
 from evenstep.errors import UsageError
-
-# An epoch, and the steps that a duration in any unit comes to.
 
 
 @dataclass(frozen=True)
@@ -47,7 +35,7 @@ class Epoch:
     """Passes over the training data, and the conversion of durations that follows from them."""
 
     samples: int | None
-    """In one pass."""
+    """The samples in one pass."""
     batch: int
     tokens_per_sample: int | None
     fixed_steps: int | None = None
@@ -163,7 +151,7 @@ class Epoch:
         return self.start.samples + math.ceil(rest)
 
     def open_ended(self, duration: Duration) -> int | None:
-        """The epochs, if they are whole and their steps cannot be counted."""
+        """Returns the epochs, if they are whole and their steps cannot be counted."""
         is_whole = duration.unit is Unit.EPOCHS and duration.amount.denominator == 1
         return int(duration.amount) if is_whole and self.steps is None else None
 
@@ -183,6 +171,7 @@ class Epoch:
 
 
 def make_epoch(settings: Settings, size: int | None, tokens_per_sample: int | None) -> Epoch:
+    """Returns one pass over `size` samples, with `train.remainder` applied."""
     batch, remainder = settings.train.batch_size, settings.train.remainder
     if size is None:
         return Epoch(None, batch, tokens_per_sample)
@@ -208,63 +197,9 @@ def unknown_length(setting: str, key: str) -> UsageError:
     )
 
 
-# The lengths in a schedule's settings, as steps.
-
-
-def needs_run_length(scheduler: Scheduler) -> bool:
-    match scheduler:
-        case Finite():
-            return scheduler.horizon is None
-        case Step():
-            return not (scheduler.milestones or scheduler.every)
-        case Phases():
-            return scheduler.phases[-1].duration is None
-    return not isinstance(scheduler, Constant | InverseSqrt | Plateau)
-
-
-def schedule_steps(
-    scheduler: Scheduler, epoch: Epoch, steps: int | None, warmup: int, horizon: int | None
-) -> tuple[int, ...]:
-    def count(key: str, duration: Duration) -> int:
-        return epoch.count_steps(f"scheduler.{key}", duration, steps)
-
-    def count_from(step: int, key: str, duration: Duration) -> int:
-        return epoch.step_after(f"scheduler.{key}", duration, steps, since=step) - step
-
-    match scheduler:
-        case InverseSqrt(timescale=timescale):
-            hold = count_from(warmup, "hold", scheduler.hold) if scheduler.hold else 0
-            return count("timescale", timescale) if timescale else warmup or 10_000, hold
-        case WarmupStableDecay():
-            decay = count("decay", scheduler.decay)
-            if horizon and warmup + decay > horizon:
-                whole = "scheduler.horizon" if scheduler.horizon else "the run"
-                raise UsageError(
-                    f"scheduler.warmup={scheduler.warmup} and scheduler.decay={scheduler.decay} "
-                    f"take {warmup:,} + {decay:,} steps, and {whole} has {horizon:,}. Shorten one."
-                )
-            return (decay,)
-        case Step(every=Duration() as every):
-            return (count("every", every),)
-        case Step():
-            milestones = scheduler.milestones or map(Duration.parse, ("50%", "75%"))
-            return tuple(sorted(count_from(0, "milestones", each) for each in milestones))
-        case Phases():
-            lengths: list[int] = []
-            for duration in filter(None, (phase.duration for phase in scheduler.phases)):
-                lengths.append(count_from(warmup + sum(lengths), "phases", duration))
-            if steps and len(lengths) < len(scheduler.phases):
-                lengths.append(max(1, steps - warmup - sum(lengths)))
-            return tuple(lengths)
-    return ()
-
-
-# The arithmetic of a run: every count of steps, from the settings and the size of the data.
-
-
 @dataclass(frozen=True)
 class DataSize:
-    """None is the size of a stream that has not been counted."""
+    """The samples in each split. None is the size of a stream that has not been counted."""
 
     train: int | None
     val: int | None = 0
@@ -278,7 +213,7 @@ class DataSize:
 
 @dataclass(frozen=True)
 class Interval:
-    """In steps, in wall time, in epochs of unknown length, or none of them: never."""
+    """How often something happens: in steps, wall time or epochs of unknown length, or never."""
 
     steps: int | None = None
     seconds: float | None = None
@@ -287,25 +222,27 @@ class Interval:
     """Added to the step, where the run goes on from steps of another size."""
 
     def ends_at(self, step: int, ended_epoch: int | None) -> bool:
-        """`ended_epoch` counts the epochs, if this step was the last of one."""
+        """Returns whether one ends at `step`. `ended_epoch` counts the epochs, if one ends."""
         if self.epochs:
             return ended_epoch is not None and ended_epoch % self.epochs == 0
         return self.steps is not None and (step + self.lead) % self.steps == 0
 
     def count_in(self, step: int, seconds: float, epoch: int) -> int:
-        """How many have ended by then."""
+        """Returns how many intervals have ended by then."""
         pairs = ((step + self.lead, self.steps), (seconds, self.seconds), (epoch, self.epochs))
         return next((int(done // length) for done, length in pairs if length), 0)
 
 
 @dataclass(frozen=True)
 class Plan:
+    """Every count of steps in a run, which follows from its settings and the size of its data."""
+
     data: DataSize
     epoch: Epoch
     layout: Layout
     steps: int | None
     epochs: int | None
-    """In place of `steps`, where those are known only at the end."""
+    """The run's length in place of `steps`, where those are known only at the end."""
     samples: int | None
     """To be reached besides `steps`, which takes all of an uncounted stream's batches for full."""
     warmup_steps: int
@@ -314,7 +251,7 @@ class Plan:
     schedule_steps: tuple[int, ...]
     """The scheduler's own lengths: its timescale, decay, milestones, interval or phases."""
     drop_every: Interval
-    """Of `scheduler=step`."""
+    """The interval of `scheduler=step`."""
     skipped_steps: int | None
     calibration_steps: int
     eval_after: int
@@ -331,7 +268,7 @@ class Plan:
         return step >= self.steps if self.steps else epoch >= (self.epochs or 0)
 
     def numbers(self) -> dict[str, int | None]:
-        """As `evenstep plan --json` gives them."""
+        """Returns the counts that `evenstep plan --json` gives."""
         return {
             "steps": self.steps,
             "steps_per_epoch": self.epoch.steps,
@@ -344,6 +281,7 @@ class Plan:
 
 
 def make_plan(settings: Settings, data: DataSize, start: Start | None = None) -> Plan:
+    """Returns a run's plan. `start` is the progress that it takes over from `init.path`."""
     layout = make_layout(settings, limits_in(settings, data.tokens_per_sample))
     data = replace(data, train=settings.train.samples_per_epoch or data.train)
     epoch = make_epoch(settings, data.train, data.tokens_per_sample)
@@ -356,7 +294,7 @@ def make_plan(settings: Settings, data: DataSize, start: Start | None = None) ->
         epoch = replace(epoch, start=start, first_offset=_first_offset(settings, epoch, start))
     epochs = epoch.open_ended(duration)
     steps = None if epochs else epoch.step_after("train.duration", duration)
-    if epochs and needs_run_length(settings.scheduler):
+    if epochs and settings.scheduler.needs_run_length():
         setting = f"scheduler={settings.scheduler.name} with train.duration={duration}"
         raise unknown_length(setting, "train.duration")
 
@@ -395,7 +333,7 @@ def make_plan(settings: Settings, data: DataSize, start: Start | None = None) ->
         samples=epoch.samples_to_reach(duration),
         warmup_steps=warmup,
         horizon=horizon,
-        schedule_steps=schedule_steps(settings.scheduler, epoch, steps, warmup, horizon),
+        schedule_steps=settings.scheduler.lengths(Timeline(epoch, steps, warmup, horizon)),
         drop_every=interval("scheduler.every", getattr(settings.scheduler, "every", None)),
         skipped_steps=count("train.skip", settings.train.skip),
         calibration_steps=count("train.calibrate", settings.train.calibrate) or 0,
@@ -419,6 +357,7 @@ def _first_offset(settings: Settings, epoch: Epoch, start: Start) -> int:
 
 
 def objections_to_start(settings: Settings, plan: Plan) -> Iterator[str]:
+    """Yields the reasons why a run cannot go on from the progress of `init.path`."""
     start, duration = plan.epoch.start, settings.train.duration
     if start.step and plan.is_over(start.step, start.passes, start.samples):
         yield (

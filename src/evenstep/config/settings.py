@@ -15,6 +15,7 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails
 
+from evenstep.config.data import DATA
 from evenstep.config.fields import (
     AbsolutePath,
     BadSettingError,
@@ -25,18 +26,24 @@ from evenstep.config.fields import (
     absolute,
 )
 from evenstep.config.hardware import HARDWARE, Hardware
-from evenstep.config.logs import Inspect, Log, Wandb
+from evenstep.config.models import MODELS
 from evenstep.config.optimizers import OPTIMIZERS, Muon, Optimizer
 from evenstep.config.parallel import PARALLEL, Parallel
 from evenstep.config.precision import PRECISIONS, Precision, ScaledHalfWeights
-from evenstep.config.problem import DATA, MODELS, TASKS
-from evenstep.config.saving import Checkpoint, Hub, Init
 from evenstep.config.schedulers import SCHEDULERS, Decaying, Plateau, Scheduler
-from evenstep.config.train import Compile, Eval, Train
+from evenstep.config.sections import (
+    Checkpoint,
+    Compile,
+    Eval,
+    Hub,
+    Init,
+    Inspect,
+    Log,
+    Train,
+    Wandb,
+)
+from evenstep.config.tasks import TASKS
 from evenstep.errors import UsageError, choices, closest, listing, without_credentials
-
-# All the settings of one run, frozen and typed.
-
 
 GROUPS: dict[str, Mapping[str, type[Section]]] = {
     "model": MODELS,
@@ -77,6 +84,7 @@ _SMALLEST_FP16 = 6e-8
 
 
 def kind_of(group: str, node: object) -> str | None:
+    """Returns the name of the choice that a group's raw values make, if they make one."""
     if not isinstance(node, Mapping):
         return None
     if "_target_" in node and "custom" in GROUPS[group]:
@@ -102,6 +110,8 @@ def _group(name: str) -> BeforeValidator:
 
 
 class Settings(Section):
+    """All the settings of one run, frozen and typed."""
+
     name: Annotated[str, Unhashed] = "default"
     """Names the folder under `root`. By default the experiment's name."""
     seed: Seed = 0
@@ -152,7 +162,7 @@ class Settings(Section):
         return self.eval.patience is not None or isinstance(self.scheduler, Plateau)
 
     def stored(self) -> dict[str, Any]:
-        """The content of config.yaml."""
+        """Returns the content of config.yaml."""
         return self.model_dump(mode="json", exclude=set(PLACEMENT))
 
     @field_validator("name")
@@ -252,6 +262,7 @@ _FAMILIAR_NAMES = {
 
 
 def validate(tree: Mapping[str, Any]) -> Settings:
+    """Returns the settings in a plain tree of values, or names each of its mistakes."""
     return validate_as(Settings, _with_all_sections(tree))
 
 
@@ -273,7 +284,7 @@ def validate_as(schema: type[S], tree: Mapping[str, Any]) -> S:
 
 
 def default_values(tree: Mapping[str, Any]) -> dict[str, Any]:
-    """The default of every setting that the kinds chosen in `tree` have."""
+    """Returns the default of every setting that the kinds chosen in `tree` have."""
     sections = dict(SECTIONS)
     for group, kinds in GROUPS.items():
         if (kind := kind_of(group, tree.get(group))) in kinds:
@@ -282,7 +293,7 @@ def default_values(tree: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def show(value: object) -> str:
-    """A value as it is written on the command line."""
+    """Returns a value as it is written on the command line."""
     text = (
         value if isinstance(value, str) else json.dumps(value, default=str, separators=(",", ":"))
     )
@@ -296,7 +307,7 @@ def _with_all_sections(tree: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _as_they_look(value: Any) -> Any:
-    """YAML reads Python's `None` and `(0.9, 0.99)` as text, which is never what was meant."""
+    """Converts Python's `None` and `(0.9, 0.99)`, which YAML reads as text, to what was meant."""
     if isinstance(value, Mapping):
         return {key: _as_they_look(item) for key, item in value.items()}
     if isinstance(value, list):

@@ -1,4 +1,4 @@
-"""Importing and calling a `_target_`. This runs the user's code."""
+"""Imports and calls a `_target_`. This runs the user's code."""
 
 import inspect
 from collections.abc import Callable
@@ -16,6 +16,7 @@ _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONL
 
 
 def locate(key: str, dotted: str) -> Callable[..., Any]:
+    """Imports the class or function at a dotted path, which the setting `key` gives."""
     top, *rest = parts = dotted.split(".")
     if not rest or not all(part.isidentifier() for part in parts):
         raise UsageError(f"{key}={dotted}: write a dotted path, such as my_module.MyClass.")
@@ -40,7 +41,7 @@ def locate(key: str, dotted: str) -> Callable[..., Any]:
 
 
 def bind(key: str, node: Target, supplied: int = 0) -> partial[Any]:
-    """The target with its checked arguments. The caller adds `supplied` positional ones."""
+    """Returns the target with checked arguments. The caller adds `supplied` positional ones."""
     function = locate(f"{key}._target_", node.target)
     arguments = {name: _build(f"{key}.{name}", value) for name, value in node.arguments.items()}
     positional = arguments.pop("_args_", [])
@@ -49,7 +50,7 @@ def bind(key: str, node: Target, supplied: int = 0) -> partial[Any]:
 
 
 def missing_arguments(function: Callable[..., Any], node: Target) -> list[str]:
-    """Those that it needs and the node does not set."""
+    """Returns the arguments that a function needs and the node does not set."""
     return _missing(_parameters(function)[len(node.arguments.get("_args_", ())) :], node)
 
 
@@ -83,7 +84,7 @@ def check_arguments(key: str, node: Target, function: Callable[..., Any], positi
 
 
 def _build(key: str, value: Any) -> Any:
-    """Arguments may hold targets of their own, as in Hydra's `instantiate`."""
+    """Returns an argument with the targets in it called, as Hydra's `instantiate` does."""
     if isinstance(value, list):
         return [_build(f"{key}.{index}", item) for index, item in enumerate(value)]
     if not isinstance(value, dict):

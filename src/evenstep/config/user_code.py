@@ -1,4 +1,4 @@
-"""The source behind the user's own `_target_`s, found without running it."""
+"""Finds the source behind the user's own `_target_`s, without running it."""
 
 import ast
 import hashlib
@@ -12,8 +12,8 @@ from importlib.util import find_spec, resolve_name
 from pathlib import Path
 from typing import Any
 
-from evenstep.config.problem import CustomTask
 from evenstep.config.settings import Settings
+from evenstep.config.tasks import CustomTask
 
 LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 _DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
@@ -21,6 +21,8 @@ _DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 
 @dataclass(frozen=True)
 class Module:
+    """The source and the place of one of the user's modules."""
+
     file: str | None
     """None for a folder without an `__init__.py`."""
     source: bytes
@@ -29,13 +31,15 @@ class Module:
 
 @dataclass(frozen=True)
 class Snapshot:
+    """The user's modules as they were at one moment."""
+
     modules: dict[str, Module]
     fingerprint: str | None
-    """Comments, docstrings and formatting do not count."""
+    """A hash in which comments, docstrings and formatting do not count."""
 
 
 def take_snapshot(targets: Iterable[str]) -> Snapshot:
-    """The targets' modules and the user's modules that they import, but no library."""
+    """Returns the targets' modules and the user's modules that they import, but no library."""
     pending, seen = list(targets), set[str]()
     modules: dict[str, Module] = {}
     structures: dict[str, Any] = {}
@@ -74,7 +78,7 @@ def _targets(tree: object) -> Iterator[str]:
 
 
 def _own_modules(dotted: str) -> Iterator[ModuleSpec]:
-    """The packages and the module along a dotted path, unless they belong to a library."""
+    """Yields the packages and the module along a dotted path, unless they belong to a library."""
     top, *rest = dotted.split(".")
     if top in sys.stdlib_module_names or top == "evenstep":
         return
@@ -124,7 +128,7 @@ def _imports(tree: ast.Module, package: str) -> Iterator[str]:
 
 
 def structure_of(node: object) -> Any:
-    """Like `ast.dump`, but without the empty fields that differ between Python versions."""
+    """Returns a syntax tree as lists, without docstrings and the fields that Python may add."""
     if isinstance(node, list):
         return [structure_of(item) for item in node]
     if not isinstance(node, ast.AST):

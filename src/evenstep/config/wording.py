@@ -35,13 +35,13 @@ _NOT_TEXT = ("null", "none", "true", "false", "inf", "nan")
 
 
 def as_argument(path: str) -> str:
-    """So that it is not taken for a flag, a number or a home folder. It still needs `shlex`."""
+    """Spells a path so that it is no flag, number or home folder. It still needs `shlex`."""
     is_clear = re.match(r"[^\W\d]|/|\.\.?(/|$)", path) and path.lower() not in _NOT_TEXT
     return path if is_clear else f"./{path}"
 
 
 def as_override(key: str, path: str) -> str:
-    """Quoted for OmegaConf and for Hydra, which the shell's own quotes do not reach."""
+    """Returns `key=path`, quoted for OmegaConf and Hydra, where the shell's quotes do not reach."""
     path = as_argument(path)
     if re.fullmatch(r"[\w./-]+", path):
         return f"{key}={path}"

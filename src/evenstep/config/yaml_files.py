@@ -1,4 +1,4 @@
-"""Reading YAML as people mean it, however their editor saved it."""
+"""Reads and writes YAML as people mean it, however their editor saved it."""
 
 import re
 from contextlib import suppress
@@ -40,7 +40,7 @@ class _TooLargeError(Exception):
 
 
 class _Loader(yaml.SafeLoader):
-    """YAML 1.1 reads 12:00:00 as 43200, 010 as 8 and 1e-3 as text. This loader does not."""
+    """A loader that, unlike YAML 1.1, does not read 12:00:00 as 43200, 010 as 8 or 1e-3 as text."""
 
     def __init__(self, text: str, repeated: list[str] | None = None) -> None:
         super().__init__(text)
@@ -105,7 +105,7 @@ def read_text(path: Path) -> str:
 
 
 def parse_mapping(text: str, path: Path, repeated: list[str] | None = None) -> dict[str, Any]:
-    """A key that appears twice is refused, unless there is a list of `repeated` to add it to."""
+    """Returns the settings in a text. A repeated key is refused, or added to `repeated`."""
     try:
         tree = _Loader(text, repeated).get_single_data()
     except _TooLargeError:
@@ -129,7 +129,7 @@ def read_mapping(path: Path) -> dict[str, Any]:
 
 
 def read_dumped(path: Path) -> dict[str, Any]:
-    """For what `dump` has written, ten times as fast. Anything odd goes the usual way."""
+    """Reads what `dump` has written, ten times as fast. Anything odd goes the usual way."""
     text = read_text(path)
     is_plain = len(text) < _SMALL and "<<" not in text and hasattr(yaml, "CSafeLoader")
     with suppress(yaml.YAMLError, *_MISFITS):
@@ -150,7 +150,7 @@ def dump(tree: dict[str, Any]) -> str:
 
 
 def check_size(tree: object, path: Path) -> None:
-    """Aliases let a small file stand for an endless one."""
+    """Refuses a tree that is too large. Aliases let a small file stand for an endless one."""
     pending, count = [(tree, 0)], 0
     while pending:
         value, depth = pending.pop()

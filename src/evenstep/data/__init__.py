@@ -6,17 +6,10 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from evenstep.config import problem
-from evenstep.config.data import FileData, Images, setting_of
-from evenstep.config.fields import Section, Target
+from evenstep.config.data import FileData, setting_of
+from evenstep.config.fields import Implemented, Section, Target
 from evenstep.config.targets import bind
 from evenstep.data.batches import Indexed
-from evenstep.data.builtin import (
-    load_digits,
-    load_fashion_mnist,
-    load_random_tokens,
-    load_shakespeare,
-)
 from evenstep.data.codec import Codec, Loaded, LoadOptions
 from evenstep.data.sources import check_are_apart
 from evenstep.data.splits import Data, Split, size_of
@@ -24,13 +17,31 @@ from evenstep.data.streams import OwnStream
 from evenstep.errors import UsageError, choices
 from evenstep.seeding import seed_host
 
-# A user's own data, through `data._target_`.
-
-
 _SPLITS = ("train", "val", "test")
 
 
+def load_data(
+    settings: Section, options: LoadOptions | None = None, codec: Codec | None = None
+) -> Data:
+    """Returns the data that the settings name. With a run's `codec`, nothing is fitted anew."""
+    if isinstance(settings, FileData):
+        if not settings.splits_may_nest:
+            check_are_apart({setting_of(split): at for split, at in settings.sources.items()})
+        return Data(reader_of(settings.name).load(settings, options or LoadOptions(), codec))
+    if isinstance(settings, Target):
+        return Data(Loaded(_load_own(settings)))
+    assert isinstance(settings, Implemented)
+    splits = settings.import_implementation()(settings)
+    return Data(splits if isinstance(splits, Loaded) else Loaded(splits))
+
+
+def reader_of(kind: str) -> Any:
+    """Returns the package with the `load` and the `Codec` for `data=<kind>`."""
+    return import_module(f"evenstep.data.{kind}")
+
+
 def _load_own(settings: Target) -> dict[str, Split]:
+    """Returns the splits that the user's `data._target_` gives."""
     make = bind("data", settings)
     # A random split or synthetic data must be the same for every seed, rank and restart.
     seed_host(0)
@@ -56,33 +67,3 @@ def _load_own(settings: Target) -> dict[str, Split]:
     if size_of(splits["train"]) == 0:
         raise UsageError(f"{setting}: the train split is empty. Check the data's arguments.")
     return splits
-
-
-# Data sets, their order, and their way into batches.
-
-
-def load_data(
-    settings: Section, wishes: LoadOptions | None = None, codec: Codec | None = None
-) -> Data:
-    """With a run's `codec`, nothing is fitted anew."""
-    match settings:
-        case FileData():
-            if not isinstance(settings, Images):  # Whose folder may hold the other splits.
-                check_are_apart({setting_of(split): at for split, at in settings.sources.items()})
-            return Data(reader_of(settings.name).load(settings, wishes or LoadOptions(), codec))
-        case problem.Digits():
-            return Data(Loaded(load_digits(settings)))
-        case problem.FashionMNIST():
-            return Data(Loaded(load_fashion_mnist(settings)))
-        case problem.Shakespeare():
-            return Data(load_shakespeare(settings))
-        case problem.RandomTokens():
-            return Data(Loaded(load_random_tokens(settings)))
-        case Target():
-            return Data(Loaded(_load_own(settings)))
-    raise TypeError(settings)
-
-
-def reader_of(kind: str) -> Any:
-    """The package with the `load` and the `Codec` for `data=<kind>`."""
-    return import_module(f"evenstep.data.{kind}")

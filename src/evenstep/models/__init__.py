@@ -11,79 +11,26 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from evenstep.config import problem
-from evenstep.config.fields import BuiltIn, Section, Target
+from evenstep.config.fields import Section, Target
+from evenstep.config.models import BuiltInModel, HuggingFace
 from evenstep.config.targets import bind, locate, missing_arguments
+from evenstep.config.tasks import Regression
 from evenstep.errors import UsageError
-from evenstep.models.gpt import GPT
 from evenstep.models.huggingface import Pretrained
-from evenstep.models.small import CNN, MLP, Linear
 from evenstep.protocols import SampleSpec
-
-# Building a model without the memory for its parameters.
-
-
-def on_meta(make: Callable[[], nn.Module]) -> nn.Module:
-    """Unlike under `torch.device("meta")`, buffers keep their values."""
-    moved = WeakIdKeyDictionary()
-
-    def move(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter | None:
-        if parameter.is_meta:
-            return None
-        empty = nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
-        return moved.setdefault(parameter, empty)  # type: ignore[no-any-return]
-
-    with register_module_parameter_registration_hook(move):  # type: ignore[arg-type]
-        return make()
-
-
-# Models that are written for another trainer, whose part of them would never run.
-
-
-_BASE_CLASSES = {
-    "LightningModule": "training_step and configure_optimizers",
-    "ComposerModel": "loss and metrics",
-    "Trainer": "compile and train_step",
-    "BaseModel": "train_step",
-}
-_PACKAGES = {"Trainer": "keras", "BaseModel": "mmengine"}
-"""For the names that other classes have too."""
-
-
-def foreign_objections(model: object) -> Iterator[str]:
-    """`model` is a module or its class. No other trainer is imported to find out."""
-    model = getattr(model, "_orig_mod", model)  # What torch.compile has wrapped.
-    made = model if isinstance(model, type) else type(model)
-    for base in made.__mro__:
-        package = base.__module__.partition(".")[0]
-        if base.__name__ in _BASE_CLASSES and _PACKAGES.get(base.__name__, package) == package:
-            kind = base.__name__ if base.__name__ not in _PACKAGES else f"model of {package}"
-            yield _message(f"is a {kind}, and its {_BASE_CLASSES[base.__name__]}", made)
-            return
-    if hasattr(made, "training_step"):
-        yield _message("is written for another trainer, and its training_step", made)
-
-
-def _message(problem: str, made: type) -> str:
-    return (
-        f"model._target_: {made.__name__} {problem} would be ignored. To port it, let the target "
-        "give the plain torch.nn.Module inside, or one that wraps it and calls its forward. Move "
-        "the loss to task=custom, and the optimizer and schedule to optimizer and scheduler."
-    )
-
-
-# Models are plain modules. The built-in ones take their sizes from the data.
 
 
 @dataclass(frozen=True)
 class ModelFactory:
+    """Builds a run's model on demand, with or without memory for its parameters."""
+
     build: Callable[[], nn.Module]
     pretrained: Pretrained | None = None
     objections: tuple[str, ...] = ()
-    """Those that show without building it."""
+    """The reasons to refuse the model that show without building it."""
 
     def sketch(self) -> nn.Module:
-        """The model on the meta device."""
+        """Returns the model on the meta device."""
         return on_meta(self.pretrained.without_weights if self.pretrained else self.build)
 
     @property
@@ -98,11 +45,11 @@ class ModelFactory:
 def model_factory(
     settings: Section, task: Section, spec: SampleSpec, saved: Path | None = None
 ) -> ModelFactory:
-    """Check that the model suits the data, without allocating it yet.
+    """Returns the model's factory, having checked that the model suits the data.
 
     With the folder that a run has `saved`, nothing is downloaded.
     """
-    if isinstance(settings, problem.HuggingFace):
+    if isinstance(settings, HuggingFace):
         pretrained = Pretrained.find(settings, spec, saved)
         return ModelFactory(pretrained, pretrained)
     if isinstance(settings, Target):
@@ -110,11 +57,14 @@ def model_factory(
         target = locate("model._target_", settings.target)
         objections = tuple(foreign_objections(target)) if isinstance(target, type) else ()
         return ModelFactory(lambda: _checked(make(), settings), objections=objections)
-    return ModelFactory(_built_in(settings, task, spec))
+    assert isinstance(settings, BuiltInModel)
+    sizes = settings.sizes(spec, _has_classes(task, spec))
+    arguments = settings.model_dump(exclude={"name"})
+    return ModelFactory(_deferred(partial(settings.import_implementation(), *sizes, **arguments)))
 
 
 def _with_sizes(settings: Target, task: Section, spec: SampleSpec) -> Target:
-    """A target is told the data's sizes, if it has arguments for them that are not set."""
+    """Returns the settings with the data's sizes, if the target needs them and they are unset."""
     sizes: dict[str, Callable[[], int]] = {}
     if spec.vocabulary or spec.input_shape is not None:
         size = spec.vocabulary.size if spec.vocabulary else math.prod(spec.input_shape or ())
@@ -127,36 +77,39 @@ def _with_sizes(settings: Target, task: Section, spec: SampleSpec) -> Target:
 
 
 def _has_classes(task: Section, spec: SampleSpec) -> bool:
-    return spec.target_is_integer and not isinstance(task, problem.Regression)
+    return spec.target_is_integer and not isinstance(task, Regression)
 
 
-def _built_in(settings: Section, task: Section, spec: SampleSpec) -> Callable[[], nn.Module]:
-    assert isinstance(settings, BuiltIn)
-    inputs, targets = spec.input_shape, spec.target_shape
-    if inputs is None or targets is None:
+def _deferred(make: partial[Any]) -> Callable[[], nn.Module]:
+    """Puts `make` on the meta device, if its class can initialise each parameter on its own."""
+    return partial(on_meta, make) if hasattr(make.func, "init_parameter") else make
+
+
+def _checked(model: object, settings: Target) -> nn.Module:
+    if not isinstance(model, nn.Module):
         raise UsageError(
-            f"model={settings.name} needs one tensor as input and one as target. "
-            "For labelled texts use model=huggingface, and for other data model=custom."
+            f"model._target_={settings.target} gave {type(model).__name__}. "
+            "It must give a torch.nn.Module."
         )
-    if isinstance(settings, problem.GPT):
-        if not spec.input_is_tokens or not spec.target_is_integer or targets != inputs:
-            raise UsageError(
-                "model=gpt needs sequences of token ids with one target each, and this data has "
-                f"inputs {list(inputs)} and targets {list(targets)}. Try model=mlp."
-            )
-        return _deferred(partial(GPT, spec.count_classes(), inputs[0], **_arguments(settings)))
+    return model
 
-    outputs = (*targets, spec.count_classes()) if _has_classes(task, spec) else targets
-    if isinstance(settings, problem.CNN):
-        image = _image_shape(inputs, poolings=len(settings.channels))
-        return partial(CNN, image, outputs, **_arguments(settings))
-    assert isinstance(settings, problem.MLP | problem.LinearModel)
-    dense = MLP if isinstance(settings, problem.MLP) else Linear
-    return partial(dense, math.prod(inputs), outputs, **_arguments(settings))
+
+def on_meta(make: Callable[[], nn.Module]) -> nn.Module:
+    """Builds a model with its parameters on the meta device. Buffers keep their values."""
+    moved = WeakIdKeyDictionary()
+
+    def move(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        if parameter.is_meta:
+            return None
+        empty = nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
+        return moved.setdefault(parameter, empty)  # type: ignore[no-any-return]
+
+    with register_module_parameter_registration_hook(move):  # type: ignore[arg-type]
+        return make()
 
 
 def check_saveable(model: nn.Module) -> None:
-    """Now, and not at the first checkpoint."""
+    """Refuses a model whose state cannot be saved, before the first checkpoint would."""
     draws_its_own = hasattr(model, "init_parameter")
     for name, value in model.state_dict(keep_vars=True).items():
         if not isinstance(value, Tensor):
@@ -176,39 +129,33 @@ def check_saveable(model: nn.Module) -> None:
             )
 
 
-def _deferred(make: partial[Any]) -> Callable[[], nn.Module]:
-    """A class that can draw each parameter on its own is never built whole."""
-    return partial(on_meta, make) if hasattr(make.func, "init_parameter") else make
+_BASE_CLASSES = {
+    "LightningModule": "training_step and configure_optimizers",
+    "ComposerModel": "loss and metrics",
+    "Trainer": "compile and train_step",
+    "BaseModel": "train_step",
+}
+_PACKAGES = {"Trainer": "keras", "BaseModel": "mmengine"}
+"""For the names that other classes have too."""
 
 
-def _arguments(settings: Section) -> dict[str, Any]:
-    return settings.model_dump(exclude={"name"})
+def foreign_objections(model: object) -> Iterator[str]:
+    """Yields why a module, or its class, is written for another trainer, without importing that."""
+    model = getattr(model, "_orig_mod", model)  # What torch.compile has wrapped.
+    made = model if isinstance(model, type) else type(model)
+    for base in made.__mro__:
+        package = base.__module__.partition(".")[0]
+        if base.__name__ in _BASE_CLASSES and _PACKAGES.get(base.__name__, package) == package:
+            kind = base.__name__ if base.__name__ not in _PACKAGES else f"model of {package}"
+            yield _message(f"is a {kind}, and its {_BASE_CLASSES[base.__name__]}", made)
+            return
+    if hasattr(made, "training_step"):
+        yield _message("is written for another trainer, and its training_step", made)
 
 
-def _checked(model: object, settings: Target) -> nn.Module:
-    if not isinstance(model, nn.Module):
-        raise UsageError(
-            f"model._target_={settings.target} gave {type(model).__name__}. "
-            "It must give a torch.nn.Module."
-        )
-    return model
-
-
-def _image_shape(shape: tuple[int, ...], poolings: int) -> tuple[int, int, int]:
-    match shape:
-        case (pixels,) if math.isqrt(pixels) ** 2 == pixels:
-            image = (1, math.isqrt(pixels), math.isqrt(pixels))
-        case (height, width):
-            image = (1, height, width)
-        case (channels, height, width):
-            image = (channels, height, width)
-        case _:
-            raise UsageError(
-                f"model=cnn needs images, and inputs are {list(shape)}. Try model=mlp."
-            )
-    if (possible := min(image[1:]).bit_length() - 1) < poolings:
-        raise UsageError(
-            f"model.channels has {poolings} entries, and images of {image[1]} × {image[2]} can be "
-            f"halved only {possible} times. Shorten it."
-        )
-    return image
+def _message(problem: str, made: type) -> str:
+    return (
+        f"model._target_: {made.__name__} {problem} would be ignored. To port it, let the target "
+        "give the plain torch.nn.Module inside, or one that wraps it and calls its forward. Move "
+        "the loss to task=custom, and the optimizer and schedule to optimizer and scheduler."
+    )

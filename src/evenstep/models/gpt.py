@@ -12,9 +12,12 @@ from torch.nn.functional import gelu, linear, scaled_dot_product_attention, silu
 from evenstep.side_outputs import add_loss, add_metric
 
 _ROTARY_BASE = 10_000.0
+_INIT_STD = 0.02
 
 
 class Attention(nn.Module):
+    """Causal self-attention, with grouped queries if there are fewer `kv_heads` than `heads`."""
+
     def __init__(
         self, width: int, heads: int, kv_heads: int, rotary: bool, dropout: float, bias: bool
     ) -> None:
@@ -78,16 +81,15 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
 
-# A mixture of experts. Each sequence is routed alone, so its neighbours in a batch have no say.
-
-
 class Router(nn.Module):
+    """Picks each token's experts. A sequence is routed alone, whatever else its batch holds."""
+
     def __init__(self, top_k: int, capacity_factor: float | None, aux_loss: float) -> None:
         super().__init__()
         self.top_k, self.capacity_factor, self.aux_loss = top_k, capacity_factor, aux_loss
 
     def forward(self, scores: Tensor) -> tuple[Tensor, Tensor]:
-        """From `[batch, length, experts]` to gates and choices, each `[batch, length, top_k]`.
+        """Turns `[batch, length, experts]` into gates and choices, `[batch, length, top_k]`.
 
         A choice that finds its expert full becomes the number of experts.
         """
@@ -123,7 +125,7 @@ class Experts(nn.Module):
         self.out = nn.Parameter(torch.empty(count, width, inner))
 
     def forward(self, rows: Tensor, counts: list[int]) -> Tensor:
-        """The rows are sorted by expert, and `counts` says how many each has."""
+        """Applies the experts to rows that are sorted by expert, `counts` of them for each."""
         gates = [None] * len(counts) if self.gate is None else self.gate.unbind()
         outputs = []
         for x, gate, up, out in zip(rows.split(counts), gates, self.up, self.out, strict=True):
@@ -133,6 +135,8 @@ class Experts(nn.Module):
 
 
 class Mixture(nn.Module):
+    """A mixture of experts, in place of a block's feed-forward network."""
+
     def __init__(self, experts: Experts, router: Router) -> None:
         super().__init__()
         count, _, width = experts.up.shape
@@ -157,23 +161,23 @@ def _count(choices: Tensor, experts: int) -> list[int]:
     return choices.bincount(minlength=experts)[:experts].tolist()
 
 
-# A decoder-only transformer: GPT-2 by default, and with its options Llama or Mixtral.
-
-
-_INIT_STD = 0.02
-
-
 class Tokens(nn.Embedding):
+    """The token embedding, for ids of any integer type."""
+
     def forward(self, input: Tensor) -> Tensor:
         return super().forward(input.long())
 
 
 class AddPositions(nn.Embedding):
+    """Adds a learned embedding of each position."""
+
     def forward(self, input: Tensor) -> Tensor:
         return input + self.weight[: input.shape[1]]
 
 
 class FeedForward(nn.Module):
+    """A block's feed-forward network: GELU, or SwiGLU if it is `gated`."""
+
     def __init__(self, width: int, inner: int, gated: bool, bias: bool) -> None:
         super().__init__()
         self.gate = nn.Linear(width, inner, bias) if gated else None
@@ -187,6 +191,8 @@ class FeedForward(nn.Module):
 
 
 class Block(nn.Module):
+    """Attention and then a feed-forward network, each after a norm and with a residual."""
+
     def __init__(
         self,
         norm: Callable[[], nn.Module],
@@ -206,6 +212,8 @@ class Block(nn.Module):
 
 
 class GPT(nn.Module):
+    """A decoder-only transformer: GPT-2 by default, and with its options Llama or Mixtral."""
+
     def __init__(
         self,
         vocabulary: int,

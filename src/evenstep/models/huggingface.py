@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from evenstep import pretrained
-from evenstep.config.problem import HuggingFace
+from evenstep.config.models import HuggingFace
 from evenstep.errors import UsageError, needs
 from evenstep.protocols import SampleSpec
 
@@ -21,11 +21,13 @@ _SAVED = "model"
 
 @dataclass(frozen=True)
 class Pretrained:
+    """A model from transformers that has been found and checked. Calling it builds the model."""
+
     settings: HuggingFace
     config: Any
     is_classifier: bool
     folder: Path | None
-    """With the weights to start from. None for a run whose own weights are to be loaded."""
+    """Holds the weights to start from. None for a run whose own weights are to be loaded."""
 
     @classmethod
     def find(cls, settings: HuggingFace, spec: SampleSpec, saved: Path | None) -> Self:
@@ -82,7 +84,7 @@ class Pretrained:
         )
 
     def save(self, folder: Path) -> None:
-        """All that it takes to build the model again, but its weights."""
+        """Writes all that it takes to build the model again, but its weights."""
         self.config.save_pretrained(folder / _SAVED)
 
     def _auto_class(self) -> Any:
@@ -177,14 +179,14 @@ def _add_noise(alpha: float, embedding: nn.Module, _inputs: object, output: Tens
 
 
 def _heads(model: Any) -> list[str]:
-    """The modules after the last block, which pretrained weights may lack."""
+    """Returns the modules after the last block, which pretrained weights may lack."""
     body, prefix = model.base_model, model.base_model_prefix
     heads = [n for n, m in model.named_children() if m is not body and list(m.parameters())]
     return heads + [f"{prefix}.pooler"] * (getattr(body, "pooler", None) is not None)
 
 
 def _inner_linear_layers(model: Any) -> list[str]:
-    """Their names within a block."""
+    """Returns the names of the linear layers within a block."""
     heads = tuple(_heads(model))
     names = (
         name

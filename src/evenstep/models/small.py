@@ -24,6 +24,8 @@ class Linear(nn.Linear):
 
 
 class MLP(nn.Module):
+    """A multilayer perceptron on flattened samples."""
+
     def __init__(
         self,
         inputs: int,
@@ -49,7 +51,7 @@ class MLP(nn.Module):
 
 
 def _flat(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """Even a view that changes nothing would add a node to the backward pass."""
+    """Flattens and casts only if needed, as even an idle view adds to the backward pass."""
     x = x if x.ndim == 2 else x.reshape(len(x), -1)
     return x if x.dtype is dtype else x.to(dtype)
 

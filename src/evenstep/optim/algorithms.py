@@ -1,4 +1,7 @@
-"""The optimizers that Evenstep implements itself: Adam, Lion and Muon."""
+"""The optimizers that Evenstep implements itself: Adam, Lion and Muon.
+
+Each derives from `PlainOptimizer`, and its class in `config/optimizers.py` names it.
+"""
 
 import math
 from collections.abc import Iterable
@@ -14,23 +17,38 @@ from evenstep.errors import UsageError
 
 
 class PlainOptimizer(Optimizer):
-    """torch hides these methods from its compiler by importing it, which takes over a second."""
+    """A torch optimizer that does not import torch's compiler, which takes over a second.
+
+    torch imports it to hide these methods from it.
+    """
 
     add_param_group = unwrap(Optimizer.add_param_group)
     state_dict = unwrap(Optimizer.state_dict)
     load_state_dict = unwrap(Optimizer.load_state_dict)
 
 
-# Adam and AdamW. They keep their state as torch's do.
-
-
 _MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 
+def adam(
+    groups: list[dict[str, Any]], is_decoupled: bool, bias_correction: bool = True, **arguments: Any
+) -> Optimizer:
+    """Returns the fastest Adam that is correct for these parameters."""
+    if not bias_correction:
+        return UncorrectedAdam(groups, is_decoupled, **arguments)
+    # The fused kernel ignores strides, and would update the wrong elements of a sliced tensor.
+    tensors = [tensor for group in groups for tensor in group["params"]]
+    if all(tensor.is_floating_point() and tensor.is_contiguous() for tensor in tensors):
+        return FusedAdam(groups, is_decoupled, **arguments)
+    return torch.optim.Adam(groups, decoupled_weight_decay=is_decoupled, **arguments)
+
+
 class _Adam(PlainOptimizer):
+    """The base of Adam and AdamW, which keep their state as torch's do."""
+
     def __init__(self, params: ParamsT, is_decoupled: bool, **arguments: Any) -> None:
-        """The `arguments` are those of torch's Adam."""
+        """Takes the `arguments` of torch's Adam."""
         # With `fused`, loading puts each count of steps on its parameter's device.
         super().__init__(params, {"amsgrad": False, "fused": True, **arguments})
         self._is_decoupled = is_decoupled
@@ -45,7 +63,7 @@ class _Adam(PlainOptimizer):
 
 
 class FusedAdam(_Adam):
-    """Calls torch's kernel directly. For a small model, torch's way there costs as much again."""
+    """Adam that calls torch's fused kernel directly, which halves a small model's update time."""
 
     @torch.no_grad()
     def step(self, divisor: Tensor | None = None, skip: Tensor | None = None) -> None:  # type: ignore[override]
@@ -92,7 +110,7 @@ class FusedAdam(_Adam):
 
 
 def _alike(parameters: list[Tensor]) -> Iterable[list[Tensor]]:
-    """Those that have a gradient, by device and type."""
+    """Returns the parameters that have a gradient, by device and type."""
     kinds: dict[object, list[Tensor]] = {}
     for parameter in parameters:
         if (gradient := parameter.grad) is not None:
@@ -103,7 +121,7 @@ def _alike(parameters: list[Tensor]) -> Iterable[list[Tensor]]:
 
 
 class UncorrectedAdam(_Adam):
-    """Without bias correction, as in BERT's and MindSpore's."""
+    """Adam without bias correction, like BERT's and MindSpore's."""
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -125,10 +143,9 @@ class UncorrectedAdam(_Adam):
                 parameter.addcdiv_(mean, square.sqrt().add_(group["eps"]), value=-lr)
 
 
-# Lion, from Chen et al., "Symbolic Discovery of Optimization Algorithms" (2023).
-
-
 class Lion(PlainOptimizer):
+    """Lion, from Chen et al., "Symbolic Discovery of Optimization Algorithms" (2023)."""
+
     def __init__(
         self, params: ParamsT, lr: float, betas: tuple[float, float], weight_decay: float
     ) -> None:
@@ -149,17 +166,17 @@ class Lion(PlainOptimizer):
                 state["exp_avg"].lerp_(gradient, 1 - beta2)
 
 
-# Muon, by Keller Jordan et al.: momentum whose matrix updates are made nearly orthogonal.
-#
-# `torch.optim.Muon` takes the same step, but always in bf16, which magnifies the rounding
-# differences between layouts to about 2e-5. This one keeps the precision of the weights.
-
-
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _SMALLEST_NORM = 1e-7
 
 
 class Muon(PlainOptimizer):
+    """Muon, by Keller Jordan et al.: momentum whose matrix updates are made nearly orthogonal.
+
+    `torch.optim.Muon` takes the same step, but always in bf16, which magnifies the rounding
+    differences between layouts to about 2e-5. This one keeps the precision of the weights.
+    """
+
     def __init__(
         self,
         params: ParamsT,

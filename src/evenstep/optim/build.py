@@ -16,11 +16,10 @@ from evenstep.config.targets import bind
 from evenstep.config.wording import kind_name
 from evenstep.errors import UsageError, choices, listing
 from evenstep.optim import custom
-from evenstep.optim.algorithms import FusedAdam, Lion, Muon, UncorrectedAdam
+from evenstep.optim.algorithms import adam
 from evenstep.optim.updater import Group, TorchUpdater
 
-# Which parameters are trained, and with which arguments.
-
+Factory = Callable[..., torch.optim.Optimizer]
 
 _NORM_CLASS = re.compile(r"Norm(\dd)?$")
 
@@ -30,12 +29,12 @@ class GroupKey:
     """What sets a group of parameters apart."""
 
     index: int | None
-    """Into `optimizer.groups`."""
+    """Its place in `optimizer.groups`."""
     exempt: bool
-    """From weight decay."""
+    """Whether it is exempt from weight decay."""
     orthogonalised: bool
     depth: int
-    """Below the head, for `optimizer.layer_decay`."""
+    """How far it lies below the head, for `optimizer.layer_decay`."""
 
     def __str__(self) -> str:
         base = "default" if self.index is None else f"group{self.index}"
@@ -43,140 +42,18 @@ class GroupKey:
         return base + ".exempt" * self.exempt + ".muon" * self.orthogonalised
 
 
-def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
-    frozen = _matching(model, "optimizer.freeze", patterns)
-    for name, parameter in model.named_parameters():
-        if name in frozen:
-            parameter.requires_grad_(False)
-    if not any(parameter.requires_grad for parameter in model.parameters()):
-        cause = f"optimizer.freeze={list(patterns)} leaves" if patterns else "The model has"
-        raise UsageError(f"{cause} no parameter to train. Leave at least one trainable.")
-
-
-def group_names(model: nn.Module, settings: Optimizer) -> dict[GroupKey, list[str]]:
-    matches = [
-        _matching(model, f"optimizer.groups.{index}.match", group.match)
-        for index, group in enumerate(settings.groups)
-    ]
-    exempt = set() if settings.decay_biases_and_norms else _biases_and_norms(model)
-    matrices = _hidden_matrices(model, settings) if isinstance(settings, optimizers.Muon) else set()
-    depths = _depths(model) if settings.layer_decay < 1 else {}
-    groups: dict[GroupKey, list[str]] = {}
-    for name in (name for name, p in model.named_parameters() if p.requires_grad):
-        index = next((index for index, names in enumerate(matches) if name in names), None)
-        key = GroupKey(index, name in exempt, name in matrices, depths.get(name, 0))
-        groups.setdefault(key, []).append(name)
-    for index, group in enumerate(settings.groups):
-        if not any(key.index == index for key in groups):
-            raise UsageError(
-                f"optimizer.groups.{index}.match={list(group.match)} has no effect: all that it "
-                "matches is frozen or in an earlier group. Move it up, or remove it."
-            )
-    return groups
-
-
-def _matching(model: nn.Module, key: str, patterns: Iterable[str]) -> set[str]:
-    """A pattern names parameters, or modules with all that is in them. Tied names count too."""
-    names = {parameter: name for name, parameter in model.named_parameters()}
-    found: set[str] = set()
-    for pattern in patterns:
-        hits = {
-            names[parameter]
-            for name, parameter in model.named_parameters(remove_duplicate=False)
-            if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
-        }
-        if not hits:
-            raise UsageError(
-                f"{key}: {pattern} matches no parameter. Use * as a wildcard, and one of these "
-                f"names or their start: {listing(names.values())}."
-            )
-        found |= hits
-    return found
-
-
-def _depths(model: nn.Module) -> dict[str, int]:
-    """The blocks are the largest list of modules. What is defined before it lies below them all."""
-    lists = (m for m in model.modules() if isinstance(m, nn.ModuleList | nn.Sequential))
-    largest = max(lists, key=lambda m: sum(p.numel() for p in m.parameters()), default=())
-    if not (blocks := [block for block in largest if list(block.parameters())]):
-        raise UsageError("optimizer.layer_decay: the model has no list of blocks. Use groups.")
-    inside = {p: len(blocks) - n for n, block in enumerate(blocks) for p in block.parameters()}
-    depths, outside = {}, len(blocks) + 1
-    for name, parameter in model.named_parameters():
-        outside = 0 if parameter in inside else outside
-        depths[name] = inside.get(parameter, outside)
-    return depths
-
-
-def _biases_and_norms(model: nn.Module) -> set[str]:
-    norms = [module for module in model.modules() if _NORM_CLASS.search(type(module).__name__)]
-    in_norms = {parameter for norm in norms for parameter in norm.parameters(recurse=False)}
-    return {
-        name
-        for name, parameter in model.named_parameters()
-        if parameter.ndim < 2 or name.endswith("bias") or parameter in in_norms
-    }
-
-
-def _hidden_matrices(model: nn.Module, settings: optimizers.Muon) -> set[str]:
-    tables = (m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
-    embeddings = {table.weight for table in tables}
-    matrices = {n for n, p in model.named_parameters() if p.ndim == 2 and p not in embeddings}
-    excepted = _matching(model, "optimizer.adamw_for", settings.adamw_for)
-    return matrices - excepted - _biases_and_norms(model)
-
-
-# From the `optimizer` settings to torch optimizers.
-
-
-Factory = Callable[..., torch.optim.Optimizer]
-
-
-def _schedule_free(*arguments: Any, **options: Any) -> torch.optim.Optimizer:
-    from schedulefree import AdamWScheduleFree
-
-    optimizer: torch.optim.Optimizer = AdamWScheduleFree(*arguments, **options)
-    return optimizer
-
-
-def _adam(
-    groups: list[dict[str, Any]], is_decoupled: bool, **options: Any
-) -> torch.optim.Optimizer:
-    """The fused kernel ignores strides, and would update the wrong elements of a sliced tensor."""
-    tensors = [tensor for group in groups for tensor in group["params"]]
-    if all(tensor.is_floating_point() and tensor.is_contiguous() for tensor in tensors):
-        return FusedAdam(groups, is_decoupled, **options)
-    return torch.optim.Adam(groups, decoupled_weight_decay=is_decoupled, **options)
-
-
-_FACTORIES: dict[str, Factory] = {
-    "sgd": torch.optim.SGD,
-    "adam": partial(_adam, is_decoupled=False),
-    "adamw": partial(_adam, is_decoupled=True),
-    "adagrad": torch.optim.Adagrad,
-    "rmsprop": torch.optim.RMSprop,
-    "adafactor": torch.optim.Adafactor,
-    "lion": Lion,
-    "schedule_free_adamw": _schedule_free,
-}
-
-
 class Updaters:
-    """Groups are made on the whole model, of which a rank may then update only a part."""
+    """Builds a rank's optimizers. Groups are made on the whole model, of which it may hold part."""
 
-    def __init__(
-        self, settings: optimizers.Optimizer, model: nn.Module, checks: bool = True
-    ) -> None:
-        """With `checks`, a new run's first update refuses an optimizer that cannot be saved."""
+    def __init__(self, settings: Optimizer, model: nn.Module, checks: bool = True) -> None:
+        """Groups the parameters. With `checks`, an optimizer that cannot be saved is refused."""
         self._settings, self._checks = settings, checks
         self._members = group_names(model, settings)
-        # Of a custom optimizer nothing is known, so it is given whole tensors too.
-        takes_matrices = isinstance(settings, optimizers.Adafactor | optimizers.CustomOptimizer)
         self.needs_whole = {
             name
             for key, names in self._members.items()
             for name in names
-            if takes_matrices or key.orthogonalised
+            if settings.needs_whole_tensors or key.orthogonalised
         }
         parameters = (
             model.named_parameters() if isinstance(settings, optimizers.CustomOptimizer) else ()
@@ -184,6 +61,7 @@ class Updaters:
         self._stand_ins = {name: custom.stand_in(p) for name, p in parameters if p.requires_grad}
 
     def build(self, tensors: Mapping[str, Tensor]) -> TorchUpdater:
+        """Returns the updater of these tensors, which are this rank's parameters or shards."""
         settings, built, groups = self._settings, [], []
         if tensors and isinstance(settings, optimizers.CustomOptimizer):
             return self._build_custom(tensors)
@@ -238,28 +116,25 @@ class Updaters:
             raise UsageError(f"{problem}. Check its arguments.") from None
 
 
-def check_target(settings: optimizers.Optimizer) -> None:
-    """Find a misspelt target or argument without a model at hand."""
-    _factories(settings)
+def check_target(settings: Optimizer) -> None:
+    """Refuses a misspelt target or argument without a model at hand."""
+    if isinstance(settings, optimizers.CustomOptimizer):
+        _factories(settings)
 
 
-def _factories(settings: optimizers.Optimizer) -> dict[bool, Factory]:
-    """For the parameters that are orthogonalised, and for those that are not."""
+def _factories(settings: Optimizer) -> dict[bool, Factory]:
+    """Returns the optimizers' constructors, by whether their parameters are orthogonalised."""
     if isinstance(settings, optimizers.CustomOptimizer):
         return {False: bind("optimizer", settings, supplied=1)}
     assert isinstance(settings, optimizers.BuiltInOptimizer)
-    arguments = settings.arguments
+    factory = partial(settings.import_implementation(), **settings.constructor_arguments)
     if isinstance(settings, optimizers.Muon):
-        for_adamw = {key: arguments.pop(key) for key in ("betas", "eps")}
-        adamw = partial(_FACTORIES["adamw"], weight_decay=settings.weight_decay, **for_adamw)
-        return {True: partial(Muon, **arguments), False: adamw}
-    if isinstance(settings, optimizers.Adam) and not settings.bias_correction:
-        return {False: partial(UncorrectedAdam, is_decoupled=settings.name == "adamw", **arguments)}
-    return {False: partial(_FACTORIES[settings.name], **arguments)}
+        return {True: factory, False: partial(adam, is_decoupled=True, **settings.adamw_arguments)}
+    return {False: factory}
 
 
-def _group_arguments(key: GroupKey, settings: optimizers.Optimizer) -> dict[str, Any]:
-    """A group that names its own weight decay gets it on biases and norms too."""
+def _group_arguments(key: GroupKey, settings: Optimizer) -> dict[str, Any]:
+    """Returns a group's own arguments. Its own weight decay applies to biases and norms too."""
     arguments = {"weight_decay": 0.0} if key.exempt else {}
     if key.index is None:
         return arguments
@@ -270,7 +145,7 @@ def _group_arguments(key: GroupKey, settings: optimizers.Optimizer) -> dict[str,
     return arguments | group.arguments
 
 
-def _check_group_arguments(settings: optimizers.Optimizer, known: list[str]) -> None:
+def _check_group_arguments(settings: Optimizer, known: list[str]) -> None:
     for index, group in enumerate(settings.groups):
         for name, value in group.arguments.items():
             if name not in known:
@@ -280,9 +155,100 @@ def _check_group_arguments(settings: optimizers.Optimizer, known: list[str]) -> 
                 )
 
 
-def _rate_factor(key: GroupKey, settings: optimizers.Optimizer) -> float:
+def _rate_factor(key: GroupKey, settings: Optimizer) -> float:
     rate = None if key.index is None else settings.groups[key.index].lr
     if rate is None and isinstance(settings, optimizers.Muon) and not key.orthogonalised:
         rate = settings.adamw_lr
     share = 1.0 if rate is None else rate.given(settings.lr) / settings.lr
     return share * settings.layer_decay**key.depth
+
+
+# Which parameters are trained, and in which group.
+
+
+def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
+    """Turns off the gradients of the parameters that match `optimizer.freeze`."""
+    frozen = _matching(model, "optimizer.freeze", patterns)
+    for name, parameter in model.named_parameters():
+        if name in frozen:
+            parameter.requires_grad_(False)
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        cause = f"optimizer.freeze={list(patterns)} leaves" if patterns else "The model has"
+        raise UsageError(f"{cause} no parameter to train. Leave at least one trainable.")
+
+
+def group_names(model: nn.Module, settings: Optimizer) -> dict[GroupKey, list[str]]:
+    """Returns the names of the trained parameters in each group."""
+    matches = [
+        _matching(model, f"optimizer.groups.{index}.match", group.match)
+        for index, group in enumerate(settings.groups)
+    ]
+    exempt = set() if settings.decay_biases_and_norms else _biases_and_norms(model)
+    matrices = _hidden_matrices(model, settings) if isinstance(settings, optimizers.Muon) else set()
+    depths = _depths(model) if settings.layer_decay < 1 else {}
+    groups: dict[GroupKey, list[str]] = {}
+    for name in (name for name, p in model.named_parameters() if p.requires_grad):
+        index = next((index for index, names in enumerate(matches) if name in names), None)
+        key = GroupKey(index, name in exempt, name in matrices, depths.get(name, 0))
+        groups.setdefault(key, []).append(name)
+    for index, group in enumerate(settings.groups):
+        if not any(key.index == index for key in groups):
+            raise UsageError(
+                f"optimizer.groups.{index}.match={list(group.match)} has no effect: all that it "
+                "matches is frozen or in an earlier group. Move it up, or remove it."
+            )
+    return groups
+
+
+def _matching(model: nn.Module, key: str, patterns: Iterable[str]) -> set[str]:
+    """Returns the parameters whose name, tied name or enclosing module matches a pattern."""
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    found: set[str] = set()
+    for pattern in patterns:
+        hits = {
+            names[parameter]
+            for name, parameter in model.named_parameters(remove_duplicate=False)
+            if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+        }
+        if not hits:
+            raise UsageError(
+                f"{key}: {pattern} matches no parameter. Use * as a wildcard, and one of these "
+                f"names or their start: {listing(names.values())}."
+            )
+        found |= hits
+    return found
+
+
+def _depths(model: nn.Module) -> dict[str, int]:
+    """Returns each parameter's depth below the head.
+
+    The blocks are the largest list of modules. What is defined before it lies below them all.
+    """
+    lists = (m for m in model.modules() if isinstance(m, nn.ModuleList | nn.Sequential))
+    largest = max(lists, key=lambda m: sum(p.numel() for p in m.parameters()), default=())
+    if not (blocks := [block for block in largest if list(block.parameters())]):
+        raise UsageError("optimizer.layer_decay: the model has no list of blocks. Use groups.")
+    inside = {p: len(blocks) - n for n, block in enumerate(blocks) for p in block.parameters()}
+    depths, outside = {}, len(blocks) + 1
+    for name, parameter in model.named_parameters():
+        outside = 0 if parameter in inside else outside
+        depths[name] = inside.get(parameter, outside)
+    return depths
+
+
+def _biases_and_norms(model: nn.Module) -> set[str]:
+    norms = [module for module in model.modules() if _NORM_CLASS.search(type(module).__name__)]
+    in_norms = {parameter for norm in norms for parameter in norm.parameters(recurse=False)}
+    return {
+        name
+        for name, parameter in model.named_parameters()
+        if parameter.ndim < 2 or name.endswith("bias") or parameter in in_norms
+    }
+
+
+def _hidden_matrices(model: nn.Module, settings: optimizers.Muon) -> set[str]:
+    tables = (m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+    embeddings = {table.weight for table in tables}
+    matrices = {n for n, p in model.named_parameters() if p.ndim == 2 and p not in embeddings}
+    excepted = _matching(model, "optimizer.adamw_for", settings.adamw_for)
+    return matrices - excepted - _biases_and_norms(model)

@@ -32,18 +32,20 @@ class Request:
     group: str
     rate_factor: float
     arguments: dict[str, Any]
-    """Those from `optimizer.groups`."""
+    """The arguments from `optimizer.groups`."""
 
 
 @dataclass(frozen=True)
 class Target:
+    """A user's `optimizer._target_`, which builds the optimizer and checks its groups."""
+
     kind: str
     lr: float
     call: Callable[[Mapping[str, Tensor]], tuple[Any, list[list[str]]]]
     """Returns the optimizer for these tensors, and the names in each group that it was given."""
     requests: Mapping[str, Request]
     stand_ins: Mapping[str, Tensor]
-    """For all trained parameters, without values."""
+    """A dummy without values for each trained parameter."""
 
     def build(self, tensors: Mapping[str, Tensor]) -> tuple[Optimizer, list[Group]]:
         optimizer, groups = self._build(tensors)
@@ -95,7 +97,10 @@ class Target:
             )
 
     def _as_on_one_device(self, groups: list[Group]) -> list[Group]:
-        """A target may go by a group's position or by other parameters, which this rank lacks."""
+        """Returns the groups with the names and options that they have on one device.
+
+        A target may go by a group's position or by other parameters, which this rank lacks.
+        """
         try:
             whole = {n: group for group in self._build(self.stand_ins)[1] for n in group.members}
         except Exception:  # It needs values.
@@ -114,7 +119,7 @@ class Target:
 
     @contextmanager
     def refusing(self, when: str) -> Iterator[None]:
-        """Many optimizers show only by failing that they need a model, a closure or a Hessian."""
+        """Turns a failure into a refusal: many show only thus that they need a closure."""
         try:
             yield
         except (UsageError, MemoryError, torch.OutOfMemoryError):
@@ -132,6 +137,8 @@ class Target:
 
 
 class CustomUpdater(TorchUpdater):
+    """Steps a user's own optimizer, and saves all that has changed in it since it was built."""
+
     def __init__(self, target: Target, tensors: Mapping[str, Tensor], checks: bool) -> None:
         self._target, self._tensors = target, tensors
         self._build()
@@ -166,7 +173,7 @@ class CustomUpdater(TorchUpdater):
             self._check()
 
     def _check(self) -> None:
-        """Optimizers make their state in the first update, so this is as early as it shows."""
+        """Refuses state that cannot be saved. It shows only after the first update."""
         self._is_checked, now = True, Description(self._graph)
         for path, kind in objects.unsaveable(objects.changes(now.tree, self._as_built)):
             raise self._target.error(

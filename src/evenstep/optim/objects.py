@@ -60,7 +60,7 @@ class ObjectGraph:
 
 
 class Description:
-    """One walk through a graph."""
+    """A graph as a tree of plain values and tensors, made in one walk through it."""
 
     def __init__(self, graph: ObjectGraph) -> None:
         self._graph = graph

@@ -18,6 +18,8 @@ NAME = "evenstep_name"
 
 @dataclass(frozen=True)
 class Group:
+    """One of an optimizer's parameter groups, with its share of the scheduled rate."""
+
     name: str
     members: list[str]
     """The names of its parameters."""
@@ -27,6 +29,8 @@ class Group:
 
 
 class TorchUpdater:
+    """Steps a rank's optimizers at the scheduled rate, and saves and loads their state by name."""
+
     def __init__(
         self, kind: str, optimizers: list[torch.optim.Optimizer], groups: list[Group]
     ) -> None:
@@ -52,7 +56,7 @@ class TorchUpdater:
         self._configured = {group.name: dict(group.live) for group in groups}
 
     def restart(self) -> None:
-        """The built-in optimizers read no weight before their first step."""
+        """Does nothing, since the built-in optimizers read no weight before their first step."""
 
     def step(self, lr: float, divisor: Tensor | None = None, skip: Tensor | None = None) -> None:
         for optimizer in self._optimizers:
@@ -115,7 +119,7 @@ class TorchUpdater:
                     _undo_casts(optimizer.state[tensor], saved[name], tensor)
 
     def _learnt(self, group: dict[str, Any]) -> dict[str, Any]:
-        """What the optimizer itself has changed in a group. The rest comes from the settings."""
+        """Returns what the optimizer has changed in a group. The rest comes from the settings."""
         configured = self._configured[group[NAME]]
         return {
             key: value
@@ -130,7 +134,7 @@ def _tensors_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
 
 
 def _packed(tensor: Tensor) -> Any:
-    """SGD's momentum is sparse if the gradient is, and a file holds only dense tensors."""
+    """Returns a sparse tensor, such as SGD's momentum may be, as dense ones that a file holds."""
     if not tensor.is_sparse:
         return tensor
     return {"sparse": [tensor._indices(), tensor._values(), [*tensor.shape], tensor.is_coalesced()]}
@@ -148,7 +152,7 @@ def _unpacked(value: Any) -> Any:
 
 
 def _undo_casts(loaded: dict[str, Any], saved: dict[str, Any], parameter: Tensor) -> None:
-    """torch casts all loaded state to the parameter's type, and a file forgets memory formats."""
+    """Restores the types that torch casts on loading, and the memory formats that files forget."""
     for key, value in saved.items():
         if (
             isinstance(value, Tensor)
