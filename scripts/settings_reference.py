@@ -1,10 +1,12 @@
-"""Write docs/settings.md from the schema. A test fails if the page is out of date."""
+"""Writes docs/settings.md from the schema. A test fails if the page is out of date."""
 
 import ast
 import inspect
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from pathlib import Path
+
+import yaml
 
 from evenstep.compose import BUILT_IN_CONF
 from evenstep.config.fields import Section
@@ -18,10 +20,40 @@ PAGE = Path(__file__).resolve().parents[1] / "docs" / "settings.md"
 _INTRODUCTION = """\
 # Settings
 
-Every setting with its default. `scripts/settings_reference.py` writes this page from the schema.
-A group is chosen with `optimizer=sgd`, and a setting is set with `optimizer.lr=0.1`. Optimizer
-arguments without a description mean what they mean in torch.
+A group is chosen with `optimizer=sgd`, and a setting is set with `optimizer.lr=0.1`. Most runs need
+only the common settings. After them come all settings, by section and group, where optimizer
+arguments without a description mean what they mean in torch. `scripts/settings_reference.py` writes
+this page from the schema.
 """
+_COMMON_GROUPS = (
+    "model",
+    "data",
+    "task",
+    "optimizer",
+    "scheduler",
+    "precision",
+    "hardware",
+    "parallel",
+)
+_COMMON = {
+    "train.batch_size": "64",
+    "train.duration": "3epochs",
+    "train.clip_norm": "1",
+    "optimizer.lr": "3e-4",
+    "optimizer.weight_decay": "0.1",
+    "scheduler.warmup": "5%",
+    "eval.every": "1epoch",
+    "eval.metric": "val/accuracy",
+    "eval.patience": "3",
+    "checkpoint.every": "30min",
+    "init.path": "runs/first",
+    "log.every": "100",
+    "hardware.devices": "4",
+    "hardware.micro_batch_size": "auto",
+    "seed": "1",
+    "name": "baseline",
+}
+"""The settings that most users need, each with a typical value."""
 _ENTRIES: dict[str, tuple[str, type[Section]]] = {
     "optimizer": ("optimizer.groups", ParameterGroup),
     "scheduler": ("scheduler.phases", Phase),
@@ -32,7 +64,8 @@ _HEAD = ("| Setting | Default | Meaning |", "|---|---|---|")
 
 def page() -> str:
     top = [name for name in Settings.model_fields if name not in {*GROUPS, *SECTIONS}]
-    lines = [_INTRODUCTION, "## Top level\n", *_HEAD, *(_row("", n, Settings) for n in top), ""]
+    lines = [_INTRODUCTION, "## Common settings\n", *_common()]
+    lines += ["## Top level\n", *_HEAD, *(_row("", n, Settings) for n in top), ""]
     for name, section in SECTIONS.items():
         lines += [f"## {name}\n", *_table(name, section)]
     for group, kinds in GROUPS.items():
@@ -44,6 +77,22 @@ def page() -> str:
                 *_table("", entry),
             ]
     return "\n".join(lines)
+
+
+def _common() -> Iterator[str]:
+    defaults = yaml.safe_load((BUILT_IN_CONF / "config.yaml").read_text())["defaults"]
+    usual = {key: name for entry in defaults if entry != "_self_" for key, name in entry.items()}
+    yield from ("| Group | Default | Choices |", "|---|---|---|")
+    for group in _COMMON_GROUPS:
+        default = f"`{usual[group]}`" if usual[group] else "required"
+        names = ", ".join(f"`{name}`" for name in GROUPS[group])
+        yield f"| [`{group}`](#{group}) | {default} | {names} |"
+    yield from ("", f"{_HEAD[0]} Example |", f"{_HEAD[1]}---|")
+    for key, example in _COMMON.items():
+        prefix, _, name = key.rpartition(".")
+        section = GROUPS[prefix][usual[prefix]] if prefix in GROUPS else SECTIONS.get(prefix)
+        yield f"{_row(prefix, name, section or Settings)} `{example}` |"
+    yield "\nThese defaults are those of each group's default choice.\n"
 
 
 def _table(prefix: str, section: type[Section]) -> list[str]:
