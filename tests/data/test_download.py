@@ -8,7 +8,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from evenstep.config.problem import Shakespeare
+from evenstep.config.data import Shakespeare
 from evenstep.data.builtin import PublicFiles
 from evenstep.errors import UsageError
 

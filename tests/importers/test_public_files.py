@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from evenstep.config.duration import Duration
+from evenstep.config.fields import Duration
 from evenstep.importers.conversion import import_file
 from tests.support.importing import SHARED, SMALL, needs_shared, setting
 

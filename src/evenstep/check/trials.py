@@ -17,8 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from evenstep.checkpoint.store import CheckpointStore
-from evenstep.config.duration import Duration
-from evenstep.config.fields import in_bytes
+from evenstep.config.fields import Duration, in_bytes
 from evenstep.config.job import Job
 from evenstep.config.layout import DEGREES, Limits
 from evenstep.config.settings import Settings

@@ -18,8 +18,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from evenstep.cache import cache_folder
+from evenstep.config.data import Digits, DownloadedData, FashionMNIST, RandomTokens, Shakespeare
 from evenstep.config.decoding import decode
-from evenstep.config.problem import Digits, DownloadedData, FashionMNIST, RandomTokens, Shakespeare
 from evenstep.data.batches import Arrays
 from evenstep.data.codec import Loaded
 from evenstep.data.splits import training_share

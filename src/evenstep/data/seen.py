@@ -18,9 +18,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import Subset
 
-from evenstep.config.data import FileData
+from evenstep.config.data import FileData, RandomTokens
 from evenstep.config.fields import Section, Target
-from evenstep.config.problem import RandomTokens
 from evenstep.data.batches import Arrays, Indices, is_in_memory, load_batch, own_attribute
 from evenstep.data.digests import (
     Digested,

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from torch import Tensor
 
-from evenstep.config import problem
+from evenstep.config import tasks
 from evenstep.config.fields import Target
 from evenstep.config.plan import DataSize, token_budget
 from evenstep.config.settings import Settings
@@ -198,7 +198,7 @@ def token_objections(settings: Settings, data: Data) -> Iterator[str]:
         return
     if (budget := token_budget(settings)) and could_be_ragged(settings, data) and _is_ragged(data):
         yield ragged_message(budget)
-    if isinstance(settings.task, problem.Classification) and _targets_are_inputs(data):
+    if isinstance(settings.task, tasks.Classification) and _targets_are_inputs(data):
         yield (
             f"task={settings.task.name}: each target is the input's token at the same position, "
             "so the model would learn to copy. Nothing shifts them: let the data give the token "

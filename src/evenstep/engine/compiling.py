@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from evenstep.cache import cache_folder
-from evenstep.config.train import Compile
+from evenstep.config.sections import Compile
 from evenstep.errors import UsageError, choices
 from evenstep.parallel.activations import blocks_or_layers
 from evenstep.parallel.dims import ParallelDims

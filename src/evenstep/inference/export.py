@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from evenstep.config.problem import HuggingFace
+from evenstep.config.models import HuggingFace
 from evenstep.data.text.codec import TextCodec
 from evenstep.data.text.tokenizers import Pretrained
 from evenstep.engine.precision import Numerics

@@ -16,8 +16,8 @@ from evenstep.checkpoint.tensors import read_weights
 from evenstep.config.data import DecimalMark, Encoding, Header, ReadOptions, Table, TextualData
 from evenstep.config.decoding import UTF8
 from evenstep.config.fields import Section
-from evenstep.config.problem import Regression
 from evenstep.config.settings import show, validate_as
+from evenstep.config.tasks import Regression
 from evenstep.data import table
 from evenstep.data.batches import Samples, load_batch
 from evenstep.data.codec import Codec, Inputs, Targets

@@ -21,7 +21,6 @@ from typing import TYPE_CHECKING, Any
 from evenstep.compose.app import import_from_working_folder
 from evenstep.config.job import Job
 from evenstep.config.layout import make_layout
-from evenstep.config.optimizers import Adam, Lion, Muon
 from evenstep.config.settings import Settings
 from evenstep.config.user_code import Module, Snapshot
 from evenstep.errors import UsageError, listing
@@ -159,7 +158,7 @@ def _import_for_good(*modules: str) -> None:
 def _needs_all_of_torch(settings: Settings) -> bool:
     """Its compiler takes as long to import as the rest, and all of its optimizers import that."""
     is_plain = (settings.hardware.devices or 1) == 1 and settings.compile.scope == "none"
-    return not (is_plain and isinstance(settings.optimizer, Adam | Lion | Muon))
+    return not is_plain or settings.optimizer.imports_compiler
 
 
 def _set_up_torch() -> None:

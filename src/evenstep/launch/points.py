@@ -21,9 +21,9 @@ from typing import Any
 from evenstep.compose.app import App
 from evenstep.config import yaml_files
 from evenstep.config.credentials import shareable_overrides
+from evenstep.config.data import BuiltInData
 from evenstep.config.job import Job, Predecessor, Submission, key_of, recorded_arguments
 from evenstep.config.layout import make_layout
-from evenstep.config.problem import BuiltInData
 from evenstep.config.user_code import targets_of
 from evenstep.errors import UsageError
 from evenstep.launch.jobs import import_from, warm_up

@@ -1,6 +1,6 @@
 """Keeps the jobs of a sweep from pushing over each other's models on the Hub."""
 
-from evenstep.config.saving import Hub
+from evenstep.config.sections import Hub
 from evenstep.errors import UsageError
 from evenstep.runs.folder import RunFolder
 

@@ -4,7 +4,7 @@ from contextlib import closing
 from pathlib import Path
 
 from evenstep.config.fields import is_url
-from evenstep.config.saving import Init
+from evenstep.config.sections import Init
 from evenstep.errors import UsageError
 from evenstep.remote.courier import Courier, RemoteError
 

@@ -4,7 +4,7 @@ import logging
 from functools import partial
 from typing import NamedTuple
 
-from evenstep.config.problem import HuggingFace
+from evenstep.config.models import HuggingFace
 from evenstep.config.settings import Settings
 from evenstep.errors import UsageError, needs
 from evenstep.remote.contents import local_checkpoints

@@ -13,7 +13,6 @@ from evenstep.compose import BUILT_IN_SWEEPS
 from evenstep.compose.app import App
 from evenstep.compose.overrides import parse, spell
 from evenstep.config import yaml_files
-from evenstep.config.duration import Unit
 from evenstep.config.fields import (
     BadSettingError,
     Float,
@@ -22,6 +21,7 @@ from evenstep.config.fields import (
     Section,
     Seed,
     Several,
+    Unit,
     written,
 )
 from evenstep.config.job import key_of

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from evenstep.config import problem
+from evenstep.config import tasks
 from evenstep.config.targets import bind, locate
 from evenstep.errors import UsageError
 from evenstep.protocols import Total
@@ -23,7 +23,7 @@ class CustomTask:
     metric_names: tuple[str, ...] | None = None
     takes_parts = False
 
-    def __init__(self, settings: problem.CustomTask) -> None:
+    def __init__(self, settings: tasks.CustomTask) -> None:
         self._setting = f"task._target_={settings.target}"
         is_class = inspect.isclass(locate("task._target_", settings.target))
         bound = bind("task", settings, supplied=0 if is_class else 2)

@@ -9,8 +9,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from evenstep.config.fields import in_bytes
-from evenstep.config.logs import Log
 from evenstep.config.plan import Plan
+from evenstep.config.sections import Log
 from evenstep.config.wording import clock, out_of
 from evenstep.runs.metrics import Row
 from evenstep.tracking.logs import FILE_ONLY, format_metrics, format_number, is_terminal

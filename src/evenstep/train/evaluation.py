@@ -11,7 +11,7 @@ from pathlib import Path
 from evenstep.checkpoint.store import find_weights
 from evenstep.checkpoint.tensors import check_fit
 from evenstep.config.data import FileData
-from evenstep.config.duration import Duration
+from evenstep.config.fields import Duration
 from evenstep.config.settings import Settings
 from evenstep.data.loader import Loader
 from evenstep.data.seen import AllSamples

@@ -17,10 +17,10 @@ from evenstep.config.description import cautions
 from evenstep.config.fields import Section, Target
 from evenstep.config.identity import Fingerprints, run_id
 from evenstep.config.layout import Layout
+from evenstep.config.models import HuggingFace
 from evenstep.config.parallel import Replicated, ShardingPlan
 from evenstep.config.plan import Plan, Start, make_plan, objections_to_start
-from evenstep.config.problem import HuggingFace
-from evenstep.config.saving import Init
+from evenstep.config.sections import Init
 from evenstep.config.settings import Settings, kind_of
 from evenstep.config.user_code import Snapshot, take_snapshot, targets_of
 from evenstep.data import load_data

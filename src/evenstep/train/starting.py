@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from evenstep.checkpoint.store import Checkpoint
 from evenstep.checkpoint.tensors import check_fit, misfits
-from evenstep.config.saving import Init
+from evenstep.config.sections import Init
 from evenstep.data.loader import Loader
 from evenstep.data.sampler import cursor_after
 from evenstep.engine.engine import Engine
