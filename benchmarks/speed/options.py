@@ -11,13 +11,8 @@ from benchmarks.speed.recipes import SHAKESPEARE, Recipe
 
 _FETCH_TEXT = """
 import sys
-<<<<<<< ours
-from evenstep.config.problem import Shakespeare
-from evenstep.data.builtin import SHAKESPEARE_FILES as FILES
-=======
 from evenstep.config.data import Shakespeare
-from evenstep.data.shakespeare import FILES
->>>>>>> theirs
+from evenstep.data.builtin import SHAKESPEARE_FILES as FILES
 sys.stdout.buffer.write(FILES.read(Shakespeare(name="shakespeare"))["input.txt"])
 """
 
