@@ -41,14 +41,14 @@ def test_a_slip_in_hydras_grammar_is_not_taken_for_text(text):
 
 
 def test_a_key_may_have_any_letters():
-    assert define_sweep(App(["+data.größe=é,1"], [])).choices() == [
+    assert define_sweep(App(["+data.größe=é,1"], [])).combinations() == [
         ("+data.größe='é'",),
         ("+data.größe=1",),
     ]
 
 
 def values_of(text):
-    return [parse(o).value() for (o,) in define_sweep(App([f"key={text}"], [])).choices()]
+    return [parse(o).value() for (o,) in define_sweep(App([f"key={text}"], [])).combinations()]
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,7 @@ def test_ranges_in_files_are_exact_too(lab):
         "{from: 0.003, to: 0.12345, count: 2, log: true}": [0.003, 0.12345],
     }.items():
         file = lab.write("s.yaml", f"grid: {{key: {span}}}")
-        choices = define_sweep(App([f"+sweep={file}"], [])).choices()
+        choices = define_sweep(App([f"+sweep={file}"], [])).combinations()
         assert [parse(text).value() for (text,) in choices] == values
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from evenstep.compose import BUILT_IN_SWEEPS
-from evenstep.launch import local as slots
+from evenstep.launch import local
 from tests.support import toys
 from tests.support.datasets import TEXT
 from tests.support.lab import assert_gone
@@ -149,7 +149,7 @@ def started(lab, command, *gates):
 
 def test_two_gpus_are_never_shared_and_a_freed_one_is_reused_at_once(lab):
     def two_gpus():
-        slots.visible_gpus = lambda: ["GPU-x", "GPU-y"]
+        local.visible_gpus = lambda: ["GPU-x", "GPU-y"]
 
     command = lab.start("run -m", toys.GATED, "+model.gate=a,b,c,d,e,f", before=two_gpus)
     assert [job[0] for job in started(lab, command, "a", "b")] == ["GPU-x", "GPU-y"]
@@ -298,7 +298,7 @@ def test_another_sweeper_gets_each_jobs_metric(lab, launcher):
 
 def test_small_jobs_share_the_gpus_evenly(lab):
     def two_gpus():
-        slots.visible_gpus = lambda: ["GPU-x", "GPU-y"]
+        local.visible_gpus = lambda: ["GPU-x", "GPU-y"]
 
     sweep = "+model.gate=a,b,c,d,e hardware.jobs_per_gpu=2"
     command = lab.start("run -m", toys.GATED, sweep, before=two_gpus)
@@ -335,6 +335,6 @@ def test_jobs_share_their_data_unless_a_fork_would_harm_it(lab, hazard, loads):
     assert [run.state for run in lab.runs()] == [("finished", 20)] * 3
 
 
-def test_a_stock_launcher_s_jobs_keep_the_usual_threads(lab):
+def test_a_hydra_launcher_s_jobs_keep_the_usual_threads(lab):
     lab.evenstep(SWEEP, "hydra/launcher=basic", before=lambda: torch.set_num_threads(2))
     assert {run.result["legs"][0]["threads"] for run in lab.runs()} == {2}

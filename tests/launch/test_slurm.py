@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from evenstep.launch import slurm as slurm_submit
+from evenstep.launch import slurm
 from evenstep.launch.ranks import first_host
 from tests.support import toys
 
@@ -215,7 +215,7 @@ def test_what_slurm_refuses_is_explained_and_leaves_nothing(lab, cluster):
 
 def test_a_sweep_above_the_largest_array_is_split(lab, cluster):
     def small_arrays():
-        slurm_submit._max_array_size = lambda: 2
+        slurm._max_array_size = lambda: 2
 
     lab.evenstep("run -m", toys.IDS, HELD, "seed=range(5)", before=small_arrays)
     assert len({job.partition("_")[0] for job in cluster.jobs()}) == 3
@@ -243,7 +243,7 @@ def test_a_search_with_halving_runs_on_slurm(lab, cluster):
     assert all(leg["slurm_job"] for run in lab.runs() for leg in run.result["legs"])
 
 
-def test_the_stock_launcher_keeps_working_with_ranks_and_a_requeue(lab, cluster):
+def test_hydras_launcher_keeps_working_with_ranks_and_a_requeue(lab, cluster):
     stock = "hydra/launcher=submitit_slurm hydra.launcher.tasks_per_node=2"
     stock += " hydra.launcher.max_num_timeout=3 hydra.launcher.cpus_per_task=1"
     lab.evenstep("run -m", toys.NOISY, stock, env={"FAULT": "SIGUSR2:train:7:1"})

@@ -127,7 +127,7 @@ def assert_expands_or_is_refused(app):
     with suppress(UsageError):
         sweep = define_sweep(app)
         if sweep.size() < 100:
-            choices = [*sweep.choices(), *(corners(sweep.space) if sweep.search else ())]
+            choices = [*sweep.combinations(), *(corners(sweep.space) if sweep.search else ())]
             for choice in itertools.islice(choices, 3):
                 assert app.job(sweep.overrides(choice)).settings.name == "digits"
 

@@ -1,4 +1,7 @@
-"""The `evenstep` command. Each subcommand is a module here, imported only when it is used."""
+"""The `evenstep` command, whose subcommands parse their arguments, call a package and print.
+
+A subcommand imports what it needs only when it runs, so that help and mistakes come quickly.
+"""
 
 import io
 import os
@@ -12,25 +15,27 @@ from evenstep.masking import masked
 from evenstep.tracking.logs import log_to_console
 
 COMMANDS = {
-    "run": "train an experiment, or go on with it",
-    "plan": "show an experiment's arithmetic, and train nothing",
-    "check": "try whether an experiment takes the same steps on other layouts",
-    "report": "compare runs: tables, figures and a page",
-    "eval": "evaluate a run, given its folder",
-    "predict": "give a run's predictions for new inputs, or let it generate text",
-    "export": "write a run's model as plain weights, or as a Hugging Face folder",
-    "init": "write a small working project into a folder",
-    "import": "turn another trainer's config file into an experiment",
-    "status": "show where runs stand",
-    "cancel": "take runs out of their queue, and pause those that are running",
-    "sync": "upload what runs have not yet sent to W&B, their store or the Hub",
+    "run": ("training", "train an experiment, or go on with it"),
+    "plan": ("training", "show an experiment's arithmetic, and train nothing"),
+    "check": ("training", "try whether an experiment takes the same steps on other layouts"),
+    "report": ("runs", "compare runs: tables, figures and a page"),
+    "eval": ("trained", "evaluate a run, given its folder"),
+    "predict": ("trained", "give a run's predictions for new inputs, or let it generate text"),
+    "export": ("trained", "write a run's model as plain weights, or as a Hugging Face folder"),
+    "init": ("project", "write a small working project into a folder"),
+    "import": ("project", "turn another trainer's config file into an experiment"),
+    "status": ("runs", "show where runs stand"),
+    "cancel": ("runs", "take runs out of their queue, and pause those that are running"),
+    "sync": ("runs", "upload what runs have not yet sent to W&B, their store or the Hub"),
 }
+"""Each command's module here, which has a function `<command>_command`, and its summary."""
 
 _BAD_USAGE = 2
 _INTERRUPTED = 130
 
 
 def main(argv: list[str] | None = None) -> int:
+    """Runs a command line, by default this process's, and returns the exit code."""
     if argv is None:
         _use_utf8()
         sys.excepthook = _print_masked
@@ -46,7 +51,7 @@ def main(argv: list[str] | None = None) -> int:
             hint = f"Did you mean: evenstep run {command}" if "=" in command else None
             raise UsageError(f"{command} is not a command. {hint or choices(command, COMMANDS)}")
         log_to_console()
-        return int(import_module(f"evenstep.cli.{command}").main(arguments))
+        return run_subcommand(command, arguments)
     except UsageError as error:
         print(f"Error: {error}", file=sys.stderr)
         return _BAD_USAGE
@@ -55,6 +60,11 @@ def main(argv: list[str] | None = None) -> int:
         return 0
     except KeyboardInterrupt:
         return _INTERRUPTED
+
+
+def run_subcommand(command: str, arguments: list[str]) -> int:
+    module = import_module(f"evenstep.cli.{COMMANDS[command][0]}")
+    return int(getattr(module, f"{command}_command")(arguments))
 
 
 def _use_utf8() -> None:
@@ -76,7 +86,7 @@ def _print_masked(_kind: object, error: BaseException, _traceback: object) -> No
 
 
 def _help() -> str:
-    lines = [f"  {name:<9}{summary}" for name, summary in COMMANDS.items()]
+    lines = [f"  {name:<9}{summary}" for name, (_, summary) in COMMANDS.items()]
     return "\n".join(
         [
             "usage: evenstep COMMAND [ARGUMENTS]\n",

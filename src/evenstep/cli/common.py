@@ -1,4 +1,4 @@
-"""What several commands share."""
+"""The arguments and the ways of printing that several commands share."""
 
 import os
 import sys
@@ -11,9 +11,10 @@ from evenstep.cli import COMMANDS
 
 
 def make_parser(command: str) -> ArgumentParser:
+    summary = COMMANDS[command][1]
     return ArgumentParser(
         f"evenstep {command}",
-        description=f"{COMMANDS[command][0].upper()}{COMMANDS[command][1:]}.",
+        description=f"{summary[0].upper()}{summary[1:]}.",
         formatter_class=RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )
@@ -47,7 +48,7 @@ def add_json(parser: ArgumentParser) -> None:
 
 
 def print_text(text: str, end: str = "\n") -> None:
-    """For a user's text, which may not fit the locale."""
+    """Prints a user's text, escaping what the locale cannot show."""
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding), end=end)
 

@@ -1,4 +1,4 @@
-"""From a command line and config files to validated settings, with Hydra."""
+"""Turns a command line and config files into validated settings, with Hydra."""
 
 from pathlib import Path
 

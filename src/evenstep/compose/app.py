@@ -1,4 +1,4 @@
-"""The Hydra application: one command line, composed and then run once or many times."""
+"""The Hydra application, which turns a command line into validated jobs."""
 
 import io
 import sys
@@ -8,17 +8,15 @@ from importlib import resources
 from pathlib import Path
 
 from hydra import version
-from hydra._internal.hydra import Hydra
-from hydra.core.global_hydra import GlobalHydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import env_override
 from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, open_dict
 
-from evenstep.compose.composer import explaining_errors, interpolate, resolve
-from evenstep.compose.loader import ConfigLoader
+from evenstep.compose import BUILT_IN_CONF
+from evenstep.compose.composer import Composer, YamlSource, explaining_errors, interpolate, resolve
+from evenstep.compose.hydra_internals import PRIMARY, HydraRuntime, PlainLoad, make_search_path
 from evenstep.compose.overrides import parse
-from evenstep.compose.sources import PRIMARY, search_path
 from evenstep.config import credentials
 from evenstep.config.job import Job
 from evenstep.config.settings import validate
@@ -27,6 +25,8 @@ from evenstep.masking import masked
 
 
 class App:
+    """One command line's overrides and config folders, from which its jobs are composed."""
+
     def __init__(self, overrides: list[str], config_dirs: list[Path]) -> None:
         for folder in config_dirs:
             if not folder.is_dir():
@@ -35,15 +35,14 @@ class App:
         self.overrides, self.config_dirs = overrides, config_dirs
         self._flags = [word for folder in config_dirs for word in ("--config-dir", str(folder))]
         version.setbase("1.3")
-        self.loader = ConfigLoader(
-            search_path([*config_dirs, *_searchpath(overrides), *_working_conf()])
-        )
-        self.hydra = Hydra(task_name="evenstep", config_loader=self.loader)
-        GlobalHydra.instance().clear()
-        GlobalHydra.instance().initialize(self.hydra)
+        folders = [*config_dirs, *_searchpath(overrides), *_working_conf()]
+        search_path = make_search_path(YamlSource, BUILT_IN_CONF, folders)
+        self.hydra = HydraRuntime(search_path, self._load_for_hydra)
+        self.composer = Composer(search_path)
 
     def job(self, overrides: list[str]) -> Job:
-        composition = self.loader.composer.compose(overrides)
+        """Composes and validates the job that these overrides describe."""
+        composition = self.composer.compose(overrides)
         if "${hydra:" in repr(composition.tree):
             HydraConfig.instance().set_config(self.hydra_config(overrides))
         tree = credentials.conceal(composition.tree, resolve(composition.tree))
@@ -54,7 +53,7 @@ class App:
     @contextmanager
     def hiding_secrets(self) -> Iterator[None]:
         """Keeps secrets out of what Hydra prints of the config, even if it resolves that."""
-        written = resolved = self.loader.composer.compose(self.overrides).tree
+        written = resolved = self.composer.compose(self.overrides).tree
         with suppress(UsageError):  # An incomplete config may be shown too.
             resolved = interpolate(written)
         with suppress(UsageError):  # It has those that are written out masked.
@@ -66,7 +65,10 @@ class App:
         print(masked(printed.getvalue()), end="")
 
     def asks_for_sweep(self) -> bool:
-        """Without `-m`. Stock Hydra would ignore a launcher then, and run the job here."""
+        """Returns whether the command needs a multirun even without `-m`.
+
+        Plain Hydra would then ignore a launcher, and run the job here.
+        """
         if any(parse(text).key_or_group == "sweep" for text in self.overrides):
             return True
         config = self.hydra_config_if_set(self.overrides)
@@ -75,24 +77,52 @@ class App:
             or config.hydra.runtime.choices["hydra/launcher"] != "evenstep"
         )
 
+    def lists_values(self) -> bool:
+        """Returns whether an override has several values, as in `seed=0,1`."""
+        return any(parse(text).is_sweep_override() for text in self.overrides)
+
     def without_flags(self, arguments: Sequence[str]) -> Sequence[str]:
-        """The overrides among a job's arguments."""
+        """Returns the overrides among a job's arguments."""
         return arguments[len(self._flags) :]
 
     def hydra_config(self, overrides: list[str], mode: RunMode = RunMode.RUN) -> DictConfig:
-        """The whole config as Hydra would hand it to an application. This is slow."""
+        """Returns the whole config as Hydra would hand it to an application. This is slow."""
         with explaining_errors():
-            return self.loader.load_configuration(PRIMARY, overrides, mode)
+            return self.hydra.loader.load_configuration(PRIMARY, overrides, mode)
 
     def hydra_config_if_set(self, overrides: list[str]) -> DictConfig | None:
-        """None unless the user's files or overrides have set something of Hydra's own."""
+        """Returns Hydra's config if the user's files or overrides set something of Hydra's own."""
         fixed = [text for text in overrides if not parse(text).is_sweep_override()]
-        is_set = self.loader.composer.compose(fixed).configures_hydra
+        is_set = self.composer.compose(fixed).configures_hydra
         return self.hydra_config(fixed, RunMode.MULTIRUN) if is_set else None
+
+    def _load_for_hydra(
+        self, overrides: list[str], mode: RunMode, load_plainly: PlainLoad
+    ) -> DictConfig:
+        """Returns a config in which Hydra has composed the `hydra` node, and Evenstep the rest."""
+        chosen, _, for_hydra = self.composer.classify(overrides)
+        fixed = [text for text in overrides if not parse(text).is_sweep_override()]
+        composition = self.composer.compose(overrides if mode is RunMode.RUN else fixed)
+        config = load_plainly(_quoted([*composition.hydra_choices, *chosen, *for_hydra]))
+        with open_dict(config):
+            for key in [key for key in config if key != "hydra"]:
+                del config[key]
+            config.merge_with(composition.tree)
+        own = [text for text in overrides if not parse(text).is_hydra_override()]
+        config.hydra.overrides.task = _quoted(own)
+        return config
+
+
+def _quoted(overrides: list[str]) -> list[str]:
+    """Returns the overrides with the quotes that plain Hydra needs."""
+    return [str(parse(text).input_line) for text in overrides]
 
 
 def import_from_working_folder() -> None:
-    """`python run.py` would look beside run.py, and the `evenstep` script nowhere."""
+    """Makes the modules in the working folder importable.
+
+    `python run.py` would look beside run.py, and the `evenstep` script nowhere.
+    """
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.insert(0, here)
 
@@ -102,7 +132,7 @@ def _working_conf() -> list[Path]:
 
 
 def _searchpath(overrides: list[str]) -> list[Path]:
-    """Hydra would put the folders of `hydra.searchpath` behind the built-in one."""
+    """Returns the folders of `hydra.searchpath`, which Hydra would put behind the built-in one."""
     values = [o.value() for o in map(parse, overrides) if o.key_or_group == "hydra.searchpath"]
     entries = [str(entry) for value in values if isinstance(value, list) for entry in value]
     return [_folder_of(entry) for entry in entries]

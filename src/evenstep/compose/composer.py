@@ -1,118 +1,56 @@
-"""Composes config files and overrides into one tree of settings."""
+"""Composes config files and overrides into one tree of settings.
+
+Hydra decides which files make up the config, and in which order. They are merged here as plain
+dicts, which takes a hundredth of OmegaConf's time and lets a sweep validate all of its points.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from hydra._internal.config_repository import CachingConfigRepository, ConfigRepository
-from hydra._internal.defaults_list import create_defaults_list
 from hydra.core.config_search_path import ConfigSearchPath
-from hydra.core.default_element import GroupDefault, ResultDefault
+from hydra.core.default_element import ResultDefault
+from hydra.core.object_type import ObjectType
 from hydra.errors import HydraException, MissingConfigException
-from hydra.plugins.config_source import ConfigResult
+from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from evenstep.compose.hydra_internals import PRIMARY, ConfigFiles, is_hydra_group, read_header
 from evenstep.compose.overrides import apply, merged, parse
-from evenstep.compose.sources import PRIMARY
+from evenstep.config import yaml_files
 from evenstep.config.settings import CHOOSABLE, GROUPS, REQUIRED, default_values, kind_of, show
 from evenstep.errors import UsageError, choices
-
-# What becomes of an experiment's settings when the command line picks another kind.
-#
-# An experiment tuned for SGD must run with `optimizer=adam`, though Adam has no `momentum`.
-
-
-_SELECTORS = ("name", "_target_")
-_TUNED = ("lr", "betas", "eps", "momentum")
-"""What means something else, or wants another value, under another optimizer."""
-
-
-def switch_kind(
-    group: str, before: dict[str, Any], chosen: dict[str, Any], merged: dict[str, Any]
-) -> tuple[dict[str, Any], dict[str, str]]:
-    """The group's node, and a note on each key that the user should know about.
-
-    `before` is the node without the command line's choice, `chosen` that choice's own file, and
-    `merged` what Hydra makes of it, with the experiment on top.
-    """
-    if group not in GROUPS:
-        return merged | chosen, {}
-    kinds, old, new = GROUPS[group], kind_of(group, before), kind_of(group, chosen)
-    if old == new or old not in kinds or new not in kinds:
-        return merged, {}
-    old_names, new_names = kinds[str(old)].setting_names(), kinds[str(new)].setting_names()
-    node, notes = dict(chosen), {}
-    for key, value in merged.items():
-        if key in chosen or key in _SELECTORS:
-            continue
-        setting = f"{group}.{key}={show(value)}"
-        # A key that neither kind has is a typing mistake, and is kept for validation to report.
-        is_foreign = key not in new_names and (key in old_names or old == "custom")
-        if is_foreign or group == "data":
-            notes[f"{group}.{key}"] = f"The experiment's {setting} is for {old}, and is dropped."
-            continue
-        node[key] = value
-        if group == "optimizer" and key in _TUNED:
-            default = kinds[str(new)].defaults().get(key)
-            notes[f"{group}.{key}"] = (
-                f"{setting} is inherited from the experiment, which chose it for {old}."
-                + f" The default of {new} is {show(default)}." * (new != "custom")
-            )
-    return node, notes
-
-
-# From overrides to settings.
-#
-# Hydra decides which files make up the config, and in which order. They are merged here as plain
-# dicts, which takes a hundredth of OmegaConf's time and lets a sweep validate all of its points.
-
 
 Tree = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Composition:
+    """The result of composing, before interpolation and validation."""
+
     tree: Tree
-    """With the schema's defaults filled in, so that interpolations can refer to them."""
+    """The settings with the schema's defaults filled in, which interpolations may refer to."""
     notes: dict[str, str]
-    """By the key that each is about."""
+    """Remarks for the user, by the key that each is about."""
     configures_hydra: bool
     hydra_choices: tuple[str, ...]
-    """Those in the user's files. Left to Hydra, they would lose to the ones in config.yaml."""
-
-
-class _WithoutHydra(CachingConfigRepository):
-    """Leaves out the choices among Hydra's own files, which would take most of the time."""
-
-    def __init__(self, search_path: ConfigSearchPath) -> None:
-        super().__init__(ConfigRepository(search_path))
-        self.left_out: dict[str, list[str]] = {}
-        """For each file, as overrides."""
-
-    def load_config(self, config_path: str) -> ConfigResult | None:
-        loaded = super().load_config(config_path)
-        if not loaded or not loaded.defaults_list:
-            return loaded
-        hydras = [d for d in loaded.defaults_list if isinstance(d, GroupDefault)]
-        hydras = [d for d in hydras if _is_hydras(d.group or "")]
-        self.left_out[config_path] = [
-            f"{d.group}={d.value}".lstrip("/") for d in hydras if d.override
-        ]
-        own = [default for default in loaded.defaults_list if default not in hydras]
-        return replace(loaded, defaults_list=own)
+    """The user's files' choices of Hydra's groups. Left to Hydra, config.yaml's would win."""
 
 
 class Composer:
+    """Composes overrides with the files on a search path, reading each file once."""
+
     def __init__(self, search_path: ConfigSearchPath) -> None:
-        self._repository = _WithoutHydra(search_path)
+        self._repository = ConfigFiles(search_path)
         self._files: dict[str, Tree] = {}
         self._by_choices: dict[tuple[str, ...], Composition] = {}
         self._is_group: dict[str, bool] = {}
 
     def compose(self, overrides: Sequence[str]) -> Composition:
-        chosen, values, for_hydra = self.sort(overrides)
+        chosen, values, for_hydra = self.classify(overrides)
         if (key := tuple(chosen)) not in self._by_choices:
             with explaining_errors():
                 self._by_choices[key] = self._from_files(chosen)
@@ -130,8 +68,8 @@ class Composer:
             tree, notes, base.configures_hydra or bool(for_hydra), base.hydra_choices
         )
 
-    def sort(self, overrides: Sequence[str]) -> tuple[list[str], list[str], list[str]]:
-        """Into choices of files, values of settings, and values of Hydra's own."""
+    def classify(self, overrides: Sequence[str]) -> tuple[list[str], list[str], list[str]]:
+        """Splits overrides into choices of files, values of settings, and values of Hydra's own."""
         chosen: dict[str, str] = {}
         values, for_hydra = [], []
         for text in overrides:
@@ -170,9 +108,9 @@ class Composer:
             asked = next((f for f in experiments if f.parent == PRIMARY), experiments[-1])
             tree["name"] = str(asked.config_path).removeprefix("experiment/")
         own_files = [file for file in files if file.config_path != PRIMARY]
-        left_out = self._repository.left_out
+        left_out = self._repository.hydra_choices
         for_hydra = [text for file in own_files for text in left_out.get(str(file.config_path), ())]
-        configures_hydra = "hydra" in self._merge(own_files) or any(map(_is_hydras, chosen))
+        configures_hydra = "hydra" in self._merge(own_files) or any(map(is_hydra_group, chosen))
         tree.pop("hydra", None)
         return Composition(tree, notes, configures_hydra or bool(for_hydra), tuple(for_hydra))
 
@@ -187,9 +125,7 @@ class Composer:
                 raise UsageError(
                     f"{override.input_line}: choose one by its name. {choices('', options)}"
                 )
-        overrides = [o for o in overrides if not _is_hydras(o.key_or_group)]
-        found = create_defaults_list(self._repository, PRIMARY, overrides, False, skip_missing)
-        return found.defaults
+        return self._repository.in_merge_order(overrides, skip_missing)
 
     def _merge(self, files: list[ResultDefault]) -> Tree:
         tree: Tree = {}
@@ -209,8 +145,59 @@ class Composer:
         return self._files[path]
 
 
+def _group_of(file: ResultDefault) -> str:
+    group, slash, _ = str(file.config_path).partition("/")
+    return group if slash else ""
+
+
+# Switching a group's kind: an experiment tuned for SGD must run with `optimizer=adam`, though Adam
+# has no `momentum`.
+
+
+_SELECTORS = ("name", "_target_")
+_TUNED = ("lr", "betas", "eps", "momentum")
+"""Settings that mean something else, or want another value, under another optimizer."""
+
+
+def switch_kind(
+    group: str, before: dict[str, Any], chosen: dict[str, Any], merged: dict[str, Any]
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """Returns the group's node, and a note on each key that the user should know about.
+
+    `before` is the node without the command line's choice, `chosen` that choice's own file, and
+    `merged` what Hydra makes of it, with the experiment on top.
+    """
+    if group not in GROUPS:
+        return merged | chosen, {}
+    kinds, old, new = GROUPS[group], kind_of(group, before), kind_of(group, chosen)
+    if old == new or old not in kinds or new not in kinds:
+        return merged, {}
+    old_names, new_names = kinds[str(old)].setting_names(), kinds[str(new)].setting_names()
+    node, notes = dict(chosen), {}
+    for key, value in merged.items():
+        if key in chosen or key in _SELECTORS:
+            continue
+        setting = f"{group}.{key}={show(value)}"
+        # A key that neither kind has is a typing mistake, and is kept for validation to report.
+        is_foreign = key not in new_names and (key in old_names or old == "custom")
+        if is_foreign or group == "data":
+            notes[f"{group}.{key}"] = f"The experiment's {setting} is for {old}, and is dropped."
+            continue
+        node[key] = value
+        if group == "optimizer" and key in _TUNED:
+            default = kinds[str(new)].defaults().get(key)
+            notes[f"{group}.{key}"] = (
+                f"{setting} is inherited from the experiment, which chose it for {old}."
+                + f" The default of {new} is {show(default)}." * (new != "custom")
+            )
+    return node, notes
+
+
+# Interpolations and errors
+
+
 def resolve(tree: Tree) -> Tree:
-    """Replace the interpolations, and refuse any value that is still required."""
+    """Replaces the interpolations, and refuses any value that is still required."""
     tree = interpolate(tree)
     _refuse_gaps(tree, "")
     return tree
@@ -224,9 +211,17 @@ def interpolate(tree: Tree) -> Tree:
     return dict(resolved)
 
 
+def _refuse_gaps(tree: Any, path: str) -> None:
+    if tree == REQUIRED:
+        example = "my_module.MyClass" if path.endswith("_target_") else "VALUE"
+        raise UsageError(f"{path} is missing. Set it, as in {path}={example}.")
+    for key, value in tree.items() if isinstance(tree, dict) else ():
+        _refuse_gaps(value, f"{path}.{key}".lstrip("."))
+
+
 @contextmanager
 def explaining_errors() -> Iterator[None]:
-    """Hydra's and OmegaConf's errors about the user's input, as `UsageError`s."""
+    """Turns Hydra's and OmegaConf's errors about the user's input into `UsageError`s."""
     try:
         yield
     except MissingConfigException as error:
@@ -254,18 +249,62 @@ def _first_lines(error: BaseException) -> str:
     return ": ".join(filter(None, [context.rstrip(":."), cause.full_key, problem]))
 
 
-def _is_hydras(choice: str) -> bool:
-    return choice.lstrip("+~/").startswith("hydra/")
+# Reading files
 
 
-def _group_of(file: ResultDefault) -> str:
-    group, slash, _ = str(file.config_path).partition("/")
-    return group if slash else ""
+class YamlSource(ConfigSource):
+    """A folder of YAML files, read with `yaml_files`."""
+
+    @staticmethod
+    def scheme() -> str:
+        return "evenstep"
+
+    def load_config(self, config_path: str) -> ConfigResult:
+        file = self._file(config_path)
+        assert file is not None
+        text = yaml_files.read_text(file)
+        tree, header = yaml_files.parse_mapping(text, file), read_header(text)
+        if config_path.startswith("experiment/"):
+            # Without this line in its header, Hydra would file the settings under `experiment`.
+            header["package"] = header["package"] or "_global_"
+            _expand_choices(tree)
+        try:
+            config = OmegaConf.create(tree)
+        except OmegaConfBaseException as error:
+            cause = str(error).splitlines()[0]
+            raise UsageError(f"{file}: {error.full_key} cannot be read: {cause}.") from None
+        return ConfigResult(self.provider, self.full_path(), config, header)
+
+    def available(self) -> bool:
+        return self.is_group("")
+
+    def is_group(self, config_path: str) -> bool:
+        return "\0" not in config_path and Path(self.path, config_path[:255]).is_dir()
+
+    def is_config(self, config_path: str) -> bool:
+        # A config.yaml in the user's folder may belong to another program.
+        is_foreign = self.provider == "user" and config_path.removesuffix(".yaml") == PRIMARY
+        return not is_foreign and self._file(config_path) is not None
+
+    def list(self, config_path: str, results_filter: ObjectType | None) -> list[str]:
+        entries = [
+            entry for entry in Path(self.path, config_path).iterdir() if entry.name[0] != "."
+        ]
+        groups = {entry.name for entry in entries if entry.is_dir()}
+        configs = {entry.stem for entry in entries if entry.suffix in yaml_files.SUFFIXES}
+        by_type = {ObjectType.GROUP: groups, ObjectType.CONFIG: configs}
+        return sorted(by_type[results_filter] if results_filter else groups | configs)
+
+    def _file(self, config_path: str) -> Path | None:
+        stem = config_path.removesuffix(".yaml").removesuffix(".yml")[:240]
+        files = (Path(self.path, stem + suffix) for suffix in yaml_files.SUFFIXES)
+        return next((file for file in files if file.is_file()), None)
 
 
-def _refuse_gaps(tree: Any, path: str) -> None:
-    if tree == REQUIRED:
-        example = "my_module.MyClass" if path.endswith("_target_") else "VALUE"
-        raise UsageError(f"{path} is missing. Set it, as in {path}={example}.")
-    for key, value in tree.items() if isinstance(tree, dict) else ():
-        _refuse_gaps(value, f"{path}.{key}".lstrip("."))
+def _expand_choices(experiment: dict[str, Any]) -> None:
+    """Rewrites `optimizer: sgd` as `override /optimizer: sgd` in the defaults list."""
+    for group in CHOOSABLE:
+        if isinstance(experiment.get(group), str) and "${" not in experiment[group]:
+            defaults = experiment.setdefault("defaults", [])
+            if isinstance(defaults, list):
+                defaults.append({f"override /{group}": experiment.pop(group)})

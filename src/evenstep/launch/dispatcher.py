@@ -1,23 +1,18 @@
-"""Reserves the points that need work, starts them where their hardware says, and waits."""
+"""Decides which points need work, reserves their folders, and hands them to their launchers."""
 
 import logging
 import secrets
 import shutil
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from evenstep.config.hardware import Slurm
 from evenstep.config.wording import counted
-from evenstep.errors import UsageError
 from evenstep.inputs.record import Inputs
-from evenstep.launch.local import LocalQueue, Slots
+from evenstep.launch.launchers import Launchers
 from evenstep.launch.points import Point
-from evenstep.launch.ranks import settle_hardware
-from evenstep.launch.slurm import check_slurm, submit
 from evenstep.remote.branches import Branches
 from evenstep.remote.syncing import send_missing
 from evenstep.runs import uploads
@@ -33,11 +28,101 @@ from evenstep.tracking.board import Board
 log = logging.getLogger(__name__)
 
 
-# One command's hold on the run folders that it has queued.
+_SLOWEST_POLL_SECONDS = 30
 
 
-class Launch:
-    """A folder beside the runs. Its lock keeps the tickets valid, and submitit's files go in it."""
+class Dispatcher:
+    """Starts the points that are not done, queued or running, and waits for them where asked."""
+
+    def __init__(self, launchers: Launchers) -> None:
+        self._launchers = launchers
+        self._branches = Branches()
+        self.was_interrupted = False
+
+    def check(self, points: Sequence[Point]) -> None:
+        """Raises `UsageError` if a point's launcher cannot start it."""
+        for point in points:
+            self._launchers.choose(point).check(point.job.settings)
+
+    def run(self, points: Sequence[Point], wait_for_all: bool = False) -> list[RunState]:
+        """Starts those of the points that need it, and returns the state of each afterwards."""
+        self.check(points)
+        for point in points:
+            self._branches.reserve(point.job.settings.hub, point.folder)
+        states = survey([point.folder for point in points])
+        pairs = list(zip(points, states, strict=True))
+        log.info("%s", overview(states))
+        board = Board(
+            {point.folder: (point.label, point.submission.plan.steps) for point in points}
+        )
+        with ExitStack() as cleanup:
+            cleanup.callback(board.close)
+            board.update(states, quietly=True)
+            if needed := [
+                (p, s) for p, s in pairs if not (s.status.is_final or s.status.is_active)
+            ]:
+                self._start(needed, board)
+            awaited = [p for p in points if wait_for_all or p.asks_to_wait]
+            if awaited and not self.was_interrupted:
+                self._wait(awaited, board)
+        return survey([point.folder for point in points], needs_slurm=False)
+
+    def upload(self, points: Sequence[Point], states: Sequence[RunState]) -> bool:
+        """Makes the copies and pushes that stopped jobs still lack. Says if all have arrived."""
+        has_arrived = True
+        for point, state in zip(points, states, strict=True):
+            if state.status.is_final or state.status is Status.PAUSED:
+                if not self.was_interrupted:
+                    send_missing(point.folder, point.job.settings, point.submission.run_id)
+                has_arrived &= not uploads.has_failed(point.folder, point.job.settings)
+        return has_arrived
+
+    def _start(self, needed: list[tuple[Point, RunState]], board: Board) -> None:
+        with _Reservation(needed[0][0]) as reservation:
+            reserved = [point for point, state in needed if reservation.add(point, state)]
+            board.update(survey([point.folder for point in reserved]), quietly=True)
+            for launcher, points in self._launchers.assign(reserved):
+                self.was_interrupted |= not launcher.launch(points, reservation.path, board)
+
+    def _wait(self, points: Sequence[Point], board: Board) -> None:
+        folders, started = [point.folder for point in points], time.monotonic()
+        try:
+            while folders:
+                try:
+                    states = survey(folders)
+                except SlurmError as error:
+                    log.warning("%s Asking again.", str(error).splitlines()[0])
+                else:
+                    board.update(states)
+                    folders = [state.folder for state in states if state.status.is_active]
+                # Ever less often, to spare the controller.
+                pause = min(1 + (time.monotonic() - started) / 30, _SLOWEST_POLL_SECONDS)
+                time.sleep(pause if folders else 0)
+        except KeyboardInterrupt:
+            self.was_interrupted = True
+            log.info("No longer waiting. The jobs go on; evenstep cancel stops them.")
+
+
+def overview(states: Sequence[RunState]) -> str:
+    """Returns a line that counts the runs by what the same command would do with them."""
+    actions = dict.fromkeys(("done", "queued or running", "to resume", "to retry", "to start"), 0)
+    for state in states:
+        if state.status.is_final or state.status.is_active:
+            actions["done" if state.status.is_final else "queued or running"] += 1
+        elif state.status is Status.FAILED:
+            actions["to retry"] += 1
+        else:
+            actions["to resume" if state.result else "to start"] += 1
+    parts = [f"{count:,} {action}" for action, count in actions.items() if count]
+    return f"{counted(len(states), 'job')}: {', '.join(parts)}."
+
+
+class _Reservation:
+    """One command's hold on the run folders that it has queued, by a ticket in each.
+
+    The tickets name a launch directory beside the runs, and are valid while this command holds its
+    lock. submitit's files go there too.
+    """
 
     def __init__(self, first: Point) -> None:
         name = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(3)}"
@@ -52,8 +137,8 @@ class Launch:
             self._lock = Lock(self.path / ".lock", "This launch")
         return self
 
-    def reserve(self, point: Point, seen: RunState) -> bool:
-        """False if another command has taken the run since it was `seen`."""
+    def add(self, point: Point, seen: RunState) -> bool:
+        """Reserves a point's folder, or returns False if another command took it since `seen`."""
         folder, settings = point.folder, point.job.settings
         with explaining_unwritable(settings):
             self._make(folder.path)
@@ -101,120 +186,3 @@ class Launch:
     def _make(self, path: Path) -> None:
         self._created += [folder for folder in (path, *path.parents) if not folder.exists()]
         path.mkdir(parents=True, exist_ok=True)
-
-
-# Starts those points that need it, each where its hardware says, and waits for them.
-
-
-_SLOWEST_POLL_SECONDS = 30
-
-
-class Dispatcher:
-    def __init__(self, sweep_size: int, stock: Callable[[Sequence[Point]], bool] | None) -> None:
-        """`stock` stands in for the local queue if the user chose one of Hydra's launchers."""
-        self._sweep_size, self._stock = sweep_size, stock
-        self._branches = Branches()
-        self.was_interrupted = False
-
-    @cached_property
-    def _slots(self) -> Slots:
-        return Slots(self._sweep_size)
-
-    def check(self, points: Sequence[Point]) -> None:
-        for settings in (point.job.settings for point in points):
-            hardware = settings.hardware
-            if isinstance(hardware, Slurm) and self._stock:
-                raise UsageError(
-                    f"hardware={hardware.name} submits jobs itself. Leave hydra/launcher out, "
-                    f"or use hardware={hardware.device} with it."
-                )
-            if isinstance(hardware, Slurm):
-                check_slurm(hardware)
-            elif not self._stock:
-                settle_hardware(settings, seat=None)
-                self._slots.check(hardware)
-
-    def run(self, points: Sequence[Point], wait_for_all: bool = False) -> list[RunState]:
-        """Where each point stands afterwards."""
-        self.check(points)
-        for point in points:
-            self._branches.reserve(point.job.settings.hub, point.folder)
-        states = survey([point.folder for point in points])
-        pairs = list(zip(points, states, strict=True))
-        log.info("%s", overview(states))
-        board = Board(
-            {point.folder: (point.label, point.submission.plan.steps) for point in points}
-        )
-        with ExitStack() as cleanup:
-            cleanup.callback(board.close)
-            board.update(states, quietly=True)
-            if needed := [
-                (p, s) for p, s in pairs if not (s.status.is_final or s.status.is_active)
-            ]:
-                self._start(needed, board)
-            awaited = [
-                p for p in points if wait_for_all or getattr(p.job.settings.hardware, "wait", False)
-            ]
-            if awaited and not self.was_interrupted:
-                self._wait(awaited, board)
-        return survey([point.folder for point in points], needs_slurm=False)
-
-    def upload(self, points: Sequence[Point], states: Sequence[RunState]) -> bool:
-        """Makes the copies and pushes that stopped jobs still lack. Says if all have arrived."""
-        has_arrived = True
-        for point, state in zip(points, states, strict=True):
-            if state.status.is_final or state.status is Status.PAUSED:
-                if not self.was_interrupted:
-                    send_missing(point.folder, point.job.settings, point.submission.run_id)
-                has_arrived &= not uploads.has_failed(point.folder, point.job.settings)
-        return has_arrived
-
-    def _start(self, needed: list[tuple[Point, RunState]], board: Board) -> None:
-        with Launch(needed[0][0]) as launch:
-            mine = [point for point, state in needed if launch.reserve(point, state)]
-            board.update(survey([point.folder for point in mine]), quietly=True)
-            remote = [point for point in mine if isinstance(point.job.settings.hardware, Slurm)]
-            local = [point for point in mine if not isinstance(point.job.settings.hardware, Slurm)]
-            if remote:
-                submit(remote, launch.path)
-            if local and self._stock:
-                self.was_interrupted = not self._stock(local)
-            elif local:
-
-                def show(running: list[Point], ended: list[Point]) -> None:
-                    folders = [point.folder for point in (*running, *ended)]
-                    board.update(survey(folders, needs_slurm=False))
-
-                self.was_interrupted = not LocalQueue(self._slots, show).run(local)
-
-    def _wait(self, points: Sequence[Point], board: Board) -> None:
-        folders, started = [point.folder for point in points], time.monotonic()
-        try:
-            while folders:
-                try:
-                    states = survey(folders)
-                except SlurmError as error:
-                    log.warning("%s Asking again.", str(error).splitlines()[0])
-                else:
-                    board.update(states)
-                    folders = [state.folder for state in states if state.status.is_active]
-                # Ever less often, to spare the controller.
-                pause = min(1 + (time.monotonic() - started) / 30, _SLOWEST_POLL_SECONDS)
-                time.sleep(pause if folders else 0)
-        except KeyboardInterrupt:
-            self.was_interrupted = True
-            log.info("No longer waiting. The jobs go on; evenstep cancel stops them.")
-
-
-def overview(states: Sequence[RunState]) -> str:
-    """What the same command is about to do with each."""
-    actions = dict.fromkeys(("done", "queued or running", "to resume", "to retry", "to start"), 0)
-    for state in states:
-        if state.status.is_final or state.status.is_active:
-            actions["done" if state.status.is_final else "queued or running"] += 1
-        elif state.status is Status.FAILED:
-            actions["to retry"] += 1
-        else:
-            actions["to resume" if state.result else "to start"] += 1
-    parts = [f"{count:,} {action}" for action, count in actions.items() if count]
-    return f"{counted(len(states), 'job')}: {', '.join(parts)}."

@@ -1,4 +1,4 @@
-"""`evenstep eval`: a run's stored settings, on the hardware at hand."""
+"""Evaluates a stored run with its own settings, on the hardware at hand."""
 
 from functools import partial
 from typing import TYPE_CHECKING
@@ -11,7 +11,7 @@ from evenstep.config.layout import make_layout
 from evenstep.config.settings import Settings, validate
 from evenstep.errors import UsageError, listing
 from evenstep.launch.jobs import run_on_ranks
-from evenstep.launch.ranks import Report, external_rank, settle_hardware
+from evenstep.launch.ranks import Report, external_rank, resolve_hardware
 from evenstep.runs.folder import Reopened, RunFolder
 from evenstep.runs.metrics import Row
 from evenstep.runs.result import Ending, Status
@@ -25,7 +25,10 @@ _READING = ("encoding", "val_encoding", "test_encoding", "header")
 
 
 def evaluate_run(run: Reopened, overrides: list[str], every: bool) -> list[Row] | None:
-    """None if the evaluation failed. Empty on any rank of torchrun but the first."""
+    """Returns a row of metrics for each checkpoint evaluated, or None if the evaluation failed.
+
+    The list is empty on every rank of torchrun but the first.
+    """
     settings = _settings_for(run.folder, overrides)
     outcome = run_on_ranks(partial(_score, settings, run, every), settings, pausable=False)
     if outcome.ending.status is Status.FAILED:
@@ -69,7 +72,7 @@ def _settings_for(folder: RunFolder, overrides: list[str]) -> Settings:
         tree["data"] |= trained.data.encodings_after(changes)
     hardware = tree["hardware"]
     hardware.setdefault("eval_micro_batch_size", hardware.pop("micro_batch_size", micro_batch))
-    return settle_hardware(validate(tree), external_rank())
+    return resolve_hardware(validate(tree), external_rank())
 
 
 def _score(

@@ -24,7 +24,7 @@ from evenstep.config.layout import make_layout
 from evenstep.config.settings import Settings
 from evenstep.config.user_code import Module, Snapshot
 from evenstep.errors import UsageError, listing
-from evenstep.launch.ranks import LocalRanks, Report, external_rank, settle_hardware
+from evenstep.launch.ranks import LocalRanks, Report, external_rank, resolve_hardware
 from evenstep.launch.signals import PauseSignals
 from evenstep.processes import RankInfo
 from evenstep.runs.folder import RunFolder, shown
@@ -35,64 +35,17 @@ from evenstep.tracking.logs import log_to_console, log_to_file
 if TYPE_CHECKING:
     from evenstep.parallel.world import World
 
+
 log = logging.getLogger(__name__)
-
-
-# Lets a queued job import the user's modules as they were when it was submitted.
-
-
-def import_from(snapshot: Snapshot) -> None:
-    sys.meta_path[:] = [_Finder(snapshot), *(f for f in sys.meta_path if type(f) is not _Finder)]
-
-
-def changed_files(snapshot: Snapshot) -> list[str]:
-    def is_unchanged(file: Path, source: bytes) -> bool:
-        return file.is_file() and file.read_bytes() == source
-
-    modules = snapshot.modules.values()
-    return [m.file for m in modules if m.file and not is_unchanged(Path(m.file), m.source)]
-
-
-class _Finder(MetaPathFinder):
-    def __init__(self, snapshot: Snapshot) -> None:
-        self._modules = snapshot.modules
-
-    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
-        if (module := self._modules.get(name)) is None:
-            return None
-        spec = ModuleSpec(name, _Loader(name, module) if module.file else None, origin=module.file)
-        # With its real place, so that it finds the files that lie beside it.
-        spec.has_location = module.file is not None
-        if module.package_folders is not None:
-            spec.submodule_search_locations = list(module.package_folders)
-        return spec
-
-
-class _Loader(SourceFileLoader):
-    def __init__(self, name: str, module: Module) -> None:
-        super().__init__(name, str(module.file))
-        self._source = module.source
-
-    def get_source(self, name: str) -> str:
-        return decode_source(self._source)
-
-    def get_code(self, name: str) -> CodeType:
-        # Tracebacks then quote the lines that ran.
-        lines = self.get_source(name).splitlines(keepends=True)
-        linecache.cache[self.path] = (len(self._source), None, lines, self.path)
-        return compile(self._source, self.path, "exec", dont_inherit=True)
-
-
-# Runs one job to its end, in this process or in ranks of its own.
 
 
 RankFunction = Callable[["World", PauseSignals, Report], Ending]
 
-_ALL_OF_TORCH = ("evenstep.parallel.fsdp", "torch._dynamo")
-
 
 @dataclass(frozen=True)
 class JobOutcome:
+    """How a job ended, what its ranks reported, and the signals that it received."""
+
     ending: Ending
     reports: list[Any]
     signals: list[int]
@@ -102,111 +55,72 @@ class JobOutcome:
         return next((report for report in self.reports if isinstance(report, RunFolder)), None)
 
 
-def check_launch(job: Job) -> Job:
-    """The checks that need to know the number of ranks. Nothing heavy is imported yet."""
-    settings = settle_hardware(job.settings, external_rank())
-    make_layout(settings)
-    return replace(job, settings=settings)
+class JobFailedError(Exception):
+    """The error by which a failed job is reported to Hydra."""
 
 
 def run_job(job: Job, isolate: bool = False) -> JobOutcome:
-    job = check_launch(job)
+    """Trains a job, in this process or in ranks of its own."""
+    job = _with_ranks_resolved(job)
     return run_on_ranks(partial(_train, job, time.monotonic()), job.settings, isolate)
 
 
-def run_on_ranks(
-    task: RankFunction, settings: Settings, isolate: bool = False, pausable: bool = True
-) -> JobOutcome:
-    """With `isolate`, even one rank gets a process of its own, which takes its state with it.
+def run_submitted(job: Job, isolate: bool = False) -> JobOutcome:
+    """Runs a queued job. Nobody is watching, so whatever happens is recorded in its folder."""
+    assert job.submission and job.settings.run_dir
+    folder, code = RunFolder(Path(job.settings.run_dir)), job.submission.code
+    log_to_console()
+    import_from_working_folder()
+    import_from(code)
+    if changed := [shown(Path(file)) for file in changed_files(code)]:
+        note = f"The code in {listing(changed)} has changed since this job was submitted. "
+        job = replace(job, notes=(*job.notes, note + "The job runs the code as it was then."))
+    try:
+        outcome = run_job(job, isolate)
+    except LockedError as error:
+        log.warning("%s", error)
+        return JobOutcome(Ending(Status.RUNNING), [], [])
+    except UsageError as error:
+        log.error("Error: %s", error)
+        outcome = JobOutcome(Ending(Status.FAILED, str(error)), [], [])
+    status, reason = outcome.ending
+    if status is Status.FAILED and reason != PEER_FAILED:
+        folder.record_failure(str(reason), job.submission)
+    return outcome
 
-    Unless the task is `pausable`, signals end it as they would any program.
+
+def run_on_ranks(
+    function: RankFunction, settings: Settings, isolate: bool = False, pausable: bool = True
+) -> JobOutcome:
+    """Calls a function on each of the settings' ranks, and waits for them.
+
+    With `isolate`, even one rank gets a process of its own, which takes its state with it. Unless
+    the function is `pausable`, signals end it as they would any program.
     """
-    seat = external_rank()
-    ranks = LocalRanks(1 if seat else settings.hardware.devices or 1, seat)
-    if seat or ranks.count > 1:
+    rank_info = external_rank()
+    ranks = LocalRanks(1 if rank_info else settings.hardware.devices or 1, rank_info)
+    if rank_info or ranks.count > 1:
         _set_up_torch()
     signals = PauseSignals(ranks.forward)
     with signals if pausable else nullcontext():
         if ranks.count == 1 and not isolate:
-            _import_for_good("evenstep.train.run")
-            _work(task, settings, signals, seat or RankInfo(), ranks.reports.append)
+            _import_and_freeze("evenstep.train.run")
+            _work(function, settings, signals, rank_info or RankInfo(), ranks.reports.append)
         else:
-            warm_up(settings)
-            ranks.run(partial(_work_as_child, task, settings), signals.received)
+            preload(settings)
+            ranks.run(partial(_work_as_child, function, settings), signals.received)
     return _conclude(ranks, signals.received)
 
 
-def warm_up(*settings: Settings, for_any_job: bool = False) -> None:
-    """Import once what every process forked from this one would import."""
-    _set_up_torch()
-    needs_all = for_any_job or any(map(_needs_all_of_torch, settings))
-    _import_for_good("evenstep.train.run", *_ALL_OF_TORCH * needs_all)
-
-
-def _import_for_good(*modules: str) -> None:
-    """Out of the garbage collector's sight. It would walk all of torch's objects time and again,
-    and in a forked child copy their pages by touching them."""
-    gc.disable()
-    try:
-        for module in modules:
-            import_module(module)
-    finally:
-        gc.freeze()
-        gc.enable()
-
-
-def _needs_all_of_torch(settings: Settings) -> bool:
-    """Its compiler takes as long to import as the rest, and all of its optimizers import that."""
-    is_plain = (settings.hardware.devices or 1) == 1 and settings.compile.scope == "none"
-    return not is_plain or settings.optimizer.imports_compiler
-
-
-def _set_up_torch() -> None:
-    # Hides DDP's remark that looking for unused parameters found none.
-    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-    # The usual way to ask for a GPU starts the driver, which a forked child then cannot use.
-    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
-
-
-def _train(
-    job: Job, started: float, world: "World", signals: PauseSignals, report: Report
-) -> Ending:
-    from evenstep.inputs.tracing import TRACER
-    from evenstep.train.run import LaunchContext, Run
-
-    with TRACER.apart():  # From what an earlier run of this process has read.
-        return Run(job, world, LaunchContext(started, signals.first, on_folder=report)).execute()
-
-
-def _work_as_child(task: RankFunction, settings: Settings, seat: RankInfo, report: Report) -> bool:
-    # Never restored: a late signal must not reach the parent's handlers, which a fork inherits.
-    signals = PauseSignals().__enter__()
-    return _work(task, settings, signals, seat, report)
-
-
-def _work(
-    task: RankFunction, settings: Settings, signals: PauseSignals, seat: RankInfo, report: Report
-) -> bool:
-    from evenstep.parallel.world import join, leave
-    from evenstep.train.failures import report_failure
-
-    log_to_console(settings.log.rank_level if seat.rank else settings.log.level, seat.rank)
-    try:
-        ending = task(join(seat, settings), signals, report)
-    except UsageError as error:
-        report(error)
-        return False
-    except Exception as error:
-        ending = report_failure(error, seat.rank, seat.size, seat.shared_folder)
-    report(ending)
-    if ending.status is Status.FAILED:
-        return False
-    leave()
-    return True
+def _with_ranks_resolved(job: Job) -> Job:
+    """Makes the checks that need the number of ranks, before anything heavy is imported."""
+    settings = resolve_hardware(job.settings, external_rank())
+    make_layout(settings)
+    return replace(job, settings=settings)
 
 
 def _conclude(ranks: LocalRanks, signals: list[int]) -> JobOutcome:
-    """One ending from all that the ranks reported. A cause goes before its consequences."""
+    """Returns one outcome for all that the ranks reported. A cause goes before its consequences."""
     endings = [report for report in ranks.reports if isinstance(report, Ending)]
     refusals = [report for report in ranks.reports if isinstance(report, UsageError)]
     failures = [ending.reason for ending in endings if ending.status is Status.FAILED]
@@ -234,31 +148,144 @@ def _conclude(ranks: LocalRanks, signals: list[int]) -> JobOutcome:
     return outcome
 
 
-# Runs a queued job, with nobody watching: whatever happens must end up in its folder.
+# What each rank does
 
 
-class JobFailedError(Exception):
-    """How a failed job is reported to Hydra."""
+def _train(
+    job: Job, started: float, world: "World", signals: PauseSignals, report: Report
+) -> Ending:
+    from evenstep.inputs.tracing import TRACER
+    from evenstep.train.run import LaunchContext, Run
+
+    with TRACER.apart():  # From what an earlier run of this process has read.
+        return Run(job, world, LaunchContext(started, signals.first, on_folder=report)).execute()
 
 
-def run_submitted(job: Job, isolate: bool = False) -> JobOutcome:
-    assert job.submission and job.settings.run_dir
-    folder, code = RunFolder(Path(job.settings.run_dir)), job.submission.code
-    log_to_console()
-    import_from_working_folder()
-    import_from(code)
-    if changed := [shown(Path(file)) for file in changed_files(code)]:
-        note = f"The code in {listing(changed)} has changed since this job was submitted. "
-        job = replace(job, notes=(*job.notes, note + "The job runs the code as it was then."))
+def _work_as_child(
+    function: RankFunction, settings: Settings, rank_info: RankInfo, report: Report
+) -> bool:
+    # Never restored: a late signal must not reach the parent's handlers, which a fork inherits.
+    signals = PauseSignals().__enter__()
+    return _work(function, settings, signals, rank_info, report)
+
+
+def _work(
+    function: RankFunction,
+    settings: Settings,
+    signals: PauseSignals,
+    rank_info: RankInfo,
+    report: Report,
+) -> bool:
+    from evenstep.parallel.world import join, leave
+    from evenstep.train.failures import report_failure
+
+    log_to_console(
+        settings.log.rank_level if rank_info.rank else settings.log.level, rank_info.rank
+    )
     try:
-        outcome = run_job(job, isolate)
-    except LockedError as error:
-        log.warning("%s", error)
-        return JobOutcome(Ending(Status.RUNNING), [], [])
+        ending = function(join(rank_info, settings), signals, report)
     except UsageError as error:
-        log.error("Error: %s", error)
-        outcome = JobOutcome(Ending(Status.FAILED, str(error)), [], [])
-    status, reason = outcome.ending
-    if status is Status.FAILED and reason != PEER_FAILED:
-        folder.record_failure(str(reason), job.submission)
-    return outcome
+        report(error)
+        return False
+    except Exception as error:
+        ending = report_failure(error, rank_info.rank, rank_info.size, rank_info.shared_folder)
+    report(ending)
+    if ending.status is Status.FAILED:
+        return False
+    leave()
+    return True
+
+
+# Importing torch before a fork
+
+
+_ALL_OF_TORCH = ("evenstep.parallel.fsdp", "torch._dynamo")
+
+
+def preload(*settings: Settings, for_any_job: bool = False) -> None:
+    """Imports once what every process forked from this one would import."""
+    _set_up_torch()
+    needs_all = for_any_job or any(map(_needs_all_of_torch, settings))
+    _import_and_freeze("evenstep.train.run", *_ALL_OF_TORCH * needs_all)
+
+
+def _import_and_freeze(*modules: str) -> None:
+    """Imports modules, and hides them from the garbage collector.
+
+    It would walk all of torch's objects time and again, and in a forked child copy their pages by
+    touching them.
+    """
+    gc.disable()
+    try:
+        for module in modules:
+            import_module(module)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _needs_all_of_torch(settings: Settings) -> bool:
+    """Returns whether a job needs torch's compiler, as all of torch's own optimizers do.
+
+    The compiler takes as long to import as the rest of torch.
+    """
+    is_plain = (settings.hardware.devices or 1) == 1 and settings.compile.scope == "none"
+    return not is_plain or settings.optimizer.imports_compiler
+
+
+def _set_up_torch() -> None:
+    # Hides DDP's remark that looking for unused parameters found none.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    # The usual way to ask for a GPU starts the driver, which a forked child then cannot use.
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+
+
+# Importing the user's modules as they were when a job was submitted
+
+
+def import_from(snapshot: Snapshot) -> None:
+    """Makes later imports of the user's modules take their source from the snapshot."""
+    sys.meta_path[:] = [
+        _SnapshotFinder(snapshot),
+        *(f for f in sys.meta_path if type(f) is not _SnapshotFinder),
+    ]
+
+
+def changed_files(snapshot: Snapshot) -> list[str]:
+    def is_unchanged(file: Path, source: bytes) -> bool:
+        return file.is_file() and file.read_bytes() == source
+
+    modules = snapshot.modules.values()
+    return [m.file for m in modules if m.file and not is_unchanged(Path(m.file), m.source)]
+
+
+class _SnapshotFinder(MetaPathFinder):
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._modules = snapshot.modules
+
+    def find_spec(self, name: str, path: object, target: object = None) -> ModuleSpec | None:
+        if (module := self._modules.get(name)) is None:
+            return None
+        spec = ModuleSpec(
+            name, _SnapshotLoader(name, module) if module.file else None, origin=module.file
+        )
+        # With its real place, so that it finds the files that lie beside it.
+        spec.has_location = module.file is not None
+        if module.package_folders is not None:
+            spec.submodule_search_locations = list(module.package_folders)
+        return spec
+
+
+class _SnapshotLoader(SourceFileLoader):
+    def __init__(self, name: str, module: Module) -> None:
+        super().__init__(name, str(module.file))
+        self._source = module.source
+
+    def get_source(self, name: str) -> str:
+        return decode_source(self._source)
+
+    def get_code(self, name: str) -> CodeType:
+        # Tracebacks then quote the lines that ran.
+        lines = self.get_source(name).splitlines(keepends=True)
+        linecache.cache[self.path] = (len(self._source), None, lines, self.path)
+        return compile(self._source, self.path, "exec", dont_inherit=True)

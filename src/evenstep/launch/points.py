@@ -1,4 +1,4 @@
-"""The points of a sweep: each is validated, identified and given a folder before any starts."""
+"""Prepares a sweep's points: each is validated and gets a run id and a folder before any starts."""
 
 import gc
 import hashlib
@@ -26,7 +26,7 @@ from evenstep.config.job import Job, Predecessor, Submission, key_of, recorded_a
 from evenstep.config.layout import make_layout
 from evenstep.config.user_code import targets_of
 from evenstep.errors import UsageError
-from evenstep.launch.jobs import import_from, warm_up
+from evenstep.launch.jobs import import_from, preload
 from evenstep.launch.ranks import describe_death
 from evenstep.masking import masked
 from evenstep.processes import START_METHOD, exit_with_parent
@@ -34,90 +34,134 @@ from evenstep.runs.claim import raise_objections, unused_sibling
 from evenstep.runs.folder import RunFolder
 from evenstep.runs.slurm import Ticket
 from evenstep.sweep.definition import Sweep
-from evenstep.sweep.grid import Choice
-
-# A local sweep's jobs share the data of the process that they are forked from.
+from evenstep.sweep.grid import Combination
 
 
-_FEWEST_JOBS = 3
-"""Two load it side by side in the same time."""
+@dataclass(frozen=True)
+class Point:
+    """One job of a sweep, with its run id and its folder."""
+
+    combination: Combination
+    """The overrides that set it apart from the sweep's other points."""
+    job: Job
+
+    @property
+    def label(self) -> str:
+        return label_of(self.combination) or self.job.settings.name
+
+    @property
+    def configuration(self) -> Combination:
+        return without_seed(self.combination)
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(Path(str(self.job.settings.run_dir)))
+
+    @property
+    def submission(self) -> Submission:
+        assert self.job.submission
+        return self.job.submission
+
+    @property
+    def asks_to_wait(self) -> bool:
+        """Whether `hardware.wait` tells the command to stay until the job has ended."""
+        return getattr(self.job.settings.hardware, "wait", False)
+
+    def ticket_for(self, launch_dir: Path) -> Ticket:
+        relative = os.path.relpath(launch_dir, self.folder.path)
+        return Ticket(launch=relative, arguments=recorded_arguments(self.job))
+
+    def with_hardware(self, **changes: object) -> "Point":
+        hardware = self.job.settings.hardware.model_copy(update=changes)
+        return replace(self, job=_updated(self.job, hardware=hardware))
 
 
-def reading_of(job: Job) -> str:
-    """The task and a pretrained model's tokenizer have a say in how files are read."""
-    settings = job.settings
-    return repr((settings.data, settings.task, getattr(settings.model, "pretrained", None)))
+@dataclass
+class PreparedPoints:
+    """The points of a sweep that can start, and the combinations that cannot."""
+
+    points: list[Point] = field(default_factory=list)
+    refused: dict[Combination, str] = field(default_factory=dict)
+    """The combinations with bad settings, each with the message."""
+    crashed: dict[Combination, str] = field(default_factory=dict)
+    """Those whose own code raised before the run had an id, each with the traceback."""
+
+    def superseded(self) -> list[str]:
+        """Returns a message for each change that makes new runs of stored ones."""
+        by_change: dict[str, list[Predecessor]] = {}
+        for point in self.points:
+            if (earlier := point.submission.predecessor) and not point.folder.contents():
+                by_change.setdefault(earlier.changes, []).append(earlier)
+        return [first.explain(len(others)) for first, *others in by_change.values()]
+
+    def require_valid(self) -> None:
+        if not self.refused:
+            return
+        (combination, message), *others = self.refused.items()
+        where = f"With {label_of(combination)}: " if combination else ""
+        more = f"\n{len(others):,} more of the jobs cannot start either." if others else ""
+        raise UsageError(f"{where}{message}{more}")
 
 
-def watch_for_hazards() -> Callable[[], bool]:
-    """Gives a test that nothing has come up since which a fork would break or share.
+def prepare_points(
+    app: App,
+    sweep: Sweep,
+    combinations: Sequence[Combination],
+    earlier: Sequence[Point] | None = None,
+    is_preview: bool = False,
+) -> PreparedPoints:
+    """Turns combinations into points: validates each, and finds its run id and its folder.
 
-    That is a thread, an open file with its position, a process, or a GPU's driver.
+    One with bad settings refuses them all, unless a search is under way with `earlier` points.
     """
-    import torch
-
-    if START_METHOD != "fork":
-        return lambda: False
-    before = _held()
-    return lambda: _held() <= before and not torch.cuda.is_initialized()
-
-
-def _held() -> set[str]:
-    held = {thread.name for thread in Path("/proc/self/task").iterdir()}
-    for descriptor in Path("/proc/self/fd").iterdir():
-        with suppress(OSError):
-            held.add(str(descriptor.readlink()))
-    with suppress(OSError):
-        held |= {*Path(f"/proc/self/task/{os.getpid()}/children").read_text("utf-8").split()}
-    return held
-
-
-def share_data(jobs: Sequence[Job]) -> None:
-    """That of the most jobs. The others load their own."""
-    import torch
-
-    from evenstep.train.experiment import keep_for_forks
-
-    able = list(filter(_survives_fork, jobs)) if START_METHOD == "fork" else []
-    for reading, count in Counter(map(reading_of, able)).most_common(1):
-        job = next(job for job in able if reading_of(job) == reading)
-        if count >= _FEWEST_JOBS:
-            _usual_threads()
-            torch.set_num_threads(1)  # A fork after OpenMP has started its threads hangs.
-            if job.submission:
-                import_from(job.submission.code)
-            with suppress(Exception, SystemExit):  # Each job then finds the error, and records it.
-                keep_for_forks(job.settings)
-            sys.stdout.flush()
-            gc.freeze()
+    prepared, jobs = PreparedPoints(), {}
+    for combination in combinations:
+        try:
+            job = app.job(sweep.overrides(combination))
+            make_layout(job.settings)
+            jobs[combination] = _in_wandb_group(job, sweep)
+        except UsageError as error:
+            prepared.refused[combination] = str(error)
+    if earlier is None:
+        prepared.require_valid()
+    found = identify(list(jobs.values()), [point.job for point in earlier or ()], is_preview)
+    for combination, outcome in zip(list(jobs), found, strict=True):
+        if isinstance(outcome, Job):
+            jobs[combination] = outcome
+        else:
+            failures = prepared.refused if isinstance(outcome, UsageError) else prepared.crashed
+            failures[combination] = str(outcome)
+            del jobs[combination]
+    if earlier is None:
+        prepared.require_valid()
+    for combination, folder in assign_folders(jobs).items():
+        job = _updated(jobs[combination], run_dir=str(folder.path), fresh=False)
+        prepared.points.append(Point(combination, job))
+    return prepared
 
 
-def restore_threads() -> None:
-    """For jobs that are forked from here and are not told their number of threads."""
-    import torch
-
-    if torch.get_num_threads() != _usual_threads():
-        torch.set_num_threads(_usual_threads())
+def label_of(combination: Combination) -> str:
+    return " ".join(text.lstrip("+") for text in shareable_overrides(combination))
 
 
-@cache
-def _usual_threads() -> int:
-    """As they were at the first call."""
-    import torch
-
-    return torch.get_num_threads()
+def without_seed(combination: Combination) -> Combination:
+    return tuple(text for text in combination if not text.lstrip("+").startswith("seed="))
 
 
-def _survives_fork(job: Job) -> bool:
-    """Of other data, that is known only once it has been loaded for the run id."""
-    is_known = job.submission is not None and job.submission.data_survives_fork
-    return is_known or isinstance(job.settings.data, BuiltInData)
+def _in_wandb_group(job: Job, sweep: Sweep) -> Job:
+    """Gives a job a W&B group whose name stays the same when the sweep is repeated or extended."""
+    keys = sorted({axis.name for axis in sweep.axes})
+    if job.settings.wandb.group or not (sweep.name or keys):
+        return job
+    group = sweep.name or "-".join([job.settings.name] * ("experiment" not in keys) + keys)
+    return _updated(job, wandb=job.settings.wandb.model_copy(update={"group": group[:120]}))
 
 
-# Finds the run ids of a sweep's jobs.
-#
-# An id depends on the data. That is loaded in a child, so that what it starts, such as threads,
-# does not enter the process that the jobs are forked from.
+def _updated(job: Job, **settings: object) -> Job:
+    return replace(job, settings=job.settings.model_copy(update=settings))
+
+
+# Run ids
 
 
 Identified = Job | UsageError | str
@@ -125,10 +169,14 @@ Identified = Job | UsageError | str
 
 
 def identify(jobs: Sequence[Job], earlier: Sequence[Job], is_preview: bool) -> list[Identified]:
-    """Jobs that will be compared with `earlier` ones get the code that those got."""
+    """Finds each job's run id. Jobs to be compared with `earlier` ones get the same code.
+
+    An id depends on the data. That is loaded in a child, so that what it starts, such as threads,
+    does not enter the process that the jobs are forked from.
+    """
     if not jobs:
         return []
-    warm_up(*(job.settings for job in jobs))
+    preload(*(job.settings for job in jobs))
     share_data(jobs)
     context: Any = multiprocessing.get_context(START_METHOD)
     receiver, sender = context.Pipe(duplex=False)
@@ -162,7 +210,7 @@ def _send_identified(
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     known = {targets_of(job.settings): job.submission.code for job in earlier if job.submission}
     torch.set_num_threads(1)
-    preparer, finder, edits, is_harmless = Preparer(), Finder(), list[str](), watch_for_hazards()
+    preparer, finder, edits, is_fork_safe = Preparer(), Finder(), list[str](), watch_fork_safety()
     found: dict[int, Identified] = {}
     objections: dict[str, tuple[str, ...]] = {"": ()}
     # Those that share their data follow each other, so that it is loaded once.
@@ -171,14 +219,14 @@ def _send_identified(
             import_from(code)
         try:
             experiment = preparer.prepare(job.settings, code)
-            survives_fork = is_harmless()
+            survives_fork = is_fork_safe()
             experiment.check_model()
             if job.settings.hardware.device_memory:
                 fitted(experiment)
             run = finder.find(experiment)
             edits += [] if is_preview else finder.renew(experiment, run)
             # These depend only on the data and the weights, which most jobs share.
-            shared = repr((reading_of(job), job.settings.init, job.settings.model))
+            shared = repr((_data_key(job), job.settings.init, job.settings.model))
             if not job.settings.fresh and run.folder.holds_work():
                 shared = ""
             elif shared not in objections:
@@ -216,36 +264,45 @@ def _check_same_data(jobs: Sequence[Job], earlier: Sequence[Job]) -> None:
     for job in (*earlier, *jobs):
         assert job.submission
         fingerprint = job.submission.fingerprints.data + job.submission.values.get(ENCODING, "")
-        if seen.setdefault(reading_of(job), fingerprint) != fingerprint:
+        if seen.setdefault(_data_key(job), fingerprint) != fingerprint:
             raise UsageError(
                 "The data has changed since this search began, so its trials cannot be compared. "
                 "The same command starts a search on the new data."
             )
 
 
-# A folder for each job of a sweep, also where several are one experiment on different layouts.
+# Run folders
 
 
-def assign_folders(jobs: Mapping[Choice, Job]) -> dict[Choice, RunFolder]:
-    """Of jobs with the very same settings, only the first gets one."""
-    twins: dict[Path, dict[str, Choice]] = {}
-    for choice, job in jobs.items():
+def assign_folders(jobs: Mapping[Combination, Job]) -> dict[Combination, RunFolder]:
+    """Returns each job's folder. Of jobs with the very same settings, only the first gets one."""
+    same_run: dict[Path, dict[str, Combination]] = {}
+    for combination, job in jobs.items():
         assert job.submission
         path = Path(job.submission.folder)
         stored = json.dumps(job.settings.stored(), sort_keys=True)
-        twins.setdefault(path, {}).setdefault(stored, choice)
+        same_run.setdefault(path, {}).setdefault(stored, combination)
     variants_in = cache(_layout_variants)
-    folders: dict[Choice, RunFolder] = {}
-    for path, sharing in twins.items():
+    folders: dict[Combination, RunFolder] = {}
+    for path, sharing in same_run.items():
         variants = variants_in(path.parent).get(path.name, [])
-        folders |= _share_out(path, variants, {choice: jobs[choice] for choice in sharing.values()})
-    return {choice: _checked(folders[choice], jobs[choice]) for choice in jobs if choice in folders}
+        folders |= _assign_variants(
+            path, variants, {combination: jobs[combination] for combination in sharing.values()}
+        )
+    return {
+        combination: _checked(folders[combination], jobs[combination])
+        for combination in jobs
+        if combination in folders
+    }
 
 
-def _share_out(
-    path: Path, variants: list[Path], jobs: dict[Choice, Job]
-) -> dict[Choice, RunFolder]:
-    """A job goes back to a folder that ran its layout, whichever sweep that was part of."""
+def _assign_variants(
+    path: Path, variants: list[Path], jobs: dict[Combination, Job]
+) -> dict[Combination, RunFolder]:
+    """Returns folders for jobs that are one run on different layouts.
+
+    A job goes back to a folder that ran its layout, whichever sweep that was part of.
+    """
     if len(jobs) > 1 and any(job.settings.run_dir for job in jobs.values()):
         raise UsageError(
             f"run_dir={path} is one run's folder, and {len(jobs)} jobs would share it. "
@@ -254,18 +311,18 @@ def _share_out(
     common = set.intersection(*map(set, jobs))
     existing = [RunFolder(p) for p in (path, *variants) if RunFolder(p).config.exists()]
     folders = {}
-    for choice, job in jobs.items():
-        own = [text for text in choice if text not in common]
+    for combination, job in jobs.items():
+        own = [text for text in combination if text not in common]
         keys = [key_of(text) for text in own or job.arguments if own or "hardware" in key_of(text)]
         can_move = keys and not job.settings.run_dir and (own or not path.exists())
         found = next((f for f in existing if can_move and _agrees(f, job, keys)), None)
-        folders[choice] = found or RunFolder(path.with_name(path.name + _suffix(own)))
-        existing = [folder for folder in existing if folder != folders[choice]]
+        folders[combination] = found or RunFolder(path.with_name(path.name + _suffix(own)))
+        existing = [folder for folder in existing if folder != folders[combination]]
     return folders
 
 
 def _layout_variants(parent: Path) -> dict[str, list[Path]]:
-    """By run id. The siblings that `fresh` makes end in a number, and are not among them."""
+    """Returns the folders of further layouts by run id, without the numbered ones of `fresh`."""
     variants: dict[str, list[Path]] = {}
     for path in sorted(parent.glob("*-*")):
         if not path.name.rpartition("-")[2].isdecimal():
@@ -306,116 +363,79 @@ def _suffix(overrides: list[str]) -> str:
     return text and "-" + text.replace("=", "_").replace(",", "-")
 
 
-# The points of a sweep: each validated, identified and given a folder, before any starts.
+# Sharing data with the jobs that are forked from this process
 
 
-@dataclass(frozen=True)
-class Point:
-    choice: Choice
-    """The overrides that set it apart from the sweep's other points."""
-    job: Job
-
-    @property
-    def label(self) -> str:
-        return label_of(self.choice) or self.job.settings.name
-
-    @property
-    def configuration(self) -> Choice:
-        return without_seed(self.choice)
-
-    @property
-    def folder(self) -> RunFolder:
-        return RunFolder(Path(str(self.job.settings.run_dir)))
-
-    @property
-    def submission(self) -> Submission:
-        assert self.job.submission
-        return self.job.submission
-
-    def ticket_for(self, launch: Path) -> Ticket:
-        relative = os.path.relpath(launch, self.folder.path)
-        return Ticket(launch=relative, arguments=recorded_arguments(self.job))
-
-    def with_hardware(self, **changes: object) -> "Point":
-        hardware = self.job.settings.hardware.model_copy(update=changes)
-        return replace(self, job=_updated(self.job, hardware=hardware))
+_FEWEST_JOBS = 3
+"""Sharing pays from this many jobs on. Two load their data side by side in the same time."""
 
 
-@dataclass
-class Placement:
-    points: list[Point] = field(default_factory=list)
-    refused: dict[Choice, str] = field(default_factory=dict)
-    """Bad settings, with the message."""
-    crashed: dict[Choice, str] = field(default_factory=dict)
-    """The user's code raised before the run had an id. With the traceback."""
+def share_data(jobs: Sequence[Job]) -> None:
+    """Loads the data that most of these jobs use, for forks to inherit. Others load their own."""
+    import torch
 
-    def superseded(self) -> list[str]:
-        """Returns a message for each change that makes new runs of stored ones."""
-        by_change: dict[str, list[Predecessor]] = {}
-        for point in self.points:
-            if (earlier := point.submission.predecessor) and not point.folder.contents():
-                by_change.setdefault(earlier.changes, []).append(earlier)
-        return [first.explain(len(others)) for first, *others in by_change.values()]
+    from evenstep.train.experiment import keep_for_forks
 
-    def require_valid(self) -> None:
-        if not self.refused:
-            return
-        (choice, message), *others = self.refused.items()
-        where = f"With {label_of(choice)}: " if choice else ""
-        more = f"\n{len(others):,} more of the jobs cannot start either." if others else ""
-        raise UsageError(f"{where}{message}{more}")
+    able = list(filter(_survives_fork, jobs)) if START_METHOD == "fork" else []
+    for reading, count in Counter(map(_data_key, able)).most_common(1):
+        job = next(job for job in able if _data_key(job) == reading)
+        if count >= _FEWEST_JOBS:
+            _usual_threads()
+            torch.set_num_threads(1)  # A fork after OpenMP has started its threads hangs.
+            if job.submission:
+                import_from(job.submission.code)
+            with suppress(Exception, SystemExit):  # Each job then finds the error, and records it.
+                keep_for_forks(job.settings)
+            sys.stdout.flush()
+            gc.freeze()
 
 
-def label_of(choice: Choice) -> str:
-    return " ".join(text.lstrip("+") for text in shareable_overrides(choice))
+def _data_key(job: Job) -> str:
+    """Returns what decides how data is read, which includes the task and a pretrained tokenizer."""
+    settings = job.settings
+    return repr((settings.data, settings.task, getattr(settings.model, "pretrained", None)))
 
 
-def without_seed(choice: Choice) -> Choice:
-    return tuple(text for text in choice if not text.lstrip("+").startswith("seed="))
+def _survives_fork(job: Job) -> bool:
+    """Returns whether forks can use a job's data. For a user's data, `identify` finds that out."""
+    is_known = job.submission is not None and job.submission.data_survives_fork
+    return is_known or isinstance(job.settings.data, BuiltInData)
 
 
-def place(
-    app: App,
-    sweep: Sweep,
-    choices: Sequence[Choice],
-    earlier: Sequence[Point] | None = None,
-    is_preview: bool = False,
-) -> Placement:
-    """One point with bad settings refuses them all, unless a search is under way with `earlier`."""
-    placement, jobs = Placement(), {}
-    for choice in choices:
-        try:
-            job = app.job(sweep.overrides(choice))
-            make_layout(job.settings)
-            jobs[choice] = _in_wandb_group(job, sweep)
-        except UsageError as error:
-            placement.refused[choice] = str(error)
-    if earlier is None:
-        placement.require_valid()
-    found = identify(list(jobs.values()), [point.job for point in earlier or ()], is_preview)
-    for choice, outcome in zip(list(jobs), found, strict=True):
-        if isinstance(outcome, Job):
-            jobs[choice] = outcome
-        else:
-            failures = placement.refused if isinstance(outcome, UsageError) else placement.crashed
-            failures[choice] = str(outcome)
-            del jobs[choice]
-    if earlier is None:
-        placement.require_valid()
-    for choice, folder in assign_folders(jobs).items():
-        job = _updated(jobs[choice], run_dir=str(folder.path), fresh=False)
-        placement.points.append(Point(choice, job))
-    return placement
+def watch_fork_safety() -> Callable[[], bool]:
+    """Returns a test that nothing has been opened since this call that a fork would break.
+
+    That is a thread, an open file with its position, a process, or a GPU's driver.
+    """
+    import torch
+
+    if START_METHOD != "fork":
+        return lambda: False
+    before = _open_resources()
+    return lambda: _open_resources() <= before and not torch.cuda.is_initialized()
 
 
-def _in_wandb_group(job: Job, sweep: Sweep) -> Job:
-    """The name stays the same when a sweep is repeated or extended."""
-    keys = sorted({axis.name for axis in sweep.axes})
-    if job.settings.wandb.group or not (sweep.name or keys):
-        return job
-    group = sweep.name or "-".join([job.settings.name] * ("experiment" not in keys) + keys)
-    return _updated(job, wandb=job.settings.wandb.model_copy(update={"group": group[:120]}))
+def _open_resources() -> set[str]:
+    held = {thread.name for thread in Path("/proc/self/task").iterdir()}
+    for descriptor in Path("/proc/self/fd").iterdir():
+        with suppress(OSError):
+            held.add(str(descriptor.readlink()))
+    with suppress(OSError):
+        held |= {*Path(f"/proc/self/task/{os.getpid()}/children").read_text("utf-8").split()}
+    return held
 
 
-def _updated(job: Job, **settings: object) -> Job:
-    return replace(job, settings=job.settings.model_copy(update=settings))
+def restore_threads() -> None:
+    """Undoes `share_data`'s single thread, for forked jobs that are not told their own count."""
+    import torch
+
+    if torch.get_num_threads() != _usual_threads():
+        torch.set_num_threads(_usual_threads())
+
+
+@cache
+def _usual_threads() -> int:
+    """Returns torch's number of threads as it was at the first call."""
+    import torch
+
+    return torch.get_num_threads()

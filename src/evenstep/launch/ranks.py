@@ -30,73 +30,11 @@ from evenstep.processes import (
 log = logging.getLogger(__name__)
 
 
-# The place among the ranks that torchrun or srun has given this process.
-
-
-_PORTS = range(20_000, 32_000)
-"""Below those that Linux hands out by itself."""
-
-
-def external_rank() -> RankInfo | None:
-    return _torchrun_seat() or _srun_seat()
-
-
-def settle_hardware(settings: Settings, seat: RankInfo | None) -> Settings:
-    """Fill in `hardware.nodes` and `hardware.devices` with what will really run."""
-    hardware = settings.hardware
-    actual = {"nodes": 1, "devices": hardware.devices or 1}
-    if seat:
-        actual = {"nodes": seat.size // seat.local_size, "devices": seat.local_size}
-    for key, count in actual.items():
-        if (asked := getattr(hardware, key)) not in (None, count):
-            starter = "torchrun" if _torchrun_seat() else "srun"
-            fix = (
-                f"{starter} started {count}. Leave the setting out, or make the two agree"
-                if seat
-                else f"use hardware=slurm_gpu, or torchrun --nnodes={asked} on each node"
-            )
-            raise UsageError(f"hardware.{key}={asked}: {fix}.")
-    return settings.model_copy(update={"hardware": hardware.model_copy(update=actual)})
-
-
-def first_host(node_list: str) -> str:
-    """Of a list such as `gpu[03-07,11],cpu1`."""
-    return re.sub(r"\[(\w+)[^\]]*\]", r"\1", node_list).partition(",")[0]
-
-
-def _torchrun_seat() -> RankInfo | None:
-    names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR")
-    if not all(name in os.environ for name in names):
-        return None
-    rank, size, local_rank = (int(os.environ[name]) for name in names[:3])
-    return RankInfo(rank, size, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", size)))
-
-
-def _srun_seat() -> RankInfo | None:
-    env = os.environ
-    size = int(env.get("SLURM_STEP_NUM_TASKS", 1))
-    # In an interactive shell, the step's other tasks are not running this command.
-    if size == 1 or "SLURM_PTY_PORT" in env:
-        return None
-    nodes, host = int(env["SLURM_STEP_NUM_NODES"]), first_host(env["SLURM_STEP_NODELIST"])
-    if size % nodes:
-        raise UsageError(f"srun started {size} tasks on {nodes} nodes. Use --ntasks-per-node.")
-    if nodes == 1:
-        host = LOOPBACK
-        talk_over_loopback()
-    step = [env.get(name) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT")]
-    port = _PORTS[zlib.crc32(repr(step).encode()) % len(_PORTS)]
-    rank, local_rank = int(env["SLURM_PROCID"]), int(env["SLURM_LOCALID"])
-    return RankInfo(rank, size, local_rank, size // nodes, f"tcp://{host}:{port}")
-
-
-# Starts a job's ranks on this machine, and watches over them.
-
-
 Report = Callable[[Any], None]
 Work = Callable[[RankInfo, Report], bool]
 """Runs on each rank, reports to the parent as it goes, and returns whether it succeeded."""
-
+_FAILED = 86
+"""The exit code of a rank that has reported its own failure."""
 _GRACE_SECONDS = 10.0
 """How long the others may take to notice a rank's failure and record it."""
 _STOPPED = "Rank %d is stopped, and the others wait until parallel.timeout. To go on: kill -CONT %d"
@@ -108,7 +46,7 @@ class LocalRanks:
 
     count: int
     given: RankInfo | None = None
-    """For a single child, which is one of the ranks that srun has started."""
+    """The rank of a single child, if this process is one of those that srun has started."""
     reports: list[Any] = field(default_factory=list)
     death: str | None = None
     """How the first rank died that did not end by itself."""
@@ -121,12 +59,12 @@ class LocalRanks:
             try:
                 with signals_held():
                     for rank in range(self.count):
-                        seat = RankInfo(
+                        rank_info = RankInfo(
                             rank, self.count, rank, self.count, f"file://{folder}/store"
                         )
-                        seat = self.given or seat
+                        rank_info = self.given or rank_info
                         receiver, sender = context.Pipe(duplex=False)
-                        process = context.Process(target=_be_rank, args=(work, seat, sender))
+                        process = context.Process(target=_rank_main, args=(work, rank_info, sender))
                         process.start()
                         sender.close()
                         pipes.append(receiver)
@@ -175,15 +113,11 @@ class LocalRanks:
                 pipes.remove(pipe)
 
 
-_FAILED = 86
-"""The exit code of a rank that has reported its own failure."""
-
-
-def _be_rank(work: Work, seat: RankInfo, pipe: Connection) -> None:
+def _rank_main(work: Work, rank_info: RankInfo, pipe: Connection) -> None:
     exit_with_parent()
-    if seat.shared_folder:
+    if rank_info.shared_folder:
         talk_over_loopback()
-    sys.exit(0 if work(seat, pipe.send) else _FAILED)
+    sys.exit(0 if work(rank_info, pipe.send) else _FAILED)
 
 
 def _is_stopped(process: BaseProcess) -> bool:
@@ -200,3 +134,64 @@ def describe_death(who: str, code: int) -> str:
         -code == signal.SIGKILL
     )
     return f"{who} was killed by {signal.Signals(-code).name}{hint}"
+
+
+# Ranks that torchrun or srun has started
+
+
+_PORTS = range(20_000, 32_000)
+"""The ports for the ranks' rendezvous, below those that Linux hands out by itself."""
+
+
+def external_rank() -> RankInfo | None:
+    """Returns the rank that torchrun or srun has given this process, if either started it."""
+    return _torchrun_rank() or _srun_rank()
+
+
+def resolve_hardware(settings: Settings, rank_info: RankInfo | None) -> Settings:
+    """Fills in `hardware.nodes` and `hardware.devices` with what will really run."""
+    hardware = settings.hardware
+    actual = {"nodes": 1, "devices": hardware.devices or 1}
+    if rank_info:
+        actual = {"nodes": rank_info.size // rank_info.local_size, "devices": rank_info.local_size}
+    for key, count in actual.items():
+        if (asked := getattr(hardware, key)) not in (None, count):
+            starter = "torchrun" if _torchrun_rank() else "srun"
+            fix = (
+                f"{starter} started {count}. Leave the setting out, or make the two agree"
+                if rank_info
+                else f"use hardware=slurm_gpu, or torchrun --nnodes={asked} on each node"
+            )
+            raise UsageError(f"hardware.{key}={asked}: {fix}.")
+    return settings.model_copy(update={"hardware": hardware.model_copy(update=actual)})
+
+
+def first_host(node_list: str) -> str:
+    """Returns the first host of a Slurm node list such as `gpu[03-07,11],cpu1`."""
+    return re.sub(r"\[(\w+)[^\]]*\]", r"\1", node_list).partition(",")[0]
+
+
+def _torchrun_rank() -> RankInfo | None:
+    names = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR")
+    if not all(name in os.environ for name in names):
+        return None
+    rank, size, local_rank = (int(os.environ[name]) for name in names[:3])
+    return RankInfo(rank, size, local_rank, int(os.environ.get("LOCAL_WORLD_SIZE", size)))
+
+
+def _srun_rank() -> RankInfo | None:
+    env = os.environ
+    size = int(env.get("SLURM_STEP_NUM_TASKS", 1))
+    # In an interactive shell, the step's other tasks are not running this command.
+    if size == 1 or "SLURM_PTY_PORT" in env:
+        return None
+    nodes, host = int(env["SLURM_STEP_NUM_NODES"]), first_host(env["SLURM_STEP_NODELIST"])
+    if size % nodes:
+        raise UsageError(f"srun started {size} tasks on {nodes} nodes. Use --ntasks-per-node.")
+    if nodes == 1:
+        host = LOOPBACK
+        talk_over_loopback()
+    step = [env.get(name) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT")]
+    port = _PORTS[zlib.crc32(repr(step).encode()) % len(_PORTS)]
+    rank, local_rank = int(env["SLURM_PROCID"]), int(env["SLURM_LOCALID"])
+    return RankInfo(rank, size, local_rank, size // nodes, f"tcp://{host}:{port}")

@@ -1,4 +1,4 @@
-"""A signal sets a flag. The loop sees it at the next step boundary, saves and pauses."""
+"""Catches the signals that pause a run. The trainer sees them between steps, saves and stops."""
 
 import multiprocessing
 import os
@@ -20,6 +20,8 @@ _SHOW_CURSOR = "\x1b[?25h"
 
 
 class PauseSignals:
+    """A context in which the signals that pause a run are recorded, and end no process."""
+
     def __init__(self, on_signal: Callable[[int], None] = lambda _: None) -> None:
         self._on_signal = on_signal
         # A child sees each Ctrl-C twice, once through its parent, so only the parent counts.
@@ -40,6 +42,7 @@ class PauseSignals:
             signal.signal(number, handler)
 
     def first(self) -> str | None:
+        """Returns the name of the first signal received, if any."""
         return signal.Signals(self.received[0]).name if self.received else None
 
     def _handle(self, number: int, _frame: FrameType | None) -> None:
@@ -56,7 +59,7 @@ class PauseSignals:
 
 @contextmanager
 def signals_held() -> Iterator[None]:
-    """Children inherit the mask, and lift it once their own handlers are in place."""
+    """Blocks the signals. Children inherit that, and lift it once their handlers are in place."""
     before = signal.pthread_sigmask(signal.SIG_BLOCK, PAUSE_SIGNALS)
     try:
         yield
@@ -65,7 +68,7 @@ def signals_held() -> Iterator[None]:
 
 
 def defer_signals() -> None:
-    """Hold them for the next `PauseSignals`, and drop the handlers that this process came with.
+    """Blocks the signals until the next `PauseSignals`, and drops the inherited handlers.
 
     A queue's handlers would pass a signal on to the other jobs, and submitit's would requeue.
     """
@@ -76,7 +79,10 @@ def defer_signals() -> None:
 
 
 def ignore_signals() -> None:
-    """Python drops its handlers as it exits, and a late warning would then fail a finished job."""
+    """Ignores the signals from now on.
+
+    Python drops its handlers as it exits, and a late warning would then fail a finished job.
+    """
     for number in PAUSE_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
 

@@ -1,4 +1,4 @@
-"""Submits jobs to Slurm as arrays through submitit, and runs them there."""
+"""The Slurm launcher, which submits jobs through submitit, and what those jobs run."""
 
 import logging
 import math
@@ -14,8 +14,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from evenstep.compose.hydra_internals import sbatch_error
 from evenstep.config.hardware import Slurm, SlurmGPU
 from evenstep.config.job import Job
+from evenstep.config.settings import Settings
 from evenstep.config.wording import counted
 from evenstep.errors import UsageError
 from evenstep.launch.jobs import run_submitted
@@ -24,69 +26,10 @@ from evenstep.launch.signals import defer_signals, ignore_signals
 from evenstep.runs import slurm, uploads
 from evenstep.runs.folder import RunFolder
 from evenstep.runs.result import Status, slurm_job_id
+from evenstep.tracking.board import Board
 from evenstep.tracking.logs import capture_output
 
 log = logging.getLogger(__name__)
-
-
-# What each task of a Slurm job runs.
-
-
-_REQUEUE_SIGNALS = (signal.SIGUSR1.name, signal.SIGUSR2.name)
-
-
-@dataclass(frozen=True)
-class SlurmTask:
-    job: Job
-
-    def __call__(self) -> None:
-        defer_signals()
-        signal.signal(signal.SIGCONT, signal.SIG_DFL)
-        folder = RunFolder(Path(str(self.job.settings.run_dir)))
-        capture_output(folder.log)
-        # In a child, so that this process is left to tell if that one is killed.
-        outcome = run_submitted(self.job, isolate=True)
-        status, reason = outcome.ending
-        ignore_signals()
-        is_first_task = os.environ["SLURM_PROCID"] == "0"
-        has_failed = status is Status.FAILED
-        if status is Status.PAUSED and reason in signal.Signals.__members__:
-            # The ticket stays, since only Slurm knows whether the job will come back.
-            if is_first_task and (reason in _REQUEUE_SIGNALS or _is_being_evicted()):
-                self._requeue()
-        elif status is Status.FAILED and outcome.signals:
-            pass  # Slurm may have killed it for saving too slowly, and be about to requeue it.
-        elif status is Status.FAILED or is_first_task:
-            folder.ticket.unlink(missing_ok=True)
-            has_failed |= uploads.has_failed(folder, self.job.settings)
-        # Slurm goes by the exit code. On a return, submitit would also record the job as done.
-        raise SystemExit(int(has_failed))
-
-    def _requeue(self) -> None:
-        hardware = self.job.settings.hardware
-        assert isinstance(hardware, Slurm)
-        if int(os.environ.get("SLURM_RESTART_COUNT", 0)) >= hardware.max_requeues:
-            log.warning("Not requeued: hardware.max_requeues=%d is used up.", hardware.max_requeues)
-            return
-        log.info("Requeuing Slurm job %s, which will go on by itself.", slurm_job_id())
-        try:
-            slurm.call("scontrol", "requeue", str(slurm_job_id()))
-        except slurm.SlurmError as error:
-            log.warning("%s The same command submits the job again.", error)
-
-
-def _is_being_evicted() -> bool:
-    """SIGTERM also comes with scancel and with Slurm's own requeuing, which need nothing more."""
-    try:
-        job = slurm.show("job", str(slurm_job_id()))
-    except slurm.SlurmError:
-        return False
-    # A job that ends within the grace time of a pre-emption may count as completed.
-    in_grace_time = job.get("JobState") == "RUNNING" and job.get("PreemptTime", "None") != "None"
-    return in_grace_time or job.get("Reason") == "TimeLimit"
-
-
-# Submits jobs through submitit, as one array for each set of resources.
 
 
 _TIME_TO_SAVE_SECONDS = 120
@@ -97,7 +40,6 @@ _GPU_OPTIONS = {"gres", "gpus", "gpus-per-node"}
 _OF_THE_ENCLOSING_JOB = re.compile(
     r"(SLURMD?|SRUN|SUBMITIT)_(?!CONF|JWT|CLUSTERS).*|MASTER_(ADDR|PORT)|(LOCAL_)?(RANK|WORLD_SIZE)"
 )
-
 # sbatch puts these variables above the script's own lines.
 _ALWAYS_SET = (
     "JOB_NAME",
@@ -112,55 +54,60 @@ _ALWAYS_SET = (
 _VARIABLE_OF = {"time": "TIMELIMIT", "mem": "MEM_PER_NODE"}
 
 
-def check_slurm(hardware: Slurm) -> None:
-    if not (shutil.which("sbatch") and shutil.which("srun")):
-        raise UsageError(
-            f"hardware={hardware.name}: Slurm's sbatch and srun are not on this machine. "
-            f"Run this on a login node, or use hardware={hardware.device}."
-        )
+class SlurmLauncher:
+    """Submits jobs to Slurm, as one array for each set of resources."""
 
+    def check(self, settings: Settings) -> None:
+        hardware = settings.hardware
+        if not (shutil.which("sbatch") and shutil.which("srun")):
+            raise UsageError(
+                f"hardware={hardware.name}: Slurm's sbatch and srun are not on this machine. "
+                f"Run this on a login node, or use hardware={hardware.device}."
+            )
 
-def submit(points: Sequence[Point], launch: Path) -> None:
-    """Each point's folder must hold the ticket of this launch."""
-    # Slurm and submitit both fill in % patterns, and no one escape satisfies the two.
-    if found := re.search(r"[%\\\n\r]", str(launch)):
-        raise UsageError(
-            f"Slurm cannot write its logs below {launch.parents[1]}, because of the {found[0]!r} "
-            "in that path. Choose another root, name or run_dir."
-        )
-    arrays: dict[str, list[Point]] = {}
-    for point in points:
-        arrays.setdefault(repr(_parameters(point)), []).append(point)
-    limit = _max_array_size() if len(points) > 1 else 1
-    with _without_variables(_of_the_enclosing_job()):
-        for members in arrays.values():
-            for start in range(0, len(members), limit):
-                _submit_array(members[start : start + limit], launch)
+    def launch(self, points: Sequence[Point], launch_dir: Path, board: Board) -> bool:
+        """Submits the points, adds Slurm's ids to their tickets, and does not wait."""
+        # Slurm and submitit both fill in % patterns, and no one escape satisfies the two.
+        if found := re.search(r"[%\\\n\r]", str(launch_dir)):
+            raise UsageError(
+                f"Slurm cannot write its logs below {launch_dir.parents[1]}, because of the "
+                f"{found[0]!r} in that path. Choose another root, name or run_dir."
+            )
+        arrays: dict[str, list[Point]] = {}
+        for point in points:
+            arrays.setdefault(repr(_parameters(point)), []).append(point)
+        limit = _max_array_size() if len(points) > 1 else 1
+        with _without_variables(_of_the_enclosing_job()):
+            for members in arrays.values():
+                for start in range(0, len(members), limit):
+                    _submit_array(members[start : start + limit], launch_dir)
+        return True
 
 
 def resources_of(point: Point) -> str:
+    """Returns what a point asks of Slurm, in words."""
     return _describe(_parameters(point))
 
 
-def _submit_array(points: Sequence[Point], launch: Path) -> None:
+def _submit_array(points: Sequence[Point], launch_dir: Path) -> None:
     import submitit
 
-    name = re.sub(r"[^\w.-]", "_", points[0].job.settings.name)[:40] + "." + launch.name[-6:]
+    name = re.sub(r"[^\w.-]", "_", points[0].job.settings.name)[:40] + "." + launch_dir.name[-6:]
     parameters = _parameters(points[0])
     parameters["array_parallelism"] = parameters["array_parallelism"] or len(points)
-    executor = submitit.SlurmExecutor(launch, python=_PYTHON)
+    executor = submitit.SlurmExecutor(launch_dir, python=_PYTHON)
     executor.update_parameters(job_name=name, **_escaped(parameters))
     try:
         with _without_variables(_overruling(parameters)):
-            jobs = executor.submit_array([_task_for(point) for point in points])
-    except submitit.core.utils.FailedJobError as error:
+            jobs = executor.submit_array([_entry_point(point) for point in points])
+    except sbatch_error() as error:
         reasons = (
             "\n".join(dict.fromkeys(re.findall(r"sbatch: .*", str(error)))) or str(error).strip()
         )
         raise slurm.SlurmError(f"Slurm refused {_describe(parameters)}:\n{reasons}") from None
     for point, job in zip(points, jobs, strict=True):
         in_slurm = {"slurm_id": job.job_id, "slurm_name": name, "slurm_user": str(os.getuid())}
-        point.ticket_for(launch).model_copy(update=in_slurm).write(point.folder)
+        point.ticket_for(launch_dir).model_copy(update=in_slurm).write(point.folder)
     identifier = jobs[0].job_id.partition("_")[0]
     count = counted(len(points), "job")
     log.info("Submitted %s as Slurm job %s: %s.", count, identifier, _describe(parameters))
@@ -203,21 +150,23 @@ def _parameters(point: Point) -> dict[str, Any]:
 
 
 def _escaped(options: dict[str, Any]) -> dict[str, Any]:
-    """submitit quotes for a shell, but sbatch takes a backslash for an escape even in quotes."""
+    """Doubles backslashes: submitit quotes for a shell, but sbatch unescapes even in quotes."""
     texts = {k: v.replace("\\", "\\\\") for k, v in options.items() if isinstance(v, str)}
     return options | texts | {k: _escaped(v) for k, v in options.items() if isinstance(v, dict)}
 
 
 def _overruling(parameters: dict[str, Any]) -> list[str]:
-    """The user's other variables stay, as defaults."""
+    """Returns the SBATCH_ variables that would overrule these parameters. Others are defaults."""
     options = parameters | parameters["additional_parameters"]
     given = [_VARIABLE_OF.get(k, k.upper().replace("-", "_")) for k, v in options.items() if v]
     return [f"SBATCH_{name}" for name in (*_ALWAYS_SET, *given)]
 
 
-def _task_for(point: Point) -> SlurmTask:
+def _entry_point(point: Point) -> "SlurmEntryPoint":
     # Or else torch would take its thread count from the node, which may differ after a requeue.
-    return SlurmTask(point.with_hardware(threads=point.job.settings.hardware.threads or 1).job)
+    return SlurmEntryPoint(
+        point.with_hardware(threads=point.job.settings.hardware.threads or 1).job
+    )
 
 
 def _describe(parameters: dict[str, Any]) -> str:
@@ -236,7 +185,7 @@ def _max_array_size() -> int:
 
 
 def _of_the_enclosing_job() -> list[str]:
-    """A job submitted from inside another would inherit its sizes.
+    """Returns the variables by which a job submitted inside another would inherit its sizes.
 
     submitit's `clean_env` also removes SLURM_CONF, and so could submit to another cluster.
     """
@@ -251,3 +200,65 @@ def _without_variables(names: Sequence[str]) -> Iterator[None]:
         yield
     finally:
         os.environ.update(hidden)
+
+
+# Inside a Slurm job
+
+
+_REQUEUE_SIGNALS = (signal.SIGUSR1.name, signal.SIGUSR2.name)
+
+
+@dataclass(frozen=True)
+class SlurmEntryPoint:
+    """What each task of a Slurm job calls. It runs the job, and requeues it after an eviction."""
+
+    job: Job
+
+    def __call__(self) -> None:
+        defer_signals()
+        signal.signal(signal.SIGCONT, signal.SIG_DFL)
+        folder = RunFolder(Path(str(self.job.settings.run_dir)))
+        capture_output(folder.log)
+        # In a child, so that this process is left to tell if that one is killed.
+        outcome = run_submitted(self.job, isolate=True)
+        status, reason = outcome.ending
+        ignore_signals()
+        is_first_task = os.environ["SLURM_PROCID"] == "0"
+        has_failed = status is Status.FAILED
+        if status is Status.PAUSED and reason in signal.Signals.__members__:
+            # The ticket stays, since only Slurm knows whether the job will come back.
+            if is_first_task and (reason in _REQUEUE_SIGNALS or _is_being_evicted()):
+                self._requeue()
+        elif status is Status.FAILED and outcome.signals:
+            pass  # Slurm may have killed it for saving too slowly, and be about to requeue it.
+        elif status is Status.FAILED or is_first_task:
+            folder.ticket.unlink(missing_ok=True)
+            has_failed |= uploads.has_failed(folder, self.job.settings)
+        # Slurm goes by the exit code. On a return, submitit would also record the job as done.
+        raise SystemExit(int(has_failed))
+
+    def _requeue(self) -> None:
+        hardware = self.job.settings.hardware
+        assert isinstance(hardware, Slurm)
+        if int(os.environ.get("SLURM_RESTART_COUNT", 0)) >= hardware.max_requeues:
+            log.warning("Not requeued: hardware.max_requeues=%d is used up.", hardware.max_requeues)
+            return
+        log.info("Requeuing Slurm job %s, which will go on by itself.", slurm_job_id())
+        try:
+            slurm.call("scontrol", "requeue", str(slurm_job_id()))
+        except slurm.SlurmError as error:
+            log.warning("%s The same command submits the job again.", error)
+
+
+def _is_being_evicted() -> bool:
+    """Returns whether SIGTERM came from a pre-emption or the time limit.
+
+    It also comes with scancel and with Slurm's own requeuing, which need nothing more.
+    """
+    try:
+        job = slurm.show("job", str(slurm_job_id()))
+    except slurm.SlurmError:
+        return False
+    # A job that ends within the grace time of a pre-emption may count as completed.
+    in_grace_time = job.get("JobState") == "RUNNING" and job.get("PreemptTime", "None") != "None"
+    return in_grace_time or job.get("Reason") == "TimeLimit"

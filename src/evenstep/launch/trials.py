@@ -13,12 +13,12 @@ from evenstep.compose.app import App
 from evenstep.config.wording import counted
 from evenstep.errors import UsageError
 from evenstep.launch.dispatcher import Dispatcher
-from evenstep.launch.points import Placement, Point, place
+from evenstep.launch.points import Point, PreparedPoints, prepare_points
 from evenstep.runs.metrics import read_rows
 from evenstep.runs.result import Status
 from evenstep.sweep.definition import Sweep
-from evenstep.sweep.grid import Choice
-from evenstep.sweep.search import WHOLE, Scores, Study, corners, race, require_optuna
+from evenstep.sweep.grid import Combination
+from evenstep.sweep.search import WHOLE, Scores, Study, corners, require_optuna, successive_halving
 
 log = logging.getLogger(__name__)
 
@@ -27,28 +27,30 @@ class _UnfinishedError(Exception):
     """A job was paused or cancelled, so the trials cannot be compared yet."""
 
 
-def check_trials(app: App, sweep: Sweep, is_preview: bool = False) -> Placement:
-    """The whole grid, or enough of a search's space to find its mistakes."""
-    choices = sweep.choices()
+def check_trials(app: App, sweep: Sweep, is_preview: bool = False) -> PreparedPoints:
+    """Prepares and checks the whole grid, or enough of a search's space to find its mistakes."""
+    combinations = sweep.combinations()
     if sweep.search:
         require_optuna()
-        choices = [corner + seed for corner in corners(sweep.space) for seed in choices]
-    placement = place(app, sweep, choices, is_preview=is_preview)
-    for settings in (point.job.settings for point in placement.points):
-        if settings.eval.metric != placement.points[0].job.settings.eval.metric:
+        combinations = [corner + seed for corner in corners(sweep.space) for seed in combinations]
+    prepared = prepare_points(app, sweep, combinations, is_preview=is_preview)
+    for settings in (point.job.settings for point in prepared.points):
+        if settings.eval.metric != prepared.points[0].job.settings.eval.metric:
             raise UsageError("Trials are compared by eval.metric, so it must be the same for all.")
-    if not all(point.submission.plan.data.has_val for point in placement.points):
+    if not all(point.submission.plan.data.has_val for point in prepared.points):
         raise UsageError("Trials are compared on the val split, and the data has none. Add one.")
-    if sweep.halving and not all(point.submission.plan.steps for point in placement.points):
+    if sweep.halving and not all(point.submission.plan.steps for point in prepared.points):
         raise UsageError("Halving needs the number of steps. Set train.samples_per_epoch.")
-    return placement
+    return prepared
 
 
 class Trials:
+    """Runs a search or a grid with halving, round by round, through the dispatcher."""
+
     def __init__(self, app: App, sweep: Sweep, dispatcher: Dispatcher) -> None:
         self._app, self._sweep, self._dispatcher = app, sweep, dispatcher
-        self.placement = Placement()
-        """All that has been tried."""
+        self.prepared = PreparedPoints()
+        """All points that have been tried."""
         self.is_complete = False
         self._checked: list[Point] = []
         self._has_reported = False
@@ -56,7 +58,7 @@ class Trials:
     def run(self) -> None:
         sweep, checked = self._sweep, check_trials(self._app, self._sweep)
         if not sweep.search or not checked.points:
-            self.placement = checked
+            self.prepared = checked
         if not checked.points:
             return
         self._checked = checked.points
@@ -64,24 +66,28 @@ class Trials:
         self._dispatcher.check(checked.points)
         higher_is_better = checked.points[0].job.settings.eval.higher_is_better
 
-        def race_among(entrants: Sequence[Choice]) -> dict[Choice, tuple[Fraction, Scores]]:
-            return race(entrants, self._measure, sweep.halving, higher_is_better)
+        def run_round(
+            candidates: Sequence[Combination],
+        ) -> dict[Combination, tuple[Fraction, Scores]]:
+            return successive_halving(candidates, self._measure, sweep.halving, higher_is_better)
 
         try:
             if sweep.search:
                 study = Study(sweep.search, sweep.space, higher_is_better)
-                study.run(self._journal(checked.points), race_among)
+                study.run(self._journal(checked.points), run_round)
             else:
-                race_among([point.configuration for point in checked.points])
+                run_round([point.configuration for point in checked.points])
         except _UnfinishedError:
             return
         self.is_complete = True
 
-    def _measure(self, configurations: Sequence[Choice], share: Fraction) -> list[Scores]:
+    def _measure(self, configurations: Sequence[Combination], share: Fraction) -> list[Scores]:
         if self._sweep.search:
-            self._place_new(configurations)
-        seeds: dict[Choice, list[Point]] = {configuration: [] for configuration in configurations}
-        for point in self.placement.points:
+            self._prepare_new(configurations)
+        seeds: dict[Combination, list[Point]] = {
+            configuration: [] for configuration in configurations
+        }
+        for point in self.prepared.points:
             seeds.get(point.configuration, []).append(_paused_at(point, share))
         points = [point for group in seeds.values() for point in group]
         # Two draws that round to the same values share a folder.
@@ -105,19 +111,21 @@ class Trials:
             for group in seeds.values()
         ]
 
-    def _place_new(self, configurations: Sequence[Choice]) -> None:
-        known = self.placement
-        tried = {*(point.choice for point in known.points), *known.refused, *known.crashed}
-        choices = [c + seed for c in configurations for seed in self._sweep.choices()]
-        new = place(self._app, self._sweep, [c for c in choices if c not in tried], self._checked)
+    def _prepare_new(self, configurations: Sequence[Combination]) -> None:
+        known = self.prepared
+        tried = {*(point.combination for point in known.points), *known.refused, *known.crashed}
+        combinations = [c + seed for c in configurations for seed in self._sweep.combinations()]
+        new = prepare_points(
+            self._app, self._sweep, [c for c in combinations if c not in tried], self._checked
+        )
         self._report_superseded(new)
         known.points += new.points
         known.refused |= new.refused
         known.crashed |= new.crashed
 
-    def _report_superseded(self, placement: Placement) -> None:
+    def _report_superseded(self, prepared: PreparedPoints) -> None:
         if not self._has_reported:
-            for message in placement.superseded():
+            for message in prepared.superseded():
                 log.warning("%s", message)
                 self._has_reported = True
 
@@ -142,7 +150,7 @@ def _paused_at(point: Point, share: Fraction) -> Point:
 
 
 def _score(point: Point) -> float | None:
-    """At the point's pause. It is read from the record, so it stays the same as the run goes on."""
+    """Returns a point's metric at its pause, from the record, which further steps do not change."""
     metric, step = point.job.settings.eval.metric, point.submission.pause_at
     result = point.folder.read_result()
     if result and step is not None and result.step >= step:

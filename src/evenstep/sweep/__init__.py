@@ -1,1 +1,1 @@
-"""Which points a sweep has: from its file, its grid and its search."""
+"""Decides which points a sweep has, from its file, its grid and its search."""

@@ -28,12 +28,14 @@ from evenstep.config.job import key_of
 from evenstep.config.settings import GROUPS, MAX_JOBS, validate_as
 from evenstep.errors import UsageError, choices
 from evenstep.sweep import grid
-from evenstep.sweep.grid import Axis, Choice, Range, is_range, read_range
+from evenstep.sweep.grid import Axis, Combination, Range, is_range, read_range
 
-# Sweep files: finding one by name, and what it may hold.
+# Sweep files
 
 
 class Halving(Section):
+    """A sweep file's `halving` section, which stops the worse trials early."""
+
     rungs: Several[Length] = written(("10%", "30%"))
     """Where the trials are compared, as shares of the run."""
     factor: Annotated[Float, Field(gt=1)] = 3.0
@@ -49,6 +51,8 @@ class Halving(Section):
 
 
 class Search(Section):
+    """A sweep file's `search` section, which draws trials from a space."""
+
     method: Literal["tpe", "random"] = "tpe"
     trials: PositiveInt
     """Configurations to try. Raise it to extend a search."""
@@ -61,6 +65,8 @@ class Search(Section):
 
 
 class SweepFile(Section):
+    """The contents of a sweep file."""
+
     experiment: str | None = None
     settings: dict[str, Any] = Field(default={})
     """The same for every job."""
@@ -72,13 +78,13 @@ class SweepFile(Section):
     @model_validator(mode="before")
     @classmethod
     def _read_empty_sections(cls, tree: Mapping[str, Any]) -> Any:
-        """`halving:` or `halving: true` asks for its defaults."""
+        """Reads `halving:` or `halving: true` as a section with its defaults."""
         empty = {key for key in ("settings", "grid", "halving") if tree.get(key, 0) in (None, True)}
         return {key: {} if key in empty else value for key, value in tree.items()}
 
 
 def sweep_folders(config_dirs: Sequence[Path]) -> list[Path]:
-    """The user's come first."""
+    """Returns the folders that may hold sweep files, the user's first."""
     beside = [place / "sweeps" for path in config_dirs for place in (path, path.absolute().parent)]
     return [*beside, Path("sweeps"), Path("conf/sweeps"), BUILT_IN_SWEEPS]
 
@@ -106,18 +112,19 @@ def read_sweep_file(path: Path) -> SweepFile:
         raise UsageError(f"In {path}: {error}") from None
 
 
-# One sweep, from its file and the command line together.
+# The sweep
 
 
 Space = dict[str, Range | list[str]]
-
 _MOST_LISTED = 10_000
 
 
 @dataclass(frozen=True)
 class Sweep:
+    """The overrides that all of a sweep's jobs share, and those that vary."""
+
     name: str | None
-    """Its file's."""
+    """The name of its file, if it has one."""
     fixed: tuple[str, ...]
     axes: Sequence[Axis]
     search: Search | None
@@ -127,12 +134,12 @@ class Sweep:
     def size(self) -> int:
         return grid.size_of(self.axes) * (self.search.trials if self.search else 1)
 
-    def choices(self) -> list[Choice]:
+    def combinations(self) -> list[Combination]:
         return list(grid.expand(self.axes))
 
-    def overrides(self, choice: Choice) -> list[str]:
-        chosen = {key_of(text) for text in choice}
-        return [*(text for text in self.fixed if key_of(text) not in chosen), *choice]
+    def overrides(self, combination: Combination) -> list[str]:
+        chosen = {key_of(text) for text in combination}
+        return [*(text for text in self.fixed if key_of(text) not in chosen), *combination]
 
 
 def names_a_sweep(overrides: Sequence[str]) -> bool:
@@ -140,12 +147,15 @@ def names_a_sweep(overrides: Sequence[str]) -> bool:
 
 
 def define_sweep(app: App, hydra_params: Sequence[str] = ()) -> Sweep:
-    """`hydra_params` are those of `hydra.sweeper.params`, which the command line overrides too."""
+    """Returns the sweep that a command line asks for.
+
+    `hydra_params` are those of `hydra.sweeper.params`, which the command line overrides too.
+    """
     given = {key_of(text): text for text in (*hydra_params, *app.overrides)}
     name = str(parse(given.pop("sweep")).value()) if "sweep" in given else None
     path = find_sweep(name, sweep_folders(app.config_dirs)) if name else None
     file = read_sweep_file(path) if path else SweepFile()
-    is_group = app.loader.composer.is_group
+    is_group = app.composer.is_group
     try:
         own_axes = grid.axes_from_file(file.grid, is_group)
         space = dict(_read_space(file.search.space)) if file.search else {}
@@ -157,7 +167,7 @@ def define_sweep(app: App, hydra_params: Sequence[str] = ()) -> Sweep:
     swept = [
         key for key, text in given.items() if key in branching or parse(text).is_sweep_override()
     ]
-    given_axes = [grid.axis_from_override(parse(given.pop(key)), app.loader) for key in swept]
+    given_axes = [grid.axis_from_override(parse(given.pop(key)), app.hydra.loader) for key in swept]
     own_fixed = [f"+experiment={file.experiment}"] * bool(file.experiment)
     own_fixed += _flatten(file.settings)
     sweep = Sweep(

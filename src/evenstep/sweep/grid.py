@@ -1,4 +1,4 @@
-"""Grids and ranges: every combination of a sweep's values."""
+"""Grids and ranges, which give every combination of a sweep's values."""
 
 import itertools
 import math
@@ -11,93 +11,23 @@ from hydra.core.config_loader import ConfigLoader
 from hydra.core.override_parser.types import Override, RangeSweep
 from pydantic import Field, model_validator
 
-from evenstep.compose.grammar import range_length, range_values
-from evenstep.compose.overrides import spell
+from evenstep.compose.overrides import range_length, range_values, spell
 from evenstep.config.fields import BadSettingError, Float, Int, PositiveInt, Section
 from evenstep.config.settings import GROUPS, SECTIONS, Settings, validate_as
 from evenstep.errors import UsageError
 
-# `{from: 1e-4, to: 1e-1, log: true}`: evenly spaced in a grid, and sampled in a search.
-
-
-class Range(Section):
-    low: Float = Field(alias="from")
-    high: Float = Field(alias="to")
-    log: bool = False
-    count: PositiveInt | None = None
-    is_integer: bool = False
-    """Both ends were written as whole numbers."""
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.low >= self.high:
-            raise BadSettingError("to", self.high, f"it must be above from={self.low:g}")
-        if self.log and self.low <= 0:
-            raise BadSettingError("from", self.low, "a log range must start above 0")
-        if self.count == 1:
-            raise BadSettingError("count", 1, "a range has both its ends, so at least 2 values")
-        return self
-
-    def values(self) -> Iterator[Int | Float]:
-        assert self.count
-        low, high, last = Fraction(repr(self.low)), Fraction(repr(self.high)), self.count - 1
-        for index in range(last):
-            if self.log:
-                yield self.tidy(self.low * (self.high / self.low) ** (index / last))
-            elif self.is_integer:
-                yield self.tidy(self.low + (self.high - self.low) * (index / last))
-            else:  # In floating point, a range through 0 would pass it at 1e-17.
-                yield self.tidy(float(low + (high - low) * index / last))
-        yield self.tidy(self.high)
-
-    def tidy(self, value: float) -> Int | Float:
-        """Short enough to type, and the same on any machine, so that it names the same run."""
-        if self.is_integer:
-            return round(value)
-        if not self.log and self.count:
-            value = float(f"{value:.10g}")
-        elif value not in (self.low, self.high):
-            value = min(max(float(f"{value:.{self._digits()}g}"), self.low), self.high)
-        return value
-
-    def _digits(self) -> int:
-        """Three, and more where the ends are so close that three would merge the values."""
-        spread = (self.high - self.low) / max(abs(self.low), abs(self.high))
-        return 3 + len(str(int(max(10, self.count or 0) / spread / 100)).lstrip("0"))
-
-
-def is_range(node: object) -> bool:
-    return isinstance(node, Mapping) and bool({"from", "to"} & node.keys())
-
-
-def read_range(key: str, node: Mapping[str, Any]) -> Range:
-    is_integer = all(type(node.get(end)) is int for end in ("from", "to")) and not _is_real(key)
-    try:
-        return validate_as(Range, {**node, "is_integer": is_integer})
-    except UsageError as error:
-        raise UsageError(f"In the range of {key}: {error}".replace(", is_integer", "")) from None
-
-
-def _is_real(key: str) -> bool:
-    """So that a dropout from 0 to 1 does not come out as a choice between those two."""
-    section, _, name = key.partition(".")
-    kinds = [*GROUPS.get(section, {}).values(), *filter(None, [SECTIONS.get(section)])]
-    return key == "train.clip_norm" or any(type(k.defaults().get(name)) is float for k in kinds)
-
-
-# Grids: every combination of their axes' values. A choice may bring axes of its own.
-
-
-Choice = tuple[str, ...]
+Combination = tuple[str, ...]
 """One value for each axis, as overrides."""
 
 
 @dataclass(frozen=True)
 class Axis:
+    """One key of a grid with its values. A value may have `branches`, axes of its own."""
+
     key: str
     count: int
     values: Callable[[], Iterable[str]]
-    """Not a list, so that a sweep of a billion jobs is refused before it fills the memory."""
+    """Yields the values lazily, so that a huge sweep is refused before it fills the memory."""
     branches: Mapping[str, Sequence["Axis"]] = field(default_factory=dict)
 
     @property
@@ -109,7 +39,7 @@ class Axis:
             return self.count
         return sum(size_of(self.branches.get(value, ())) for value in self.values())
 
-    def choices(self) -> Iterator[Choice]:
+    def combinations(self) -> Iterator[Combination]:
         for value in self.values():
             for rest in expand(self.branches.get(value, ())):
                 yield (f"{self.key}={value}", *rest)
@@ -119,13 +49,13 @@ def size_of(axes: Sequence[Axis]) -> int:
     return math.prod(axis.size() for axis in axes)
 
 
-def expand(axes: Sequence[Axis]) -> Iterator[Choice]:
-    for parts in itertools.product(*(axis.choices() for axis in axes)):
+def expand(axes: Sequence[Axis]) -> Iterator[Combination]:
+    for parts in itertools.product(*(axis.combinations() for axis in axes)):
         yield tuple(itertools.chain.from_iterable(parts))
 
 
 def overridden(axes: Sequence[Axis], given: Sequence[Axis], fixed: set[str]) -> list[Axis]:
-    """The command line's axes and `fixed` keys take the place of a file's."""
+    """Returns a file's axes, with the command line's axes and `fixed` keys in their place."""
     by_name = {axis.name: axis for axis in given}
     result = []
     for axis in axes:
@@ -141,6 +71,9 @@ def _without(axis: Axis, names: set[str]) -> Axis:
         for value, axes in axis.branches.items()
     }
     return replace(axis, branches=branches)
+
+
+# Reading axes from the command line and from sweep files
 
 
 def axis_from_override(override: Override, loader: ConfigLoader) -> Axis:
@@ -165,7 +98,7 @@ def axis_from_override(override: Override, loader: ConfigLoader) -> Axis:
 def axes_from_file(
     grid: Mapping[str, Any], is_group: Callable[[str], bool], group: str = ""
 ) -> list[Axis]:
-    """Under a choice of `group`, a bare key such as `lr` is one of that group's."""
+    """Reads a sweep file's grid. Under a choice of `group`, a bare key such as `lr` is its own."""
     axes = []
     for name, node in grid.items():
         name = str(name).lstrip("+")
@@ -222,3 +155,73 @@ def _listed(key: str, values: list[str]) -> Axis:
         raise UsageError(f"{key} has no values to sweep. List some, as in [1, 2].")
     values = list(dict.fromkeys(values))
     return Axis(key, len(values), lambda: values)
+
+
+# Ranges
+
+
+class Range(Section):
+    """A range such as `{from: 1e-4, to: 1e-1, log: true}`: spaced in a grid, drawn in a search."""
+
+    low: Float = Field(alias="from")
+    high: Float = Field(alias="to")
+    log: bool = False
+    count: PositiveInt | None = None
+    is_integer: bool = False
+    """Both ends were written as whole numbers."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.low >= self.high:
+            raise BadSettingError("to", self.high, f"it must be above from={self.low:g}")
+        if self.log and self.low <= 0:
+            raise BadSettingError("from", self.low, "a log range must start above 0")
+        if self.count == 1:
+            raise BadSettingError("count", 1, "a range has both its ends, so at least 2 values")
+        return self
+
+    def values(self) -> Iterator[Int | Float]:
+        assert self.count
+        low, high, last = Fraction(repr(self.low)), Fraction(repr(self.high)), self.count - 1
+        for index in range(last):
+            if self.log:
+                yield self.tidy(self.low * (self.high / self.low) ** (index / last))
+            elif self.is_integer:
+                yield self.tidy(self.low + (self.high - self.low) * (index / last))
+            else:  # In floating point, a range through 0 would pass it at 1e-17.
+                yield self.tidy(float(low + (high - low) * index / last))
+        yield self.tidy(self.high)
+
+    def tidy(self, value: float) -> Int | Float:
+        """Rounds a value so that it is short to type, and names the same run on any machine."""
+        if self.is_integer:
+            return round(value)
+        if not self.log and self.count:
+            value = float(f"{value:.10g}")
+        elif value not in (self.low, self.high):
+            value = min(max(float(f"{value:.{self._digits()}g}"), self.low), self.high)
+        return value
+
+    def _digits(self) -> int:
+        """Returns the digits to keep: three, or more where three would merge the values."""
+        spread = (self.high - self.low) / max(abs(self.low), abs(self.high))
+        return 3 + len(str(int(max(10, self.count or 0) / spread / 100)).lstrip("0"))
+
+
+def is_range(node: object) -> bool:
+    return isinstance(node, Mapping) and bool({"from", "to"} & node.keys())
+
+
+def read_range(key: str, node: Mapping[str, Any]) -> Range:
+    is_integer = all(type(node.get(end)) is int for end in ("from", "to")) and not _is_real(key)
+    try:
+        return validate_as(Range, {**node, "is_integer": is_integer})
+    except UsageError as error:
+        raise UsageError(f"In the range of {key}: {error}".replace(", is_integer", "")) from None
+
+
+def _is_real(key: str) -> bool:
+    """Returns whether a setting is a float, so that a dropout from 0 to 1 is not just those two."""
+    section, _, name = key.partition(".")
+    kinds = [*GROUPS.get(section, {}).values(), *filter(None, [SECTIONS.get(section)])]
+    return key == "train.clip_norm" or any(type(k.defaults().get(name)) is float for k in kinds)

@@ -19,12 +19,12 @@ from evenstep.runs.lock import Lock
 from evenstep.runs.metrics import rank
 from evenstep.runs.result import check_format
 from evenstep.sweep.definition import Halving, Search, Space
-from evenstep.sweep.grid import Choice, Range
+from evenstep.sweep.grid import Combination, Range
 
 log = logging.getLogger(__name__)
 
 
-# Successive halving: train all a little, and only the best on.
+# Successive halving
 
 
 WHOLE = Fraction(1)
@@ -36,80 +36,67 @@ class Scores:
 
     values: Sequence[float | None]
     has_failed: bool = False
-    """By an error, which says nothing about the configuration. Divergence does."""
+    """A job raised an error, which unlike divergence says nothing about the configuration."""
 
 
-Measure = Callable[[Sequence[Choice], Fraction], list[Scores]]
+Measure = Callable[[Sequence[Combination], Fraction], list[Scores]]
 """Trains configurations to a share of their run."""
 
 
-def race(
-    entrants: Sequence[Choice], measure: Measure, halving: Halving | None, higher_is_better: bool
-) -> dict[Choice, tuple[Fraction, Scores]]:
-    """How far each configuration got, and its scores there."""
-    reached: dict[Choice, tuple[Fraction, Scores]] = {}
-    entrants = list(dict.fromkeys(entrants))
+def successive_halving(
+    candidates: Sequence[Combination],
+    measure: Measure,
+    halving: Halving | None,
+    higher_is_better: bool,
+) -> dict[Combination, tuple[Fraction, Scores]]:
+    """Trains all candidates to the first rung, and only the best further.
+
+    Returns how far each got, and its scores there. Without `halving`, all train to the end.
+    """
+    reached: dict[Combination, tuple[Fraction, Scores]] = {}
+    candidates = list(dict.fromkeys(candidates))
     rungs = [rung.amount / 100 for rung in halving.rungs] if halving else []
     for share in (*rungs, WHOLE):
-        scores = dict(zip(entrants, measure(entrants, share), strict=True))
-        reached |= {choice: (share, found) for choice, found in scores.items()}
+        scores = dict(zip(candidates, measure(candidates, share), strict=True))
+        reached |= {combination: (share, found) for combination, found in scores.items()}
         if halving:
-            seeds = [(choice, value) for choice, found in scores.items() for value in found.values]
-            leaders = rank(seeds, higher_is_better)[: math.ceil(len(entrants) / halving.factor)]
-            entrants = [standing.configuration for standing in leaders]
+            seeds = [
+                (combination, value)
+                for combination, found in scores.items()
+                for value in found.values
+            ]
+            leaders = rank(seeds, higher_is_better)[: math.ceil(len(candidates) / halving.factor)]
+            candidates = [standing.configuration for standing in leaders]
     return reached
 
 
-# Random and TPE search, with Optuna.
-#
-# A journal holds the trials that were drawn. Each start goes through all of their rounds again,
-# which costs nothing where the runs are done, and then draws more.
+# Random and TPE search
 
 
-Race = Callable[[Sequence[Choice]], dict[Choice, tuple[Fraction, Scores]]]
-
+RunRound = Callable[[Sequence[Combination]], dict[Combination, tuple[Fraction, Scores]]]
 FORMAT = 1
 _TPE_ROUND = 4
 
 
-def corners(space: Space) -> list[Choice]:
-    """A few points that, between them, have every listed value and both ends of every range."""
-    values = {
-        key: [spell(span.tidy(end)) for end in (span.low, span.high)]
-        if isinstance(span, Range)
-        else span
-        for key, span in space.items()
-    }
-    count = max(map(len, values.values()))
-    return [
-        tuple(f"{key}={v[min(n, len(v) - 1)]}" for key, v in values.items()) for n in range(count)
-    ]
-
-
-def require_optuna() -> Any:
-    try:
-        import optuna
-    except ImportError:
-        raise UsageError(
-            "A search needs Optuna. Install Evenstep's extra `search`, or run: pip install optuna"
-        ) from None
-    optuna.logging.set_verbosity(logging.ERROR)
-    return optuna
-
-
 class Study:
+    """A search whose trials Optuna draws and keeps in a journal.
+
+    Each start goes through all of the journal's rounds again, which costs nothing where the runs
+    are done, and then draws more.
+    """
+
     def __init__(self, settings: Search, space: Space, higher_is_better: bool) -> None:
         self._optuna = require_optuna()
         self._settings, self._space, self._higher_is_better = settings, space, higher_is_better
 
-    def run(self, journal: Path, race: Race) -> None:
+    def run(self, journal: Path, run_round: RunRound) -> None:
         """Runs the search. If its runs' inputs have changed, it does so in a further journal."""
         further = (journal.with_stem(f"{journal.stem}-{number}") for number in itertools.count(2))
         for path in itertools.chain([journal], further):
-            if self._replay(path, race):
+            if self._replay(path, run_round):
                 return
 
-    def _replay(self, journal: Path, race: Race) -> bool:
+    def _replay(self, journal: Path, run_round: RunRound) -> bool:
         """Returns False if a trial's runs no longer have the score that the journal has for it."""
         with self._open(journal) as study:
             for number, trials in enumerate(self._rounds(study), start=1):
@@ -117,12 +104,12 @@ class Study:
                 log.info(
                     "Round %d: trials %d to %d of %d.", number, first, last, self._settings.trials
                 )
-                choices = [tuple(trial.user_attrs["overrides"]) for trial in trials]
-                reached = race(choices)
-                for trial, choice in zip(trials, choices, strict=True):
+                combinations = [tuple(trial.user_attrs["overrides"]) for trial in trials]
+                reached = run_round(combinations)
+                for trial, combination in zip(trials, combinations, strict=True):
                     if not trial.state.is_finished():
-                        self._tell(study, trial, *reached[choice])
-                    elif _is_outdated(trial, *reached[choice]):
+                        self._tell(study, trial, *reached[combination])
+                    elif _is_outdated(trial, *reached[combination]):
                         return False
         return True
 
@@ -175,8 +162,8 @@ class Study:
         if self._settings.method == "random":
             study.sampler = samplers.RandomSampler(seed)
         else:
-            blind = min(10, max(2, self._settings.trials // 3))
-            study.sampler = samplers.TPESampler(seed=seed, n_startup_trials=blind)
+            startup_trials = min(10, max(2, self._settings.trials // 3))
+            study.sampler = samplers.TPESampler(seed=seed, n_startup_trials=startup_trials)
         trial = study.ask()
         overrides = [f"{key}={_suggest(trial, key, span)}" for key, span in self._space.items()]
         for name, value in {"overrides": overrides, "index": index, "round": round_start}.items():
@@ -197,6 +184,31 @@ class Study:
             study.tell(trial.number, state=states.PRUNED)
 
 
+def corners(space: Space) -> list[Combination]:
+    """Returns a few combinations that cover every listed value and both ends of every range."""
+    values = {
+        key: [spell(span.tidy(end)) for end in (span.low, span.high)]
+        if isinstance(span, Range)
+        else span
+        for key, span in space.items()
+    }
+    count = max(map(len, values.values()))
+    return [
+        tuple(f"{key}={v[min(n, len(v) - 1)]}" for key, v in values.items()) for n in range(count)
+    ]
+
+
+def require_optuna() -> Any:
+    try:
+        import optuna
+    except ImportError:
+        raise UsageError(
+            "A search needs Optuna. Install Evenstep's extra `search`, or run: pip install optuna"
+        ) from None
+    optuna.logging.set_verbosity(logging.ERROR)
+    return optuna
+
+
 def _is_outdated(trial: Any, share: Fraction, scores: Scores) -> bool:
     values = [value for value in scores.values if value is not None]
     if scores.has_failed or len(values) < len(scores.values) or trial.state.name != "COMPLETE":
@@ -213,7 +225,7 @@ def _suggest(trial: Any, key: str, span: Range | list[str]) -> str:
 
 
 class _AlreadyLocked:
-    """Optuna's own lock is a file that a killed process would leave behind."""
+    """Replaces Optuna's lock, which is a file that a killed process would leave behind."""
 
     def acquire(self) -> bool:
         return True

@@ -1,3 +1,5 @@
+"""Offers Evenstep's local queue and Slurm submission to Hydra's sweepers."""
+
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +17,8 @@ ConfigStore.instance().store(
 
 
 class EvenstepLauncher(Launcher):
+    """The Hydra plugin through which another sweeper starts jobs on Evenstep's launchers."""
+
     def setup(self, *, hydra_context: Any, task_function: Any, config: DictConfig) -> None:
         self._app, self._config = task_function.app, config
 
@@ -22,6 +26,6 @@ class EvenstepLauncher(Launcher):
         self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
     ) -> list[JobReturn]:
         # Hydra imports this module in every application that is installed beside Evenstep.
-        from evenstep.launch.plugins import launch_for_sweeper
+        from evenstep.launch.sweepers import launch_for_sweeper
 
         return launch_for_sweeper(self._app, job_overrides, self._config)

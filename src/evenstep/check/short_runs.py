@@ -1,4 +1,4 @@
-"""Runs the short trials of `evenstep check`, and probes a model for what layouts change."""
+"""Makes the short runs of `evenstep check`, and probes a model for what depends on the layout."""
 
 import math
 import os
@@ -36,25 +36,112 @@ from evenstep.runs.result import Ending, Status
 from evenstep.train.experiment import Experiment, Preparer
 from evenstep.train.memory import Forecast
 
-# Finds what in a model makes its steps depend on the layout.
+# Short runs
+
+
+class ShortRunError(Exception):
+    """A short run has failed, diverged or, with a `UsageError` as the cause, been refused."""
+
+
+@dataclass(frozen=True)
+class ShortRun:
+    """The metrics and the final weights of a few steps."""
+
+    rows: list[Row]
+    weights: str
+    """The checksum of the final weights."""
+
+    def difference(self, other: "ShortRun", key: str) -> float:
+        """Returns a metric's largest difference over the steps, relative to its largest value."""
+        own, others = ([row[key] for row in run.rows if key in row] for run in (self, other))
+        # A step that overflowed has no norm.
+        pairs = [pair for pair in zip(own, others, strict=False) if pair.count(None) < 2]
+        if len(own) != len(others) or any(None in pair for pair in pairs):
+            return math.inf
+        largest = max((abs(value) for pair in pairs for value in pair), default=0)
+        return float(max(abs(a - b) for a, b in pairs) / largest) if largest else 0.0
+
+
+class ShortRunner:
+    """Makes short runs in a temporary folder, through the same code as any run."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folders = (RunFolder(folder / str(number)) for number in count())
+
+    def run(self, settings: Settings, *attempts: int, in_eval_mode: bool = False) -> ShortRun:
+        """Trains for so many steps in each attempt, and resumes from one attempt to the next."""
+        folder = next(self._folders)
+        for steps in attempts:
+            train = settings.train.model_copy(update={"stop_after": Duration.parse(steps)})
+            placed = settings.model_copy(update={"run_dir": str(folder.path), "train": train})
+            try:
+                with _silence():
+                    outcome = run_job(Job(placed, in_eval_mode=in_eval_mode), isolate=True)
+            except UsageError as error:
+                raise ShortRunError(f"refused: {error}") from error
+            _require_success(outcome)
+        store = CheckpointStore(folder.checkpoints)
+        rows = list(read_rows(folder.metrics))
+        return ShortRun(rows, store.at(store.steps()[-1]).weights_checksum())
+
+
+def _require_success(outcome: JobOutcome) -> None:
+    if outcome.signals:
+        raise KeyboardInterrupt
+    if outcome.ending.status in (Status.FAILED, Status.DIVERGED):
+        raise ShortRunError(f"{outcome.ending.status}: {outcome.ending.reason}")
+
+
+@contextmanager
+def _silence() -> Iterator[None]:
+    sys.stdout.flush()
+    saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
+    with Path(os.devnull).open("w", encoding="utf-8") as nowhere:
+        for descriptor in saved:
+            os.dup2(nowhere.fileno(), descriptor)
+    try:
+        yield
+    finally:
+        for descriptor, copy in saved.items():
+            os.dup2(copy, descriptor)
+            os.close(copy)
+
+
+# Probing the model
 
 
 @dataclass(frozen=True)
 class Findings:
+    """What a probe has found out about a model, which decides the layouts and the verdicts."""
+
     steps: int | None
     micro_batch: int
-    """The largest that fits twice, since the ranks of a comparison share this machine."""
+    """The largest micro-batch that fits twice, since a comparison's ranks share this machine."""
     limits: Limits
     planned: tuple[str, ...]
     """The keys of `parallel` that the model has a sharding plan for."""
     causes: dict[str, list[str]]
     """Each reason to expect differences, with the modules behind it."""
-    is_calm_in_eval_mode: bool
+    is_deterministic_in_eval_mode: bool
     mixes_samples: bool
     notes: tuple[str, ...]
 
 
+def examine(settings: Settings) -> Findings:
+    """Runs `probe` in a process of its own, since this one must not compute before it forks."""
+    with _silence():
+        outcome = run_on_ranks(partial(_probe, settings), settings, isolate=True, pausable=False)
+    _require_success(outcome)
+    return next(report for report in outcome.reports if isinstance(report, Findings))
+
+
+def _probe(settings: Settings, _world: World, _signals: Any, report: Report) -> Ending:
+    report(probe(settings))
+    return Ending(Status.FINISHED)
+
+
 def probe(settings: Settings) -> Findings:
+    """Finds what in a model makes its steps depend on the layout."""
     experiment, capacity = Preparer().prepare(settings), capacity_of(settings.hardware)
     if not capacity.is_gpu:
         capacity = capacity._replace(size=capacity.size // 2)
@@ -72,7 +159,7 @@ def probe(settings: Settings) -> Findings:
     def loss(count: int, skip: int = 0) -> float:
         return _loss_sum(experiment, model, numerics, experiment.data.first_batch(count, skip))
 
-    draws, causes = _Draws(model), dict[str, list[str]]()
+    draws, causes = _RandomnessWatcher(model), dict[str, list[str]]()
     loss(2)
     for name, module in draws.found.items():
         is_dropout = "drop" in type(module).__name__.lower() or hasattr(module, "dropout")
@@ -90,7 +177,7 @@ def probe(settings: Settings) -> Findings:
         forecast.footprint.limits,
         planned=tuple(key for key in (*DEGREES, "sequence") if parts.allows(key)),
         causes=causes,
-        is_calm_in_eval_mode=not draws.found,
+        is_deterministic_in_eval_mode=not draws.found,
         mixes_samples=not draws.found and abs(together - apart) > limit * abs(together),
         notes=tuple(experiment.cautions()),
     )
@@ -106,7 +193,7 @@ def _loss_sum(
     return float(experiment.task.loss(output, numerics.place_target(targets)).sum)
 
 
-class _Draws:
+class _RandomnessWatcher:
     """Notes each module that draws random numbers itself, and not only through another."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -135,83 +222,3 @@ class _Draws:
         if self._running and state != self._state:
             self.found[self._names[self._running[-1]]] = self._running[-1]
         self._state = state
-
-
-# Short runs in a temporary folder, through the same path as any run, and their differences.
-
-
-class TrialError(Exception):
-    """A run that failed, diverged or, with a `UsageError` as its cause, was refused."""
-
-
-@dataclass(frozen=True)
-class Trial:
-    rows: list[Row]
-    weights: str
-    """Their checksum."""
-
-    def difference(self, other: "Trial", key: str) -> float:
-        """The largest over the steps, relative to the largest value."""
-        own, others = ([row[key] for row in trial.rows if key in row] for trial in (self, other))
-        # A step that overflowed has no norm.
-        pairs = [pair for pair in zip(own, others, strict=False) if pair.count(None) < 2]
-        if len(own) != len(others) or any(None in pair for pair in pairs):
-            return math.inf
-        largest = max((abs(value) for pair in pairs for value in pair), default=0)
-        return float(max(abs(a - b) for a, b in pairs) / largest) if largest else 0.0
-
-
-class Trials:
-    def __init__(self, folder: Path) -> None:
-        self._folders = (RunFolder(folder / str(number)) for number in count())
-
-    def run(self, settings: Settings, *legs: int, in_eval_mode: bool = False) -> Trial:
-        """Stops and resumes between the `legs`, each of so many steps."""
-        folder = next(self._folders)
-        for steps in legs:
-            train = settings.train.model_copy(update={"stop_after": Duration.parse(steps)})
-            placed = settings.model_copy(update={"run_dir": str(folder.path), "train": train})
-            try:
-                with _silence():
-                    outcome = run_job(Job(placed, in_eval_mode=in_eval_mode), isolate=True)
-            except UsageError as error:
-                raise TrialError(f"refused: {error}") from error
-            _require_success(outcome)
-        store = CheckpointStore(folder.checkpoints)
-        rows = list(read_rows(folder.metrics))
-        return Trial(rows, store.at(store.steps()[-1]).weights_checksum())
-
-
-def examine(settings: Settings) -> Findings:
-    """In a process of its own, as this one must not compute before it forks."""
-    with _silence():
-        outcome = run_on_ranks(partial(_probe, settings), settings, isolate=True, pausable=False)
-    _require_success(outcome)
-    return next(report for report in outcome.reports if isinstance(report, Findings))
-
-
-def _probe(settings: Settings, _world: World, _signals: Any, report: Report) -> Ending:
-    report(probe(settings))
-    return Ending(Status.FINISHED)
-
-
-def _require_success(outcome: JobOutcome) -> None:
-    if outcome.signals:
-        raise KeyboardInterrupt
-    if outcome.ending.status in (Status.FAILED, Status.DIVERGED):
-        raise TrialError(f"{outcome.ending.status}: {outcome.ending.reason}")
-
-
-@contextmanager
-def _silence() -> Iterator[None]:
-    sys.stdout.flush()
-    saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
-    with Path(os.devnull).open("w", encoding="utf-8") as nowhere:
-        for descriptor in saved:
-            os.dup2(nowhere.fileno(), descriptor)
-    try:
-        yield
-    finally:
-        for descriptor, copy in saved.items():
-            os.dup2(copy, descriptor)
-            os.close(copy)

@@ -1,19 +1,67 @@
+"""The commands that use a trained model: `eval`, `predict` and `export`."""
+
 import csv
 import io
 import json
 import math
 import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from evenstep.cli.common import add_json, add_run, make_parser, print_text, stdout_to_stderr
 from evenstep.errors import UsageError
-from evenstep.runs.files import strict_json, write_text
+
+if TYPE_CHECKING:
+    from evenstep.runs.metrics import Row
+
 
 _SAMPLING = {"max_tokens": (1, math.inf), "temperature": (0, 100), "seed": (0, 2**32 - 1)}
 
 
-def main(argv: list[str]) -> int:
+def eval_command(argv: list[str]) -> int:
+    parser = make_parser("eval")
+    add_run(parser)
+    parser.add_argument(
+        "overrides",
+        nargs="*",
+        metavar="KEY=VALUE",
+        help="other hardware, parallel, precision, data or task settings: hardware.devices=2",
+    )
+    parser.add_argument("--all", action="store_true", help="every checkpoint that the run has kept")
+    add_json(parser)
+    arguments = parser.parse_intermixed_args(argv)
+    if arguments.all and arguments.best:
+        raise UsageError("--all includes the best. Give one of --all and --best.")
+
+    from evenstep.compose.app import import_from_working_folder
+    from evenstep.launch.evaluate import evaluate_run
+    from evenstep.runs.files import strict_json
+    from evenstep.runs.folder import reopen
+
+    import_from_working_folder()
+    with stdout_to_stderr():
+        rows = evaluate_run(
+            reopen(arguments.run, arguments.best), arguments.overrides, arguments.all
+        )
+    if rows is None:
+        return 1
+    if rows and arguments.json:
+        print(strict_json(rows if arguments.all else rows[0], indent=2))
+    elif rows:
+        print(_metrics_table(rows))
+    return 0
+
+
+def _metrics_table(rows: "list[Row]") -> str:
+    """Returns a table with a line for each metric, and a column for each checkpoint."""
+    from evenstep.tracking.logs import format_number
+
+    lines = [[key, *(format_number(row[key]) for row in rows)] for key in rows[0]]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def predict_command(argv: list[str]) -> int:
     parser = make_parser("predict")
     add_run(parser)
     add = parser.add_argument
@@ -42,6 +90,7 @@ def main(argv: list[str]) -> int:
     from evenstep.inference.generation import Sampling
     from evenstep.inference.prediction import input_settings, predict
     from evenstep.inference.trained import TrainedRun
+    from evenstep.runs.files import write_text
 
     if words := [word for word in arguments.overrides if "=" not in word]:
         raise UsageError(f"{words[0]}: INPUT is one argument. Put quotes around a text or a glob.")
@@ -51,19 +100,21 @@ def main(argv: list[str]) -> int:
         run = TrainedRun(arguments.run, arguments.best)
         rows = list(predict(run, arguments.input, Sampling(**given) if given else None, reading))
     if out:
-        write_text(out, _formatted(rows, out.suffix.lower()))
+        write_text(out, _format_rows(rows, out.suffix.lower()))
         print(f"Wrote {len(rows):,} to {out}.", file=sys.stderr)
     if arguments.json:
-        print(_formatted(rows, ".json"), end="")
+        print(_format_rows(rows, ".json"), end="")
     elif not out:
         is_one_text = len(rows) == 1 and list(rows[0]) == ["prompt", "completion"]
         print_text(
-            rows[0]["completion"] + "\n" if is_one_text else _formatted(rows, ".csv"), end=""
+            rows[0]["completion"] + "\n" if is_one_text else _format_rows(rows, ".csv"), end=""
         )
     return 0
 
 
-def _formatted(rows: list[dict[str, Any]], kind: str) -> str:
+def _format_rows(rows: list[dict[str, Any]], kind: str) -> str:
+    from evenstep.runs.files import strict_json
+
     if kind == ".json":
         return strict_json(rows, indent=2) + "\n"
     if kind == ".jsonl":
@@ -75,3 +126,19 @@ def _formatted(rows: list[dict[str, Any]], kind: str) -> str:
         [json.dumps(v) if isinstance(v, list | dict) else v for v in row.values()] for row in rows
     )
     return text.getvalue()
+
+
+def export_command(argv: list[str]) -> int:
+    parser = make_parser("export")
+    add_run(parser)
+    add = parser.add_argument
+    add("out", type=Path, metavar="OUT", help="a new folder, or a .safetensors or .pt file")
+    add("--merge", action="store_true", help="add LoRA's adapters into the weights")
+    arguments = parser.parse_args(argv)
+
+    from evenstep.inference.export import export
+    from evenstep.inference.trained import TrainedRun
+
+    line = export(TrainedRun(arguments.run, arguments.best), arguments.out, arguments.merge)
+    print(f"Wrote {arguments.out}. To load it:\n  {line}")
+    return 0

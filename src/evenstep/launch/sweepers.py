@@ -1,0 +1,81 @@
+"""Lets one of Hydra's sweeper plugins choose the points, and gives it their metric."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hydra.core.hydra_config import HydraConfig
+from hydra.core.utils import JobReturn, JobStatus
+from omegaconf import DictConfig
+
+from evenstep.compose.app import App
+from evenstep.launch.dispatcher import Dispatcher
+from evenstep.launch.jobs import JobFailedError, run_job
+from evenstep.launch.launchers import Launchers
+from evenstep.launch.points import prepare_points
+from evenstep.runs.result import Status
+from evenstep.runs.status import RunState, survey
+from evenstep.sweep.definition import Sweep
+
+log = logging.getLogger(__name__)
+
+
+def run_sweeper(app: App) -> int:
+    """Runs the sweeper that the user chose with `hydra/sweeper=`, and returns the exit code."""
+    try:
+        app.hydra.multirun(_SweeperFunction(app), app.overrides)
+    except JobFailedError as error:
+        log.error("A job failed: %s", error)
+        return 1
+    return 0
+
+
+def launch_for_sweeper(
+    app: App, batch: Sequence[Sequence[str]], config: DictConfig
+) -> list[JobReturn]:
+    """Runs a sweeper's batch, and returns each job's final `eval.metric`, or NaN without one."""
+    combinations = [tuple(overrides) for overrides in batch]
+    sweep = Sweep(None, tuple(config.hydra.overrides.hydra), (), None, {}, None)
+    points = prepare_points(app, sweep, list(dict.fromkeys(combinations))).points
+    dispatcher = Dispatcher(Launchers(app, None, len(combinations)))
+    states = dispatcher.run(points, wait_for_all=True)
+    if dispatcher.was_interrupted:
+        raise KeyboardInterrupt
+    dispatcher.upload(points, states)
+    values = {
+        point.combination: _value(state, point.job.settings.eval.metric)
+        for point, state in zip(points, states, strict=True)
+    }
+    returns = []
+    for combination in combinations:
+        value = values.get(combination, JobFailedError("The job could not be started."))
+        status = JobStatus.FAILED if isinstance(value, Exception) else JobStatus.COMPLETED
+        returns.append(JobReturn(combination, status=status))
+        returns[-1].return_value = value
+    return returns
+
+
+@dataclass(frozen=True)
+class _SweeperFunction:
+    """The function that a sweeper optimises. `hydra/launcher=evenstep` takes the app from it."""
+
+    app: App
+
+    def __call__(self, _config: DictConfig) -> float:
+        """Trains one job, inside a launcher other than Evenstep's, and returns its metric."""
+        job = self.app.job(list(HydraConfig.get().overrides.task))
+        folder = run_job(job, isolate=True).folder
+        value = _value(survey([folder])[0], job.settings.eval.metric) if folder else None
+        if not isinstance(value, float):
+            raise value or JobFailedError("The job could not be started.")
+        return value
+
+
+def _value(state: RunState, metric: str) -> float | Exception:
+    if state.status is Status.FAILED:
+        return JobFailedError(state.detail)
+    if state.unsent:
+        return JobFailedError(state.unsent)
+    is_finished = state.result and state.status is Status.FINISHED
+    value = state.result.metrics.get(metric) if state.result and is_finished else None
+    return float("nan") if value is None else value
