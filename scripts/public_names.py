@@ -4,7 +4,6 @@ import inspect
 from argparse import ArgumentParser
 from collections.abc import Iterator
 from contextlib import suppress
-from importlib import import_module
 from pathlib import Path
 from unittest.mock import patch
 
@@ -12,7 +11,7 @@ from pydantic import BaseModel
 
 import evenstep
 from evenstep import side_outputs
-from evenstep.cli import COMMANDS
+from evenstep.cli import COMMANDS, run_subcommand
 from evenstep.compose import BUILT_IN_CONF, BUILT_IN_SWEEPS
 from evenstep.config.fields import Section
 from evenstep.config.optimizers import ParameterGroup
@@ -65,7 +64,7 @@ def _parser_of(command: str) -> ArgumentParser:
     """Each command builds its parser on the way to its help."""
     watching = patch.object(ArgumentParser, "print_help", autospec=True)
     with watching as print_help, suppress(SystemExit):
-        import_module(f"evenstep.cli.{command}").main(["--help"])
+        run_subcommand(command, ["--help"])
     parser: ArgumentParser = print_help.call_args.args[0]
     return parser
 

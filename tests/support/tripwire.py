@@ -50,7 +50,7 @@ class _Tracer:
         if not any(part in code.co_filename for part in _WATCHED):
             return None
         if code.co_qualname == "_work":
-            self.rank, self.pid = frame.f_locals["seat"].rank, os.getpid()
+            self.rank, self.pid = frame.f_locals["rank_info"].rank, os.getpid()
         if self.pid != os.getpid() or not (phase := self._phase(frame)):
             return None
         self.has_trained |= phase == "training"
