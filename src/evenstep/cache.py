@@ -1,17 +1,16 @@
-"""Work that is done once for all runs and jobs, such as tokenising."""
+"""The cache on disk, for work that is done once for all runs and jobs, such as tokenising."""
 
 import fcntl
 import hashlib
 import json
 import os
-import shutil
-import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from evenstep.errors import UsageError
+from evenstep.runs.files import remove, replacing
 
 _RECORD = "record.json"
 
@@ -22,15 +21,15 @@ def cache_folder() -> Path:
 
 
 def identity(file: Path) -> list[Any]:
-    """Changes when the file does. Unlike the modification time, ctime cannot be set back."""
+    """Returns a cache key that changes when the file does. Its ctime cannot be set back."""
     status = file.stat()
     return [str(file.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 def cached(kind: str, key: object, make: Callable[[Path], Any]) -> tuple[Path, Any]:
-    """The folder that `make` has filled, and the JSON value that it returned.
+    """Returns the folder that `make` has filled for this key, and the JSON value it returned.
 
-    Of several processes, one makes it and the others wait.
+    Of several processes, one calls `make` and the others wait.
     """
     name = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()[:24]
     folder = cache_folder() / kind / name
@@ -41,7 +40,7 @@ def cached(kind: str, key: object, make: Callable[[Path], Any]) -> tuple[Path, A
                 with suppress(OSError):  # Where locks do not work, each makes its own copy.
                     fcntl.flock(lock, fcntl.LOCK_EX)
                     for abandoned in folder.parent.glob(f".{name}.*"):
-                        shutil.rmtree(abandoned, ignore_errors=True)
+                        remove(abandoned)
                 record = _intact(folder) or _fill(folder, make)
     except OSError as error:
         raise UsageError(
@@ -52,6 +51,7 @@ def cached(kind: str, key: object, make: Callable[[Path], Any]) -> tuple[Path, A
 
 
 def _intact(folder: Path) -> dict[str, Any] | None:
+    """Returns an entry's record, or None if the entry is missing or damaged."""
     try:
         record: dict[str, Any] = json.loads((folder / _RECORD).read_bytes())
         sizes = {name: (folder / name).stat().st_size for name in record["sizes"]}
@@ -61,16 +61,18 @@ def _intact(folder: Path) -> dict[str, Any] | None:
 
 
 def _fill(folder: Path, make: Callable[[Path], Any]) -> dict[str, Any]:
-    draft = folder.with_name(f".{folder.name}.{uuid.uuid4().hex}")
-    draft.mkdir()
     try:
-        value = make(draft)
-        sizes = {file.name: file.stat().st_size for file in draft.iterdir()}
-        (draft / _RECORD).write_text(text := json.dumps({"value": value, "sizes": sizes}), "utf-8")
-        if _intact(folder) is None:
-            shutil.rmtree(folder, ignore_errors=True)
-            draft.rename(folder)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-    record: dict[str, Any] = json.loads(text)
+        with replacing(folder) as draft:
+            draft.mkdir()
+            value = make(draft)
+            sizes = {file.name: file.stat().st_size for file in draft.iterdir()}
+            (draft / _RECORD).write_text(json.dumps({"value": value, "sizes": sizes}), "utf-8")
+            record: dict[str, Any] = json.loads((draft / _RECORD).read_bytes())
+            if _intact(folder) is None:
+                remove(folder)
+    except OSError:
+        # Without a lock, another process may have finished first, and its folder stays.
+        if theirs := _intact(folder):
+            return theirs
+        raise
     return record

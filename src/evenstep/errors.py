@@ -26,7 +26,7 @@ def without_credentials(text: str) -> str:
 
 
 def needs(module: str, extra: str, purpose: str) -> Any:
-    """Import an optional library."""
+    """Imports an optional library, or says which extra installs it."""
     try:
         return import_module(module)
     except ModuleNotFoundError as error:
@@ -49,7 +49,7 @@ def listing(items: Iterable[object], limit: int = 20) -> str:
 
 
 def choices(word: str, options: Iterable[str]) -> str:
-    """The sentences that follow "there is no such thing as `word`"."""
+    """Returns the sentences that follow "there is no such thing as `word`"."""
     options = list(options)
     guess = closest(word, options)
     return (f"Did you mean {guess}? " if guess else "") + f"The choices are: {listing(options)}."

@@ -24,7 +24,7 @@ def transformers(purpose: str) -> Any:
 
 
 def fetch(key: str, name: str, with_weights: bool) -> Path:
-    """The folder, after a download if need be. `name` may end in `@REVISION`."""
+    """Returns a model's folder, after a download if need be. `name` may end in `@REVISION`."""
     if (folder := Path(name).expanduser()).is_dir():
         return folder.absolute()
     hub = needs("huggingface_hub", "huggingface", f"{key}={name}")
@@ -77,7 +77,7 @@ def content_digest(files: list[Path]) -> str:
 
 @contextmanager
 def explaining(failure: str) -> Iterator[None]:
-    """Hugging Face's libraries have an error type for each cause."""
+    """Turns any error of Hugging Face's libraries in the block into a `UsageError`."""
     try:
         yield
     except UsageError:

@@ -20,7 +20,7 @@ START_METHOD: Final = "fork" if sys.platform == "linux" else "spawn"
 
 @dataclass(frozen=True)
 class RankInfo:
-    """What a launcher tells each process."""
+    """A process's rank among those of its run, as its launcher tells it."""
 
     rank: int = 0
     size: int = 1
@@ -30,7 +30,7 @@ class RankInfo:
 
     @property
     def shared_folder(self) -> Path | None:
-        """Where the ranks meet, if that is in a file."""
+        """Returns the folder of the rendezvous file, if the ranks meet in a file."""
         scheme, _, path = self.rendezvous.partition("://")
         return Path(path).parent if scheme == "file" else None
 
@@ -47,7 +47,7 @@ def talk_over_loopback() -> None:
 
 
 def exit_with_parent() -> None:
-    """Leave no orphan behind if the parent is killed."""
+    """Makes this process exit when its parent ends, so that a kill leaves no orphan."""
     parent = multiprocessing.parent_process()
 
     def watch() -> None:

@@ -6,8 +6,8 @@ import shutil
 
 import pytest
 
+from evenstep import worker
 from evenstep.check.layouts import _local
-from evenstep.remote import courier
 from tests.support import toys
 from tests.support.settings import make_settings
 
@@ -50,7 +50,7 @@ def test_a_run_outlives_an_s3_outage_and_the_loss_of_its_folder(lab, s3, single)
 
 def test_a_store_that_hangs_is_given_up(lab, s3):
     def be_impatient():
-        courier.PATIENCE_SECONDS = 0.5
+        worker.TIMEOUT_SECONDS = 0.5
 
     s3.fail("hang")
     command = f"{RUN} checkpoint.copy_to=s3://{s3.bucket}"
@@ -130,7 +130,7 @@ def test_a_url_with_credentials_is_refused_without_showing_them(lab, override):
     assert "hunter2" not in message
 
 
-def test_check_sends_and_mirrors_nothing():
+def test_check_sends_and_logs_nothing():
     settings = make_settings(
         checkpoint__copy_to="store", hub__repo="me/toy", log__tensorboard="boards"
     )

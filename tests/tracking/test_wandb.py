@@ -1,5 +1,6 @@
 """The real W&B client, offline and against a server on loopback."""
 
+import os
 import signal
 from contextlib import suppress
 
@@ -17,7 +18,7 @@ def with_wandb(lab, wandb_server):
     del lab.env["WANDB_MODE"]
 
 
-def offline_legs(run):
+def offline_attempts(run):
     return [read_run(file) for file in sorted(run.path.glob("wandb/offline-run-*/*.wandb"))]
 
 
@@ -29,7 +30,7 @@ def steps(history):
     return [row["step"] for row in history if "train/loss" in row]
 
 
-def assert_mirrored(server, run):
+def assert_has_record(server, run):
     """Each row once and in order, in a W&B run that has ended well."""
     identifier = run.result["wandb_id"]
     assert own_keys(server.history(identifier)) == run.rows()
@@ -42,9 +43,9 @@ def waiting_run(lab, *arguments):
     return command
 
 
-def test_offline_mirrors_config_and_record(lab, wandb_server):
+def test_offline_logs_config_and_record(lab, wandb_server):
     run = lab.train(toys.IDS, "wandb=offline eval.every=10 hardware.devices=2")
-    ((config, history),) = offline_legs(run)
+    ((config, history),) = offline_attempts(run)
     assert (config["optimizer"], config["run_id"]) == (
         run.config["optimizer"],
         run.result["run_id"],
@@ -70,7 +71,7 @@ def test_auto_is_online_when_logged_in(lab, wandb_server):
 def test_logged_out_means_offline_and_no_prompt(lab, wandb_server, mode):
     del lab.env["WANDB_API_KEY"]
     run = lab.train(toys.IDS, f"wandb={mode}")
-    assert [steps(history) for _, history in offline_legs(run)] == [list(range(1, 21))]
+    assert [steps(history) for _, history in offline_attempts(run)] == [list(range(1, 21))]
     assert ("Warning" in lab.last.err) == (mode == "online")
     assert wandb_server.runs == {}
 
@@ -96,10 +97,10 @@ def test_a_resumed_run_is_one_wandb_run_on_its_own_step_axis(lab, wandb_server):
     assert defined[everything["5"] - 1]["1"] == "step"
 
 
-def test_offline_legs_share_one_id(lab):
+def test_offline_attempts_share_one_id(lab):
     for _ in range(2):
         run = lab.train(toys.IDS, "wandb=offline train.stop_after=10")
-    assert [steps(rows) for _, rows in offline_legs(run)] == [[*range(1, 11)], [*range(11, 21)]]
+    assert [steps(rows) for _, rows in offline_attempts(run)] == [[*range(1, 11)], [*range(11, 21)]]
     files = {file.name for file in run.path.glob("wandb/offline-run-*/*.wandb")}
     assert files == {f"run-{run.result['wandb_id']}.wandb"}
 
@@ -114,7 +115,7 @@ def test_three_jobs_of_which_the_second_raises_are_one_group_and_all_closed(lab,
     assert {run["groupName"] for run in wandb_server.runs.values()} == {"default-model.fate"}
 
 
-def test_three_offline_legs_become_one_run_after_sync(lab, wandb_server):
+def test_three_offline_attempts_become_one_run_after_sync(lab, wandb_server):
     command = f"{toys.IDS} wandb=offline train.duration=30 train.stop_after=10"
     for _ in range(2):
         run = lab.train(command)
@@ -137,7 +138,8 @@ def test_sync_without_a_login_fails_and_can_be_repeated(lab, wandb_server):
 
 def test_an_absent_wandb_costs_a_warning(lab):
     lab.write("broken/wandb.py", "raise ImportError('No module named wandb')")
-    run = lab.train(toys.IDS, env={"PYTHONPATH": str(lab.path / "broken")})
+    path = os.pathsep.join(filter(None, [str(lab.path / "broken"), os.environ.get("PYTHONPATH")]))
+    run = lab.train(toys.IDS, env={"PYTHONPATH": path})
     assert run.state == ("finished", 20)
     assert "W&B cannot be imported" in lab.last.err
 
@@ -145,7 +147,7 @@ def test_an_absent_wandb_costs_a_warning(lab):
 def test_a_server_that_is_down_at_the_start_means_offline(lab, wandb_server):
     wandb_server.down = True
     run = lab.train(toys.IDS)
-    assert [steps(history) for _, history in offline_legs(run)] == [list(range(1, 21))]
+    assert [steps(history) for _, history in offline_attempts(run)] == [list(range(1, 21))]
     assert "W&B failed online" in lab.last.err
 
 
@@ -160,13 +162,13 @@ def test_a_server_that_goes_down_cannot_hold_the_run(lab, wandb_server):
 
     wandb_server.down = False
     assert "Uploaded 1 run" in lab.evenstep("sync run").out
-    assert_mirrored(wandb_server, lab.run())
+    assert_has_record(wandb_server, lab.run())
     seen = len(wandb_server.seen)
     assert "Uploaded 0 runs" in lab.evenstep("sync run").out
     assert len(wandb_server.seen) == seen
 
 
-def test_rows_that_were_refused_come_before_a_later_offline_leg(lab, wandb_server):
+def test_rows_that_were_refused_come_before_a_later_offline_attempt(lab, wandb_server):
     """The client finishes without an error when the server refuses its rows."""
     command = f"{toys.IDS} train.stop_after=7"
     lab.train(command)
@@ -175,20 +177,20 @@ def test_rows_that_were_refused_come_before_a_later_offline_leg(lab, wandb_serve
     assert "has not confirmed every row" in lab.last.err
     run = lab.train(command, "wandb=offline")
     # The user's own program has logged there too.
-    (leg,) = run.path.glob("wandb/offline-run-*/*.wandb")
-    theirs = lab.write("run/wandb/offline-run-0-mine/run-mine.wandb", leg.read_bytes())
+    (file,) = run.path.glob("wandb/offline-run-*/*.wandb")
+    theirs = lab.write("run/wandb/offline-run-0-mine/run-mine.wandb", file.read_bytes())
 
     assert "W&B has not taken" in lab.evenstep("sync run", code=1).err
     wandb_server.stream_error = None
     lab.evenstep("sync run")
-    assert_mirrored(wandb_server, run)
+    assert_has_record(wandb_server, run)
     assert list(theirs.parent.iterdir()) == [theirs]
 
 
-def test_an_online_leg_first_sends_what_earlier_legs_have_not(lab, wandb_server):
+def test_an_online_attempt_first_sends_what_earlier_attempts_have_not(lab, wandb_server):
     lab.train(toys.IDS, "wandb=offline train.stop_after=7")
     run = lab.train(toys.IDS)
-    assert_mirrored(wandb_server, run)
+    assert_has_record(wandb_server, run)
     assert "Uploaded 0 runs" in lab.evenstep("sync run").out
 
 
@@ -199,7 +201,7 @@ def test_sync_completes_a_run_that_has_no_notes_of_its_rows(lab, wandb_server):
         file.unlink()
     del wandb_server.lines(run.result["wandb_id"], "history")[12:]
     lab.evenstep("sync run")
-    assert_mirrored(wandb_server, run)
+    assert_has_record(wandb_server, run)
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
@@ -218,4 +220,4 @@ def test_a_killed_client_cannot_end_the_run(lab, wandb_server, number, victim):
     assert_gone(children)
     if number == signal.SIGKILL:
         lab.evenstep("sync run")
-        assert_mirrored(wandb_server, lab.run())
+        assert_has_record(wandb_server, lab.run())

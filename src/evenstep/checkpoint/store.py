@@ -28,29 +28,27 @@ from evenstep.checkpoint.tensors import (
 from evenstep.errors import UsageError
 from evenstep.protocols import Shard, Stored
 from evenstep.runs.checkpoints import MANIFEST, name_of, saved_in
-from evenstep.runs.files import replacing, sha256, strict_json, sync
+from evenstep.runs.files import remove, replacing, sha256, strict_json, sync
 from evenstep.runs.folder import RunFolder
 from evenstep.runs.result import check_format
 
 log = logging.getLogger(__name__)
 
 
-# One checkpoint's folder. Each rank writes its own files, and the main one then seals it.
-
-
 FORMAT = 1
 _STATE = "state.json"
+_SUFFIXES = {"weights": ".safetensors", "trainable": ".trainable.safetensors"}
 _KINDS = ("model", "optimizer")
 _TENSOR_FILE = re.compile(r"(model|optimizer)(-[0-9]+)?\.safetensors")
 
 
 @dataclass(frozen=True)
 class Share:
-    """What one rank has to write."""
+    """The part of a checkpoint that one rank has to write."""
 
     rank: int
-    pieces: dict[str, Mapping[str, Shard]]
-    """For each kind of file."""
+    shards: dict[str, Mapping[str, Shard]]
+    """The tensors for each kind of file: `model` and `optimizer`."""
     optimizer: Any
     """The JSON around the optimizer's tensors."""
 
@@ -62,20 +60,20 @@ class Share:
 
     @property
     def size(self) -> int:
-        return sum(piece.values.nbytes for kind in self.pieces.values() for piece in kind.values())
+        return sum(shard.values.nbytes for kind in self.shards.values() for shard in kind.values())
 
     def frozen(self) -> Self:
-        """A share that later steps cannot change. The weights are a copy already."""
+        """Returns a share that later steps cannot change. The weights are a copy already."""
         copies = {
-            name: replace(piece, values=piece.values.detach().to("cpu", copy=True))
-            for name, piece in self.pieces["optimizer"].items()
+            name: replace(shard, values=shard.values.detach().to("cpu", copy=True))
+            for name, shard in self.shards["optimizer"].items()
         }
-        return replace(self, pieces=self.pieces | {"optimizer": copies})
+        return replace(self, shards=self.shards | {"optimizer": copies})
 
 
 @dataclass(frozen=True)
 class Receipt:
-    """What one rank has written."""
+    """The checksums of the files that one rank has written, and its optimizer's JSON."""
 
     checksums: dict[str, str]
     optimizer: Any
@@ -83,27 +81,30 @@ class Receipt:
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """One checkpoint's folder. Each rank writes its own files, and the main one seals it."""
+
     path: Path
 
     def write(self, share: Share) -> Receipt:
         self.path.mkdir(parents=True, exist_ok=True)
         checksums = {}
-        for kind, pieces in share.pieces.items():
-            if pieces or share.rank == 0:
+        for kind, shards in share.shards.items():
+            if shards or share.rank == 0:
                 file = self.path / f"{kind}-{share.rank}.safetensors"
-                write_tensors(file, pieces)
+                write_tensors(file, shards)
                 sync(file)
                 checksums[file.name] = sha256(file)
         return Receipt(checksums, share.optimizer)
 
-    def seal(self, receipts: Sequence[Receipt], progress: dict[str, Any]) -> None:
+    def seal(self, receipts: Sequence[Receipt], train_state: dict[str, Any]) -> None:
+        """Completes the checkpoint with state.json and, last, the manifest of checksums."""
         checksums = {name: value for r in receipts for name, value in r.checksums.items()}
         for kind in _KINDS:
             if len(names := _of_kind(kind, checksums)) == 1:
                 alone = (self.path / names[0]).rename(self.path / f"{kind}.safetensors")
                 checksums[alone.name] = checksums.pop(names[0])
         optimizer = reduce(merge_trees, (receipt.optimizer for receipt in receipts))
-        state = {"progress": split_tensors(progress, {}), "optimizer": optimizer}
+        state = {"progress": split_tensors(train_state, {}), "optimizer": optimizer}
         (self.path / _STATE).write_text(strict_json(state, indent=1), "utf-8")
         manifest = {"format": FORMAT, "sha256": checksums | {_STATE: sha256(self.path / _STATE)}}
         (self.path / MANIFEST).write_text(strict_json(manifest, indent=1), "utf-8")
@@ -111,7 +112,7 @@ class Checkpoint:
             sync(path)
 
     def damage(self) -> str | None:
-        """What is wrong with it, if anything."""
+        """Says what is wrong with the checkpoint, or returns None if it is intact."""
         try:
             expected = self._checksums()
         except (FileNotFoundError, ValueError, KeyError, TypeError):
@@ -132,6 +133,7 @@ class Checkpoint:
         return self._state("optimizer", self._tensors("optimizer"))
 
     def progress(self) -> dict[str, Any]:
+        """Returns the saved state of training, which state.json has under `progress`."""
         return self._state("progress", {})
 
     def weights_checksum(self) -> str:
@@ -144,7 +146,7 @@ class Checkpoint:
         return sums[0] if len(sums) == 1 else hashlib.sha256("".join(sums).encode()).hexdigest()
 
     def export_weights(self, path: Path) -> None:
-        """As one file, which the bare module loads."""
+        """Writes the weights as one file, which the bare module loads."""
         if len(files := _of_kind("model", self._checksums())) == 1:
             shutil.copyfile(self.path / files[0], path)
         else:
@@ -160,7 +162,7 @@ class Checkpoint:
         return checksums
 
     def _gap(self) -> str | None:
-        """Checksums do not show a shard that is gone from the manifest too."""
+        """Says which shard is missing. Checksums do not show one that the manifest lacks too."""
         try:
             tensors = self.weights() | self._tensors("optimizer")
             self.optimizer()
@@ -183,17 +185,13 @@ def _of_kind(kind: str, names: Mapping[str, str]) -> list[str]:
     return [name for name in names if name.startswith(kind)]
 
 
-# A run's checkpoints. One is either whole under its final name, or not there.
-
-
-_SUFFIXES = {"weights": ".safetensors", "trainable": ".trainable.safetensors"}
-
-
 @dataclass(frozen=True)
 class CheckpointStore:
+    """A run's checkpoints. Each is either whole under its final name, or not there."""
+
     folder: Path
     prefix: str | None = None
-    """For those that are written. Any is read."""
+    """The prefix of new checkpoints' names. Those with any of the run's prefixes are read."""
 
     def at(self, step: int) -> Checkpoint:
         found = saved_in(self.folder).get(step)
@@ -203,11 +201,11 @@ class CheckpointStore:
         return list(saved_in(self.folder))
 
     def newest(self) -> Checkpoint | None:
-        """The newest that is intact."""
+        """Returns the newest checkpoint that is intact."""
         return next(map(self.at, filter(self._is_intact, reversed(self.steps()))), None)
 
     def all_weights(self) -> dict[int, Path]:
-        """The intact checkpoints, and the files of whole weights that older ones have become."""
+        """Returns the intact checkpoints, and the files of whole weights that older ones became."""
         whole = {
             step: path for step, path in saved_in(self.folder).items() if self._is_intact(step)
         }
@@ -219,8 +217,9 @@ class CheckpointStore:
         return not damage
 
     def recover(self) -> Checkpoint | None:
-        """Like `newest`, and makes room for the steps after it to be saved again."""
-        self.remove_drafts()
+        """Returns the newest intact checkpoint, and clears later ones and drafts away."""
+        for leftover in self.folder.glob(".*.partial"):
+            remove(leftover)
         newest = self.newest()
         for step in reversed(self.steps()):
             if (checkpoint := self.at(step)) == newest:
@@ -229,16 +228,20 @@ class CheckpointStore:
         return newest
 
     def draft(self, step: int) -> Checkpoint:
+        """Returns the hidden checkpoint that the ranks write to before `commit`."""
         return Checkpoint(self._aside(step))
 
-    def commit(self, step: int, receipts: Sequence[Receipt], progress: dict[str, Any]) -> None:
-        self.draft(step).seal(receipts, progress)
+    def commit(self, step: int, receipts: Sequence[Receipt], train_state: dict[str, Any]) -> None:
+        """Seals the draft, and renames it to its final name."""
+        self.draft(step).seal(receipts, train_state)
         self._aside(step).rename(self.at(step).path)
         sync(self.folder)
 
     def remove_drafts(self) -> None:
-        for leftover in self.folder.glob(".*.partial"):
-            shutil.rmtree(leftover, ignore_errors=True) if leftover.is_dir() else leftover.unlink()
+        """Removes what a failed save has left."""
+        # Not the draft of a hidden name: the Hub's worker may be pinning a checkpoint.
+        for leftover in self.folder.glob(".[!.]*.partial"):
+            remove(leftover)
 
     def prune(self, keep: int, spared: Collection[int | None]) -> None:
         """Removes all but the newest, in whichever form they are."""
@@ -249,7 +252,7 @@ class CheckpointStore:
                 self._remove(step) if path.is_dir() else path.unlink()
 
     def shrink(self, step: int, only: Collection[str] | None) -> None:
-        """Leaves of a checkpoint one file: all its weights, or `only` those."""
+        """Replaces a checkpoint by one file: all its weights, or `only` those."""
         checkpoint = self.at(step)
         if not self._is_intact(step):
             return
@@ -267,11 +270,10 @@ class CheckpointStore:
         return self.folder / f".step-{step}.partial"
 
 
-# Where weights come from: a run folder, one of its checkpoints, or a file.
-
-
 @dataclass(frozen=True)
 class WeightsSource:
+    """A file of weights or a checkpoint, to load weights from."""
+
     path: Path
     checkpoint: Checkpoint | None
 
@@ -279,12 +281,12 @@ class WeightsSource:
         return self.checkpoint.weights() if self.checkpoint else read_weights(self.path)
 
     def fingerprint(self) -> str:
-        """Of the weights alone, as a checkpoint also holds the seconds that training took."""
+        """Returns a checksum of the weights alone, since a checkpoint also holds timings."""
         return (self.checkpoint.weights_checksum() if self.checkpoint else sha256(self.path))[:16]
 
 
 def find_weights(setting: str, path: Path, needs_checkpoint: bool) -> WeightsSource:
-    """`setting` is what messages call the path."""
+    """Finds the weights of a run, a checkpoint or a file. Messages call the path `setting`."""
     if not path.exists():
         raise UsageError(f"{setting} does not exist. Name a run, a checkpoint or a weights file.")
     if (path / MANIFEST).exists() or (path.is_dir() and path.parent.name == "checkpoints"):

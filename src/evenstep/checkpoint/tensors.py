@@ -17,38 +17,37 @@ from torch import Tensor
 from evenstep.errors import UsageError, listing
 from evenstep.protocols import Region, Shard, Stored
 
-# Tensors in safetensors files: whole ones, or pieces that are put together on reading.
-
-
-_PIECES = "pieces"
-"""The key in a file's metadata that says where in the whole tensor each piece starts."""
+_SHARDS = "pieces"
+"""The key in a file's metadata that says where in the whole tensor each shard starts."""
 _WHOLE = {"format": "pt"}
 
 
-def write_tensors(path: Path, pieces: Mapping[str, Shard]) -> None:
-    """Tied tensors are written under each of their names, so that the file loads strictly."""
+def write_tensors(path: Path, shards: Mapping[str, Shard]) -> None:
+    """Writes a safetensors file. A tied tensor goes under each name, so that it loads strictly."""
     storages: set[int] = set()
     separate = {}
-    for name, piece in pieces.items():
-        tensor = piece.values.detach().cpu().contiguous()
+    for name, shard in shards.items():
+        tensor = shard.values.detach().cpu().contiguous()
         storage = tensor.untyped_storage().data_ptr()
         separate[name] = tensor.clone() if storage in storages else tensor
         storages.add(storage)
-    places = {name: [p.start, p.shape] for name, p in sorted(pieces.items()) if not p.is_whole}
+    places = {name: [p.start, p.shape] for name, p in sorted(shards.items()) if not p.is_whole}
     path.touch()
     mode = path.stat().st_mode
-    save_file(separate, path, metadata={_PIECES: json.dumps(places)} if places else _WHOLE)
+    save_file(separate, path, metadata={_SHARDS: json.dumps(places)} if places else _WHOLE)
     path.chmod(mode)  # safetensors may leave the file readable by its owner alone.
 
 
 @dataclass
 class StoredTensor:
+    """A tensor on disk, whole or in shards. Indexing it reads only that region."""
+
     name: str
     shape: tuple[int, ...]
     dtype: str
-    """As safetensors spells it."""
+    """The type as safetensors spells it."""
     files: dict[tuple[range, ...], Any] = field(default_factory=dict)
-    """The open file that holds each piece."""
+    """The open file that holds each shard."""
 
     def __getitem__(self, region: Region) -> Tensor:
         spans = region or (slice(None),) * len(self.shape)
@@ -85,10 +84,11 @@ def _within(inner: Sequence[range], outer: Sequence[range]) -> Region:
 
 
 def open_tensors(paths: Iterable[Path]) -> dict[str, StoredTensor]:
+    """Returns the tensors in these files by name, without reading their values."""
     tensors: dict[str, StoredTensor] = {}
     for path in paths:
         file: Any = safe_open(path, "pt")
-        places = json.loads((file.metadata() or {}).get(_PIECES, "{}"))
+        places = json.loads((file.metadata() or {}).get(_SHARDS, "{}"))
         for name in file.keys():  # noqa: SIM118
             view = file.get_slice(name)
             sizes = view.get_shape()
@@ -100,7 +100,7 @@ def open_tensors(paths: Iterable[Path]) -> dict[str, StoredTensor]:
 
 
 def write_whole(path: Path, tensors: Mapping[str, StoredTensor]) -> None:
-    """One tensor at a time. The safetensors library would need them all in memory."""
+    """Writes a safetensors file one tensor at a time. The library would need all in memory."""
     header: dict[str, Any] = {"__metadata__": _WHOLE}
     # The widest types first, which keeps every tensor aligned.
     names, end = sorted(tensors, key=lambda name: (-tensors[name].element_bytes, name)), 0
@@ -138,7 +138,7 @@ def read_weights(path: Path) -> Mapping[str, Stored]:
 
 
 def misfits(saved: Mapping[str, Stored], needed: Mapping[str, Sequence[int]]) -> str:
-    """In words. Empty if all fit."""
+    """Says which weights are missing, extra or of another shape. Empty if all fit."""
     shapes = [
         f"{name} ({list(saved[name].shape)} against {list(shape)})"
         for name, shape in needed.items()
@@ -166,7 +166,7 @@ def check_fit(
 
 
 def split_tensors(tree: Any, tensors: dict[str, Shard], path: str = "") -> Any:
-    """Move the tensors of `tree` into `tensors`, and return the rest as strict JSON."""
+    """Moves the tensors of `tree` into `tensors`, and returns the rest as strict JSON."""
     if isinstance(tree, Tensor | Shard):
         name = path.lstrip("/")
         name += f"#{len(tensors)}" * (name in tensors)
@@ -190,6 +190,7 @@ def split_tensors(tree: Any, tensors: dict[str, Shard], path: str = "") -> Any:
 
 
 def join_tensors(tree: Any, tensors: Mapping[str, Stored]) -> Any:
+    """Returns the tree that `split_tensors` took apart."""
     match tree:
         case {"$tensor": name}:
             return tensors[name]
@@ -207,7 +208,7 @@ def join_tensors(tree: Any, tensors: Mapping[str, Stored]) -> Any:
 
 
 def merge_trees(first: Any, second: Any) -> Any:
-    """Of two ranks' JSON. Where both have a value, it is the same."""
+    """Merges two ranks' JSON. Where both have a value, it is the same."""
     if not isinstance(first, dict) or not isinstance(second, dict):
         return first
     return second | {key: merge_trees(value, second.get(key)) for key, value in first.items()}

@@ -13,7 +13,7 @@ _TRAINED_SAMPLES = "seen.npz"
 
 
 def files_in(path: Path, name: str) -> dict[str, Path]:
-    """A file, or all below a folder. `name` is what `path` itself is called."""
+    """Returns a file, or all files below a folder, by name. `name` is that of `path` itself."""
     if not path.is_dir():
         return {name: path}
     found: dict[str, Path] = {}
@@ -44,17 +44,18 @@ def is_saved_by(folder: RunFolder, name: str) -> bool:
 
 
 def checkpoint_of(name: str) -> str | None:
-    """The folder or file directly in `checkpoints/` that `name` belongs to."""
+    """Returns the folder or file directly in `checkpoints/` that `name` belongs to."""
     match = _IN_CHECKPOINT.fullmatch(name)
     return match["whole"] if match else None
 
 
 def resumable(names: Iterable[str]) -> dict[int, str]:
-    """The whole checkpoints among the files, by step."""
+    """Returns the whole checkpoints among the files, by step."""
     matches = filter(None, map(_IN_CHECKPOINT.fullmatch, names))
     return {int(m["step"]): m["whole"] for m in matches if m["rest"] == f"/{MANIFEST}"}
 
 
 def local_checkpoints(folder: RunFolder) -> dict[int, Path]:
+    """Returns the whole checkpoints in the run's folder, by step."""
     found = saved_in(folder.checkpoints).items()
     return {step: path for step, path in found if (path / MANIFEST).exists()}

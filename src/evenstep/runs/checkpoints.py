@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from evenstep.errors import UsageError
-from evenstep.runs.files import Digest, read_json, write_text
+from evenstep.runs.files import Digest, read_json, remove, write_text
 from evenstep.runs.result import Result
 
 log = logging.getLogger(__name__)
@@ -71,8 +71,8 @@ def adopt(folder: Path, names: Iterable[str]) -> None:
 def place_checkpoints(link: Path, wanted: str | None, prefix: str | None) -> None:
     """Gives the run a folder of its own at `link`, with its checkpoints, below `wanted` if set."""
     draft = link.with_name(".checkpoints.new")
-    if os.path.lexists(draft):  # A start was killed while it swapped the two.
-        _remove(draft) if os.path.lexists(link) else draft.rename(link)
+    if os.path.lexists(draft):  # An attempt was killed while it swapped the two.
+        remove(draft) if os.path.lexists(link) else draft.rename(link)
     if link.is_symlink() and not link.exists():
         raise UsageError(
             f"{link} leads to {link.readlink()}, which is not there. Put it back, or remove the "
@@ -147,30 +147,25 @@ def _swap(link: Path, draft: Path, place: Path | None, entries: list[Path]) -> N
         link.rename(earlier)
     draft.rename(link)
     _note(link, link=_identity(link) if place else None)
-    _remove(earlier)
+    remove(earlier)
 
 
 def _own_entries(folder: Path) -> list[Path]:
-    """Returns the checkpoints, with their drafts, holds and damaged ones."""
+    """Returns the checkpoints, with their drafts, pins and damaged ones."""
     others = (*folder.glob(".*.partial"), *folder.glob(".*.held"), *folder.glob("damaged-*-step-*"))
     return [*all_saved_in(folder), *others]
 
 
 def _vacate(folder: Path, names: Iterable[str]) -> None:
+    """Removes these entries, and then the folder if it is empty."""
     for name in names:
-        _remove(folder / name)
+        remove(folder / name)
     with suppress(OSError):  # The user has put files there.
         folder.rmdir()
 
 
-def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path, ignore_errors=True)
-    else:
-        path.unlink(missing_ok=True)
-
-
 def _is_foreign(link: Path) -> bool:
+    """Whether `link` is a link that the run has not made itself."""
     return link.is_symlink() and _ownership(link).get("link") != _identity(link)
 
 

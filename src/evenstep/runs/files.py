@@ -1,10 +1,11 @@
-"""Writing files so that a crash leaves either the old content or the new."""
+"""Atomic writes, which leave the old content or the new after a crash, and checksums of files."""
 
 import hashlib
 import json
 import math
 import os
 import secrets
+import shutil
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,14 +18,14 @@ _CHUNK = 2**20
 
 @dataclass(frozen=True)
 class Digest:
-    """Of a file that grows. Unlike SHA-256, a CRC can go on from its value alone."""
+    """The size and checksum of a file that grows. Unlike SHA-256, a CRC can be continued."""
 
     size: int = 0
     crc32: int = 0
 
     @staticmethod
     def of(path: Path, most: float = math.inf) -> "Digest":
-        """Of the first `most` bytes. A missing file counts as empty."""
+        """Returns the digest of a file's first `most` bytes. A missing file counts as empty."""
         digest = Digest()
         with suppress(FileNotFoundError), path.open("rb") as file:
             while chunk := file.read(int(min(_CHUNK, most - digest.size))):
@@ -37,18 +38,30 @@ class Digest:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a path to write to, and then put that file in the place of `path`."""
-    # A name of its own, since several ranks may report a failure at once.
+    """Yields a temporary path for a new file or folder, and then renames that to `path`.
+
+    A folder at `path` must be empty or gone by then. On an error, nothing is left of the draft.
+    """
+    # A name of its own, since several ranks or jobs may write the same path at once.
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
         yield draft
         sync(draft)
         draft.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        remove(draft)
+
+
+def remove(path: Path) -> None:
+    """Removes a file, a link or a whole folder, if it is there."""
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:
+    """Writes a text file atomically."""
     with replacing(path) as draft:
         draft.write_text(text, encoding="utf-8")
 
@@ -63,7 +76,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def sync(path: Path) -> None:
-    """Flush a file, or a folder's list of names, to the disk."""
+    """Flushes a file, or a folder's list of names, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -80,7 +93,7 @@ def sha256(path: Path) -> str:
 
 
 def strict_json(value: Any, indent: int | None = None) -> str:
-    """JSON has no NaN or infinity; they become null."""
+    """Returns `value` as JSON, with null for NaN and infinity."""
     return json.dumps(_finite(value), indent=indent, allow_nan=False)
 
 

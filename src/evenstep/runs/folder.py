@@ -21,14 +21,13 @@ from evenstep.runs.result import Result, Status, new_wandb_id
 log = logging.getLogger(__name__)
 
 
-# The names inside a run folder.
-
-
 _HEADER = "# The settings of Evenstep run "
 
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The paths in a run's folder, and what its files say about the run."""
+
     path: Path
 
     @property
@@ -75,14 +74,18 @@ class RunFolder:
     def inputs(self) -> Path:
         return self.path / "inputs.json"
 
+    @property
+    def uploads(self) -> Path:
+        return self.path / ".uploads.json"
+
     def contents(self) -> list[Path]:
-        """Those of a run's files that exist."""
+        """Returns those of a run's files and folders that exist."""
         names = (self.config, self.metrics, self.result, self.checkpoints, self.weights, self.log)
         more = (self.preprocessing, self.inspection, self.inputs)
         return [path for path in (*names, *more) if path.exists()]
 
     def owner(self) -> str | None:
-        """The id of the run that lives here. Two files tell it, in case one is damaged."""
+        """Returns the id of the run that is here. Two files tell it, in case one is damaged."""
         if result := self.read_result():
             return result.run_id
         return self._id_in_config()
@@ -104,7 +107,7 @@ class RunFolder:
         return bool(result and result.status.is_final) or bool(saved_in(self.checkpoints))
 
     def final_result(self) -> Result | None:
-        """The result, if the run has nothing left to do."""
+        """Returns the result, if the run has nothing left to do."""
         result = self.read_result()
         return result if result and self.is_complete(result) else None
 
@@ -112,7 +115,7 @@ class RunFolder:
         return result.status.is_final and not self.visible_damage(result)
 
     def visible_damage(self, result: Result) -> str | None:
-        """Of a run that has ended. By the sizes alone, since a sweep asks this of every run."""
+        """Says which file of an ended run is damaged, by size alone to keep sweeps fast."""
         sizes = {self.metrics: result.record.size} if result.record else {}
         if result.status is Status.FINISHED:
             if not self.weights.exists():
@@ -142,7 +145,7 @@ class RunFolder:
     def record_failure(
         self, reason: str, submission: Submission | None = None, step: int = 0
     ) -> None:
-        """On behalf of a main rank that could not. A queued job may not even have begun."""
+        """Marks the run as failed, for a main rank that could not or that never began."""
         result = self.read_result()
         if submission and not result:
             result = Result(
@@ -162,16 +165,16 @@ class RunFolder:
 
 
 def shown(path: Path) -> str:
-    """The path as short as it can be typed."""
+    """Returns the path for a message: relative, if it is below the working folder."""
     here = Path.cwd()
     return str(path.relative_to(here) if path.is_relative_to(here) else path)
 
 
-# What a run is called in places that many runs share.
-
-
 def shared_name(settings: Settings, folder: RunFolder, run_id: str) -> str:
-    """`<name>/<run id>` on every machine, with the ending that tells sibling folders apart."""
+    """Returns the run's name in a place that many runs share: `<name>/<run id>`.
+
+    It is the same on every machine, and keeps the ending that tells sibling folders apart.
+    """
     own = folder.path.name
     if not own.startswith(run_id):
         number = re.search(r"-[0-9]+$", own)
@@ -179,17 +182,20 @@ def shared_name(settings: Settings, folder: RunFolder, run_id: str) -> str:
     return f"{settings.name}/{own}"
 
 
-# What a start does about a record or final weights that are not as they were written.
+# Damage to the record or to the final weights.
 
 
 def check_record(folder: RunFolder, written: Digest, step: int, accept_gaps: bool) -> None:
-    """The record must begin with what had been `written` by that step."""
+    """Refuses a metrics.jsonl that does not begin with what was `written` by that step."""
     if Digest.of(folder.metrics, written.size) != written:
         _report_record(folder, step, accept_gaps)
 
 
 def check_ended_run(folder: RunFolder, accept_gaps: bool) -> None:
-    """Damaged weights are set aside, so that the run makes them anew from its last checkpoint."""
+    """Checks the record and the weights of a run that has ended.
+
+    Damaged weights are set aside, so that the run makes them anew from its last checkpoint.
+    """
     result = folder.read_result()
     if not result or not result.status.is_final:
         return
@@ -222,18 +228,20 @@ def _report_record(folder: RunFolder, step: int, accept_gaps: bool) -> None:
     log.warning("%s. The rows that are left are kept.", problem)
 
 
-# Coming back to a run in order to use its weights.
+# Reopening a run to use its weights.
 
 
 class Reopened(NamedTuple):
+    """A run that has been opened to use its weights."""
+
     folder: RunFolder
     result: Result | None
     source: Path
-    """Of the weights: the folder itself, or a checkpoint in it."""
+    """Where the weights are: the folder itself, or a checkpoint in it."""
 
 
 def reopen(path: Path, best: bool) -> Reopened:
-    """The user's modules become importable from where the run was started, too."""
+    """Opens the run at `path`, and makes the modules in its working folder importable."""
     path = path.absolute()
     folder = next(
         (RunFolder(p) for p in (path, *path.parents[:2]) if RunFolder(p).config.is_file()), None

@@ -15,15 +15,14 @@ from evenstep.runs.files import Digest, replacing, strict_json
 log = logging.getLogger(__name__)
 
 
-# metrics.jsonl, the record of a run.
-
-
 Row = dict[str, float]
 
 
 class MetricsFile:
+    """A run's metrics.jsonl, open for appending, with the digest of what it holds."""
+
     def __init__(self, path: Path, keep: Callable[[Row], bool]) -> None:
-        """Open the record for appending, without the rows that the run is about to write again."""
+        """Opens the record, without the rows that the run is about to write again."""
         with replacing(path) as draft, draft.open("w", encoding="utf-8") as kept:
             kept.writelines(strict_json(row) + "\n" for row in read_rows(path) if keep(row))
         self._file = path.open("a", encoding="utf-8", buffering=1)
@@ -34,16 +33,17 @@ class MetricsFile:
         self.digest = self.digest.plus(line.encode())
 
     def sync(self) -> None:
-        """A checkpoint must not reach the disk before the rows that lead up to it."""
+        """Flushes the rows to the disk, which they must reach before their checkpoint."""
         os.fsync(self._file.fileno())
 
     def close(self) -> None:
-        """A final result must not reach the disk before its rows either."""
+        """Flushes the rows, which must reach the disk before a final result, and closes."""
         with self._file:
             self.sync()
 
 
 def read_rows(path: Path) -> Iterator[Row]:
+    """Yields the rows of a metrics.jsonl, without any damaged lines."""
     if not path.exists():
         return
     with path.open("rb") as lines:
@@ -55,7 +55,7 @@ def read_rows(path: Path) -> Iterator[Row]:
 
 
 def last_training_row(path: Path) -> Row | None:
-    """Reads only the end of the file."""
+    """Returns the last row with a training loss. It reads only the end of the file."""
     try:
         with path.open("rb") as file:
             file.seek(max(0, file.seek(0, os.SEEK_END) - 8192))
@@ -81,7 +81,9 @@ Key = TypeVar("Key", bound=Hashable)
 
 
 @dataclass(frozen=True)
-class Standing(Generic[Key]):
+class SeedScores(Generic[Key]):
+    """One configuration's scores, one for each seed that has a finite score."""
+
     configuration: Key
     values: list[float]
     lacking: int
@@ -96,14 +98,19 @@ class Standing(Generic[Key]):
         return statistics.stdev(self.values) if len(self.values) > 1 else None
 
 
-def rank(scores: Iterable[tuple[Key, float | None]], higher_is_better: bool) -> list[Standing[Key]]:
-    """Best first. One that lacks seeds comes behind, or its lucky seed could win."""
+def rank(
+    scores: Iterable[tuple[Key, float | None]], higher_is_better: bool
+) -> list[SeedScores[Key]]:
+    """Returns the configurations, best first. One that lacks seeds comes behind the complete.
+
+    Otherwise its lucky seed could win.
+    """
     by_configuration: dict[Key, list[float | None]] = {}
     for configuration, score in scores:
         by_configuration.setdefault(configuration, []).append(score)
-    standings = []
+    ranking = []
     for configuration, seeds in by_configuration.items():
         if values := [score for score in seeds if score is not None and math.isfinite(score)]:
-            standings.append(Standing(configuration, values, len(seeds) - len(values)))
+            ranking.append(SeedScores(configuration, values, len(seeds) - len(values)))
     sign = -1 if higher_is_better else 1
-    return sorted(standings, key=lambda standing: (standing.lacking, sign * standing.mean))
+    return sorted(ranking, key=lambda entry: (entry.lacking, sign * entry.mean))

@@ -17,13 +17,12 @@ from evenstep.config.identity import Fingerprints
 from evenstep.errors import UsageError
 from evenstep.runs.files import Digest, strict_json, write_text
 
-# result.json: where a run stands.
-
-
 FORMAT = 1
 
 
 class Status(StrEnum):
+    """The state that a run is in."""
+
     RUNNING = "running"
     PAUSED = "paused"
     FINISHED = "finished"
@@ -43,6 +42,8 @@ class Status(StrEnum):
 
 
 class Ending(NamedTuple):
+    """How an attempt has ended, and why."""
+
     status: Status
     reason: str | None = None
 
@@ -57,6 +58,8 @@ class _Record(BaseModel):
 
 
 class Best(_Record):
+    """The best validation so far."""
+
     metric: str
     value: float
     step: int
@@ -88,10 +91,12 @@ class Attempt(_Record):
     commit: str | None
     code_fingerprint: str | None = None
     edits: list[str] = []
-    """The changes of code since the start before, which `accept_edits` let it go on with."""
+    """The changes of code since the attempt before, which `accept_edits` let it go on with."""
 
 
 class Result(_Record):
+    """The content of result.json."""
+
     format: int = FORMAT
     run_id: str
     status: Status = Status.RUNNING
@@ -103,11 +108,11 @@ class Result(_Record):
     metrics: dict[str, float | None] = {}
     best: Best | None = None
     weights_step: int | None = None
-    """Whose weights and validation are the result: the best under early stopping, or the last."""
+    """The step whose weights are the result: the best under early stopping, or the last."""
     weights_sha256: str | None = None
     weights_size: int | None = None
     record: Digest | None = None
-    """Of metrics.jsonl, as the last start left it."""
+    """The digest of metrics.jsonl, as the last attempt left it."""
     data_fingerprint: str
     code_fingerprint: str | None = None
     init_fingerprint: str | None = None
@@ -120,13 +125,14 @@ class Result(_Record):
     requested: str | None = None
     """When a command last asked for this run. Of runs with the same settings, the latest counts."""
     edits: list[str] = []
-    """Those that were accepted since the last start."""
+    """The changes of code that were accepted since the last attempt."""
     versions: dict[str, str] = {}
     commit: str | None = None
     arguments: list[str] = []
     workdir: str | None = None
     wandb_id: str
     legs: list[Attempt] = []
+    """The run's attempts, under the name that result.json has for them."""
 
     @property
     def fingerprints(self) -> Fingerprints:
@@ -135,11 +141,11 @@ class Result(_Record):
 
     @property
     def has_accepted_edits(self) -> bool:
-        return bool(self.edits) or any(leg.edits for leg in self.legs)
+        return bool(self.edits) or any(attempt.edits for attempt in self.legs)
 
     @classmethod
     def read(cls, path: Path) -> Self | None:
-        """None if the file is missing or damaged."""
+        """Reads result.json. Returns None if the file is missing or damaged."""
         try:
             tree = json.loads(path.read_bytes())
             check_format(path, tree["format"], FORMAT)
@@ -156,11 +162,12 @@ def now() -> str:
 
 
 def new_wandb_id(run_id: str) -> str:
-    """Not the run id: two folders can share that, and W&B never frees the id of a deleted run."""
+    """Returns an id for W&B. Two folders can share a run id, and W&B never frees an id."""
     return f"{run_id}-{secrets.token_hex(4)}"
 
 
 def check_format(path: Path, found: int, newest_known: int) -> None:
+    """Refuses a file that a later version of Evenstep has written."""
     if found > newest_known:
         raise UsageError(
             f"{path} has format {found}, and this version of Evenstep reads up to "
@@ -176,7 +183,7 @@ def versions(**libraries: str) -> dict[str, str]:
 
 
 def git_commit() -> str | None:
-    """The working folder's commit, with `-dirty` if tracked files have changed since."""
+    """Returns the working folder's commit, with `-dirty` if tracked files have changed."""
     command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
     try:
         answer = subprocess.run(

@@ -14,13 +14,12 @@ from evenstep.runs.files import write_text
 from evenstep.runs.folder import RunFolder
 from evenstep.runs.result import check_format
 
-# ticket.json: says that a run has been queued, and who knows whether it still is.
-
-
 FORMAT = 1
 
 
 class Ticket(BaseModel):
+    """The content of ticket.json: that a run has been queued, and who knows if it still is."""
+
     model_config = ConfigDict(frozen=True, defer_build=True)
 
     format: int = FORMAT
@@ -54,10 +53,12 @@ _ENDED = {*_FAILED, "COMPLETED", "CANCELLED", "TIMEOUT", "NODE_FAIL", "PREEMPTED
 
 
 class SlurmError(UsageError):
-    pass
+    """A Slurm program is missing, has failed or has not answered."""
 
 
 class SlurmJob(NamedTuple):
+    """A job's state and the reason for it, as `squeue` gives them."""
+
     state: str
     reason: str
 
@@ -71,6 +72,7 @@ class SlurmJob(NamedTuple):
 
 
 def call(*command: str) -> str:
+    """Runs a Slurm program, and returns its output."""
     # A default such as SQUEUE_PARTITION would hide jobs, which would then be submitted again.
     env = {k: v for k, v in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
     try:
@@ -85,7 +87,7 @@ def call(*command: str) -> str:
 
 
 def look_up(tickets: Iterable[Ticket]) -> dict[Ticket, SlurmJob]:
-    """With one question for all. Slurm forgets a job some minutes after its end."""
+    """Returns the tickets' jobs, from one `squeue`. Slurm forgets a job soon after its end."""
     wanted = {(ticket.slurm_id, ticket.slurm_name): ticket for ticket in tickets if ticket.slurm_id}
     if not wanted:
         return {}
@@ -100,5 +102,5 @@ def look_up(tickets: Iterable[Ticket]) -> dict[Ticket, SlurmJob]:
 
 
 def show(*subject: str) -> dict[str, str]:
-    """The fields of `scontrol show`."""
+    """Returns the fields of `scontrol show`."""
     return dict(re.findall(r"(\w+) *= ?(\S*)", call("scontrol", "show", *subject)))

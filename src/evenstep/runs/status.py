@@ -1,13 +1,20 @@
-"""Tells where runs stand, from their folders, their locks and Slurm, and cancels them."""
+"""Finds runs, tells where they stand and which of them are superseded, and cancels them."""
 
 import logging
 import os
+import re
 import signal
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from evenstep.config.credentials import shareable_overrides
+from evenstep.config.identity import settings_id
+from evenstep.config.settings import Settings
 from evenstep.errors import UsageError
 from evenstep.runs import slurm, uploads
 from evenstep.runs.folder import RunFolder, shown
@@ -19,11 +26,19 @@ from evenstep.runs.slurm import Ticket
 log = logging.getLogger(__name__)
 
 
-# Where runs stand right now, from their folders, their locks and Slurm.
+_IDS_IN_ONE_CALL = 5000
+_SOURCES = {
+    "data": ("path", "val_path", "test_path", "tokenizer"),
+    "init": ("path",),
+    "model": ("pretrained",),
+}
+"""The settings that the run id leaves out, since it has the content that they name."""
 
 
 @dataclass(frozen=True)
 class RunState:
+    """Where a run stands now, by its folder, its lock and Slurm."""
+
     folder: RunFolder
     status: Status
     detail: str | None
@@ -45,19 +60,20 @@ class RunState:
 
     @property
     def step(self) -> int:
-        """Of a running run, as last logged. Of any other, as last saved."""
+        """Returns the step that a running run has last logged, or that any other has saved."""
         row = last_training_row(self.folder.metrics) if self.status is Status.RUNNING else None
         return max(int(row["step"]) if row else 0, self.result.step if self.result else 0)
 
 
 def find_runs(path: Path) -> list[RunFolder]:
+    """Returns the run folders at and below `path`."""
     if not path.is_dir():
         raise UsageError(f"{path} is not a folder. Name a run, or a folder that holds runs.")
     return list(_walk(path.absolute()))
 
 
 def survey(folders: Sequence[RunFolder], needs_slurm: bool = True) -> list[RunState]:
-    """Unless it `needs_slurm`, a Slurm that does not answer costs only a warning."""
+    """Returns the state of each run. Unless it `needs_slurm`, a silent Slurm is only a warning."""
     # In the order in which a job leaves them, so that one which ends meanwhile is not missed.
     tickets = [Ticket.read(folder) for folder in folders]
     try:
@@ -74,7 +90,7 @@ def survey(folders: Sequence[RunFolder], needs_slurm: bool = True) -> list[RunSt
 
 
 def state_on_disk(folder: RunFolder) -> RunState:
-    """Without asking Slurm. A job that it was given and has not begun counts as queued."""
+    """Returns a run's state without asking Slurm. A job that has not begun counts as queued."""
     state = _state(folder, ticket := Ticket.read(folder), None)
     is_waiting = ticket and ticket.slurm_id and not folder.result.exists()
     return replace(state, status=Status.QUEUED) if is_waiting else state
@@ -86,17 +102,18 @@ def _state(folder: RunFolder, ticket: Ticket | None, job: slurm.SlurmJob | None)
         result = folder.read_result()
     except UsageError as error:
         return RunState(folder, Status.INTERRUPTED, str(error), None, ticket)
-    status, detail = _judge(folder, result, ticket, holder, job)
+    status, detail = _status_of(folder, result, ticket, holder, job)
     return RunState(folder, status, detail, result, ticket, holder, job)
 
 
-def _judge(
+def _status_of(
     folder: RunFolder,
     result: Result | None,
     ticket: Ticket | None,
     holder: Holder | None,
     job: slurm.SlurmJob | None,
 ) -> tuple[Status, str | None]:
+    """Returns a run's status, and the detail that is shown beside it."""
     # A run is not over while it makes its last upload.
     if result and folder.is_complete(result) and not (holder and uploads.unsent(folder)):
         return result.status, result.reason
@@ -142,14 +159,14 @@ def _walk(path: Path) -> Iterator[RunFolder]:
         )
 
 
-# Takes runs out of their queue, and asks those that are running to save and pause.
-
-
-_IDS_IN_ONE_CALL = 5000
+# Cancelling.
 
 
 def cancel(folders: Sequence[RunFolder]) -> tuple[int, list[str]]:
-    """How many were cancelled, and why each of the others could not be."""
+    """Takes runs out of their queue, and asks those that are running to save and pause.
+
+    Returns how many were cancelled, and why each of the others could not be.
+    """
     active = [state for state in survey(folders) if state.status.is_active]
     in_slurm = {
         state.folder: str(state.ticket.slurm_id)
@@ -179,3 +196,78 @@ def _pause(folder: RunFolder) -> str | None:
     except ProcessLookupError:
         pass
     return None
+
+
+# Runs with the same settings and other code or inputs, of which one is current.
+
+
+@dataclass
+class Version:
+    """A run in a folder that is named after its id. One in a `run_dir` stands for itself."""
+
+    folder: RunFolder
+    result: Result
+
+    @staticmethod
+    def all_of(runs: Iterable[tuple[RunFolder, Result | None]]) -> list["Version"]:
+        named = ((f, r) for f, r in runs if re.match(r"[0-9a-f]{12}(-|$)", f.path.name))
+        return [Version(folder, result) for folder, result in named if result]
+
+    @property
+    def requested(self) -> str:
+        """Returns when a command last asked for this run rather than for another version."""
+        return self.result.requested or (self.result.legs[-1].started if self.result.legs else "")
+
+    @cached_property
+    def settings(self) -> Settings | None:
+        with suppress(UsageError):
+            return self.folder.read_settings()
+        return None
+
+    def reads_from(self, settings: Settings | None, workdir: str | None) -> bool:
+        """Whether its settings name the same files. A run on other files replaces no run."""
+        if not self.settings or not settings:
+            return False
+        both = (self.settings, self.result.workdir), (settings, workdir)
+        absolute = [_sources_of(given, None) for given, _ in both]
+        return absolute[0] == absolute[1] or _sources_of(*both[0]) == _sources_of(*both[1])
+
+
+def successors(runs: Iterable[tuple[RunFolder, Result | None]]) -> dict[RunFolder, RunFolder]:
+    """Returns, for each superseded run, the current one that has its settings."""
+    by_parent = defaultdict[Any, list[Version]](list)
+    for version in Version.all_of(runs):
+        by_parent[version.folder.path.parent].append(version)
+    groups = defaultdict[Any, list[Version]](list)
+    for parent, versions in by_parent.items():
+        if len({(v.result.fingerprints, v.result.is_revision) for v in versions}) > 1:
+            for v in versions:
+                identifier = v.result.settings_id
+                with suppress(UsageError):  # The settings may refer to a secret that is not set.
+                    identifier = identifier or (settings_id(v.settings) if v.settings else None)
+                groups[parent, identifier or v.folder].append(v)
+    found = {}
+    for versions in groups.values():
+        current: list[Version] = []
+        for v in sorted(versions, key=lambda v: (v.requested, v.folder.path), reverse=True):
+            newer = next((other for other in current if _are_versions(v, other)), None)
+            if newer is None:
+                current.append(v)
+            elif newer.result.run_id != v.result.run_id:
+                found[v.folder] = newer.folder
+    return found
+
+
+def _are_versions(one: Version, other: Version) -> bool:
+    return one.result.run_id == other.result.run_id or one.reads_from(
+        other.settings, other.result.workdir
+    )
+
+
+def _sources_of(settings: Settings, workdir: str | None) -> list[str]:
+    sources = (
+        getattr(getattr(settings, section), key, None)
+        for section, keys in _SOURCES.items()
+        for key in keys
+    )
+    return [str(source).removeprefix(f"{workdir}{os.sep}") for source in sources]

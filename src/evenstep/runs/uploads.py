@@ -6,7 +6,6 @@ So a run that is killed at any moment in between shows that its upload is incomp
 
 import json
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from evenstep.config.settings import Settings
@@ -38,6 +37,7 @@ class Upload(NamedTuple):
 
 
 def uploads_of(settings: Settings, folder: RunFolder, run_id: str) -> list[Upload]:
+    """Returns the uploads that the settings ask for."""
     uploads = []
     if place := settings.checkpoint.copy_to:
         uploads.append(Upload("copy", {"url": f"{place}/{shared_name(settings, folder, run_id)}"}))
@@ -48,7 +48,7 @@ def uploads_of(settings: Settings, folder: RunFolder, run_id: str) -> list[Uploa
 
 def noted(folder: RunFolder) -> list[tuple[Upload, str | None]]:
     """Returns each upload that the run was last given, and why it is incomplete, if it is."""
-    entries: Any = read_json(_file(folder))
+    entries: Any = read_json(folder.uploads)
     try:
         return [(Upload(kind, entry["to"]), entry["problem"]) for kind, entry in entries.items()]
     except (KeyError, TypeError):
@@ -60,13 +60,14 @@ def has_arrived(folder: RunFolder, upload: Upload) -> bool:
 
 
 def note(folder: RunFolder, upload: Upload, problem: str | None) -> None:
-    entries = read_json(_file(folder)) | {upload.kind: {"to": upload.to, "problem": problem}}
+    """Records why an upload is incomplete, or with None that it has arrived."""
+    entries = read_json(folder.uploads) | {upload.kind: {"to": upload.to, "problem": problem}}
     with suppress(OSError):  # On a full disk, the upload is all the more needed.
-        write_text(_file(folder), json.dumps(entries))
+        write_text(folder.uploads, json.dumps(entries))
 
 
 def forget(folder: RunFolder) -> None:
-    _file(folder).unlink(missing_ok=True)
+    folder.uploads.unlink(missing_ok=True)
 
 
 def unsent(folder: RunFolder, settings: Settings | None = None) -> str | None:
@@ -81,9 +82,5 @@ def unsent(folder: RunFolder, settings: Settings | None = None) -> str | None:
 
 
 def has_failed(folder: RunFolder, settings: Settings) -> bool:
-    """Whether a start has ended without an upload. False while its main rank is still sending."""
+    """Whether an attempt has ended without an upload. False while it is still sending."""
     return not holder_of(folder.lock) and bool(unsent(folder, settings))
-
-
-def _file(folder: RunFolder) -> Path:
-    return folder.path / ".uploads.json"

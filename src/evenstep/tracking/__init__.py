@@ -1,1 +1,1 @@
-"""Mirrors of the record: the console, log.txt and W&B. None of them may end a run."""
+"""Loggers: the console, log.txt, W&B and TensorBoard. None of them may end a run."""

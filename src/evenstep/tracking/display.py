@@ -1,34 +1,48 @@
-"""Progress on the console: a bar in a terminal, and plain lines elsewhere."""
+"""Progress on the console, of one run and of a sweep. It is live only in a terminal."""
 
 import logging
 import math
 import time
-from collections import deque
-from collections.abc import Callable
+from collections import Counter, deque
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from evenstep.config.fields import in_bytes
 from evenstep.config.plan import Plan
 from evenstep.config.sections import Log
 from evenstep.config.wording import clock, out_of
-from evenstep.runs.metrics import Row
+from evenstep.runs.metrics import Row, last_training_row
+from evenstep.runs.result import AT_RUNG, Status
 from evenstep.tracking.logs import FILE_ONLY, format_metrics, format_number, is_terminal
 
+if TYPE_CHECKING:
+    from rich.live import Live
+    from rich.table import Table
+
+    from evenstep.runs.folder import RunFolder
+    from evenstep.runs.status import RunState
+
 log = logging.getLogger(__name__)
+
 
 _REFRESH_SECONDS = 0.2
 _PACE_WINDOW = 50
 """Refreshes over which throughput and time left are averaged."""
+_STATUS_ORDER = ("finished", "diverged", "failed", "paused", "interrupted", "running", "queued")
 
 
 class Meters(NamedTuple):
+    """What the display needs to know of the devices."""
+
     peak_memory: Callable[[], int]
     busy_seconds: float | None
     """What a sample would take, if all devices ran at their peak."""
 
 
 class Display:
+    """Shows a run's progress: a bar in a terminal, and plain lines elsewhere."""
+
     def __init__(self, plan: Plan, settings: Log, meters: Meters) -> None:
         self._plan, self._meters = plan, meters
         self._losses: deque[float] = deque(maxlen=settings.window)
@@ -38,7 +52,7 @@ class Display:
         )
 
     def step(self, row: Row, is_recorded: bool) -> None:
-        """Called on every step."""
+        """Takes a training step's row, and shows it if it is recorded or the bar is due."""
         self._losses.append(row["train/loss"])
         now = time.monotonic()
         is_stale = not self._marks or now - self._marks[-1][0] > _REFRESH_SECONDS
@@ -70,7 +84,7 @@ class Display:
         return f"step {out_of(row['step'], steps):>{len(out_of(steps or 0, steps))}}"
 
     def _pace(self, now: float, row: Row) -> list[str]:
-        """By the wall clock, so that evaluating and saving count towards the time left."""
+        """Returns throughput, time left and memory. Evaluating and saving count as time."""
         if not self._marks:
             return []
         then, step, samples = self._marks[0]
@@ -91,6 +105,8 @@ class Display:
 
 
 class _Bar:
+    """The progress bar in a terminal."""
+
     def __init__(self, steps: int | None) -> None:
         from rich.console import Console
         from rich.progress import BarColumn, Progress, TextColumn
@@ -116,3 +132,80 @@ class _Bar:
     def close(self) -> None:
         with suppress(OSError):
             self._progress.stop()
+
+
+class SweepDisplay:
+    """Shows a sweep's progress: a line for each job that ends and, in a terminal, a table."""
+
+    def __init__(self, jobs: Mapping["RunFolder", tuple[str, int | None]]) -> None:
+        """Takes each job's folder, with its label and its number of steps."""
+        self._jobs = jobs
+        self._states: dict[RunFolder, RunState] = {}
+        self._counts: Counter[Status] = Counter()
+        self._live: Live | None = None
+
+    def update(self, states: Sequence["RunState"], quietly: bool = False) -> None:
+        for state in states:
+            before = self._states.get(state.folder)
+            self._states[state.folder] = state
+            self._counts[state.status] += 1
+            self._counts.subtract([before.status] if before else [])
+            if not quietly and before and before.status.is_active and not state.status.is_active:
+                self._report_end(state)
+        if not quietly and is_terminal():
+            with suppress(OSError):
+                self._draw()
+
+    def close(self) -> None:
+        if self._live:
+            with suppress(OSError):
+                self._live.stop()
+
+    def _report_end(self, state: "RunState") -> None:
+        total = f"{len(self._jobs):,}"
+        ended = sum(count for status, count in self._counts.items() if not status.is_active)
+        numbers = format_metrics(state.result.metrics, "val/") if state.result else ""
+        if state.status is not Status.FINISHED:
+            numbers = f"at step {state.step:,}" + f"  {numbers}" * (state.detail == AT_RUNG)
+        label = self._jobs[state.folder][0]
+        log.info(
+            "%s/%s  %-8s  %s  %s", f"{ended:>{len(total)},}", total, state.status, label, numbers
+        )
+
+    def _draw(self) -> None:
+        from rich.console import Console
+        from rich.live import Live
+
+        if self._live is None:
+            # No thread redraws it: a job forked while one held the console would hang.
+            console = Console(soft_wrap=True)
+            self._live = Live(console=console, auto_refresh=False, transient=True)
+            self._live.start()
+        self._live.update(self._table(rows=max(1, self._live.console.height - 6)), refresh=True)
+
+    def _table(self, rows: int) -> "Table":
+        from rich.progress_bar import ProgressBar
+        from rich.table import Table
+        from rich.text import Text
+
+        caption = format_counts(self._counts)
+        table = Table(box=None, caption=caption, caption_justify="left", caption_style="bold")
+        table.add_column("running", overflow="fold")
+        table.add_column("", width=12)
+        for title in ("step", "loss"):
+            table.add_column(title, justify="right", no_wrap=True)
+        running = [state for state in self._states.values() if state.status is Status.RUNNING]
+        for state in running[:rows]:
+            (label, steps), row = self._jobs[state.folder], last_training_row(state.folder.metrics)
+            loss = format_number(row["train/loss"]) if row else ""
+            table.add_row(
+                Text(label), ProgressBar(steps, state.step), out_of(state.step, steps), loss
+            )
+        return table
+
+
+def format_counts(counts: Mapping[Status, int]) -> str:
+    """Returns the numbers of runs by status, as in "3 finished, 1 failed"."""
+    return ", ".join(
+        f"{n:,} {status}" for status in _STATUS_ORDER if (n := counts.get(Status(status)))
+    )

@@ -61,6 +61,7 @@ class _FileFormatter(logging.Formatter):
 
 
 def log_to_console(level: str = "info", rank: int = 0) -> None:
+    """Sends messages of `level` and above to the console, and nowhere else."""
     LOGGER.handlers[:] = [_ConsoleHandler(level, rank)]
     LOGGER.setLevel(logging.DEBUG if level == "debug" else logging.INFO)
     LOGGER.propagate = False
@@ -69,6 +70,7 @@ def log_to_console(level: str = "info", rank: int = 0) -> None:
 
 @contextmanager
 def log_to_file(path: Path, rank: int) -> Iterator[None]:
+    """Also writes messages to `path` within the block."""
     handler = _FileHandler(path, encoding="utf-8", errors="backslashreplace")
     handler.addFilter(mask_log_record)
     handler.setFormatter(_FileFormatter(path.parent, rank))
@@ -86,13 +88,14 @@ def log_to_file(path: Path, rank: int) -> Iterator[None]:
 
 @contextmanager
 def timed(activity: str) -> Iterator[None]:
+    """Logs how long the block took, at the debug level."""
     started = time.perf_counter()
     yield
     LOGGER.debug("%s took %.3f s.", activity, time.perf_counter() - started)
 
 
 def capture_output(path: Path) -> None:
-    """Send all that this process prints to `path`, a crash's last words included."""
+    """Sends all that this process prints to `path`, a crash's traceback included."""
     with path.open("ab") as file:
         for descriptor in (1, 2):
             os.dup2(file.fileno(), descriptor)
@@ -108,11 +111,12 @@ def is_terminal() -> bool:
 
 
 def labelled(title: str, lines: Mapping[str, str]) -> str:
+    """Returns a title, and below it indented lines with their labels in a column."""
     return "\n".join([title, *(f"  {label:<10} {text}" for label, text in lines.items())])
 
 
 def format_metrics(row: Mapping[str, float | None], prefix: str) -> str:
-    """The metrics of one split, such as `val/`."""
+    """Returns the metrics of one split, such as `val/`, as one line."""
     values = {key: value for key, value in row.items() if key.startswith(prefix)}
     values.pop(f"{prefix}count", None)
     return "  ".join(f"{key} {format_number(value)}" for key, value in values.items())
