@@ -106,6 +106,17 @@ def link_or_copy(source: str | Path, target: str | Path) -> None:
         shutil.copyfile(source, target)
 
 
+def link_into(target: Path, entries: Iterable[Path]) -> None:
+    """Copies files, links and folders into the folder `target`, as hard links where it can."""
+    for entry in entries:
+        if entry.is_dir() and not entry.is_symlink():
+            shutil.copytree(entry, target / entry.name, True, copy_function=link_or_copy)
+        elif entry.is_symlink():
+            shutil.copy(entry, target, follow_symlinks=False)
+        else:
+            link_or_copy(entry, target / entry.name)
+
+
 def _leave_foreign_folder(link: Path, draft: Path, wanted: str | None) -> None:
     """Takes copies of the run's checkpoints, and leaves the folder behind `link` as it is."""
     foreign, own = link.resolve(), all_saved_in(link)
@@ -127,13 +138,7 @@ def _swap(link: Path, draft: Path, place: Path | None, entries: list[Path]) -> N
     target = place / f"{link.parent.name}-{secrets.token_hex(4)}" if place else draft
     try:
         target.mkdir(parents=True)
-        for entry in entries:
-            if entry.is_dir() and not entry.is_symlink():
-                shutil.copytree(entry, target / entry.name, True, copy_function=link_or_copy)
-            elif entry.is_symlink():
-                shutil.copy(entry, target, follow_symlinks=False)
-            else:
-                link_or_copy(entry, target / entry.name)
+        link_into(target, entries)
     except OSError as error:
         shutil.rmtree(target, ignore_errors=True)
         raise UsageError(
