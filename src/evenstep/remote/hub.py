@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from evenstep.config.saving import Hub
+from evenstep.config.sections import Hub
 from evenstep.errors import UsageError, needs
 from evenstep.remote.contents import files_in, local_checkpoints, public_preprocessing
 from evenstep.runs.checkpoints import MANIFEST, link_or_copy

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 from evenstep.cache import cached
 from evenstep.config.fields import is_url
-from evenstep.config.saving import Init
+from evenstep.config.sections import Init
 from evenstep.config.settings import Settings
 from evenstep.errors import UsageError, needs
 from evenstep.remote.contents import checkpoint_of, resumable
