@@ -26,9 +26,8 @@ def status_command(argv: list[str]) -> int:
     add_json(parser)
     arguments = parser.parse_args(argv)
 
-    from evenstep.runs.status import find_runs, survey
-    from evenstep.runs.versions import successors
-    from evenstep.tracking.board import tally
+    from evenstep.runs.status import find_runs, successors, survey
+    from evenstep.tracking.display import format_counts
 
     path = arguments.path or Path("runs")
     with stdout_to_stderr():
@@ -51,7 +50,7 @@ def status_command(argv: list[str]) -> int:
     elif states:
         print(_status_table(states, newer))
         current = Counter(state.status for state in states if state.folder not in newer)
-        print(f"{tally(current)}{f'; {len(newer):,} superseded' * bool(newer)}.")
+        print(f"{format_counts(current)}{f'; {len(newer):,} superseded' * bool(newer)}.")
     else:
         print(f"There are no runs in {path}.")
     return 0
@@ -109,12 +108,12 @@ def sync_command(argv: list[str]) -> int:
     parser.add_argument("path", type=Path, metavar="PATH", help="a run, or a folder of runs")
     arguments = parser.parse_args(argv)
 
-    from evenstep.remote import syncing
+    from evenstep.remote import remotes
     from evenstep.runs.status import find_runs
     from evenstep.tracking import wandb_sync
 
     folders = find_runs(arguments.path)
-    return 0 if all([wandb_sync.sync(folders), syncing.sync(folders)]) else 1
+    return 0 if all([wandb_sync.sync(folders), remotes.sync(folders)]) else 1
 
 
 def report_command(argv: list[str]) -> int:

@@ -6,7 +6,6 @@ import logging
 import math
 import struct
 import sys
-import uuid
 import warnings
 import zlib
 from dataclasses import dataclass
@@ -28,6 +27,7 @@ from evenstep.data.text.recipe import Form, Recipe
 from evenstep.data.text.tokenizers import Characters
 from evenstep.errors import UsageError, listing
 from evenstep.protocols import IGNORED_TARGET
+from evenstep.runs.files import replacing
 from evenstep.seeding import derive_seed
 
 log = logging.getLogger(__name__)
@@ -81,23 +81,18 @@ class PublicFiles:
                     return content
                 log.warning("%s fails its checksum, and is not used.", folder / name)
         url = f"{(settings.url or self.url).rstrip('/')}/{name}"
-        # A name of its own, since several jobs may fill the same cache at once.
-        draft = cache / f".{name}.{uuid.uuid4().hex}"
         try:
             cache.mkdir(parents=True, exist_ok=True)
-            _download(url, draft)
-            if (content := self._verified(draft, name)) is None:
-                raise OSError("the checksum is wrong")
-            draft.replace(cache / name)
+            with replacing(cache / name) as draft:
+                _download(url, draft)
+                if (content := self._verified(draft, name)) is None:
+                    raise OSError("the checksum is wrong")
         except OSError as error:
             raise UsageError(
                 f"{url} could not be downloaded: {getattr(error, 'reason', error)}.\n"
                 f"Put {listing(self.checksums)} into {cache}, or set data.path to the folder "
                 "that holds a copy."
             ) from None
-        finally:
-            if draft.exists():
-                draft.unlink()
         return content
 
     def _verified(self, file: Path, name: str) -> bytearray | None:

@@ -1,7 +1,6 @@
 """`evenstep export`: a run's model in a form that needs no Evenstep."""
 
 import shutil
-import uuid
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +13,7 @@ from evenstep.engine.precision import Numerics
 from evenstep.errors import UsageError
 from evenstep.inference.trained import TrainedRun
 from evenstep.remote.contents import public_preprocessing
+from evenstep.runs.files import replacing
 
 _FILES = (".safetensors", ".pt", ".pth")
 
@@ -27,35 +27,30 @@ def export(run: TrainedRun, out: Path, merge: bool) -> str:
         )
     if out.is_symlink() or (out.exists() and (not out.is_dir() or is_file or any(out.iterdir()))):
         raise UsageError(f"{out} exists already. Choose another name, or remove it.")
-    draft = out.absolute().with_name(f".{uuid.uuid4().hex}{out.suffix}")
     try:
-        draft.parent.mkdir(parents=True, exist_ok=True)
-        if is_file:
-            line = _weights(run, draft, out)
-        elif isinstance(settings, HuggingFace):
-            line = _pretrained(run, settings, draft, out, merge)
-        else:
-            _ = run.preprocessing  # Refuses one that is damaged.
-            for name, file in public_preprocessing(run.folder).items():
-                (draft / name).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(file, draft / name)
-            (draft / run.folder.config.name).write_text(run.folder.shareable_config(), "utf-8")
-            line = _weights(run, draft / run.folder.weights.name, out / run.folder.weights.name)
-        draft.replace(out)
+        out.absolute().parent.mkdir(parents=True, exist_ok=True)
+        with replacing(out.absolute()) as draft:
+            if is_file:
+                line = _weights(run, draft, out)
+            elif isinstance(settings, HuggingFace):
+                line = _pretrained(run, settings, draft, out, merge)
+            else:
+                _ = run.preprocessing  # Refuses one that is damaged.
+                for name, file in public_preprocessing(run.folder).items():
+                    (draft / name).parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copyfile(file, draft / name)
+                (draft / run.folder.config.name).write_text(run.folder.shareable_config(), "utf-8")
+                line = _weights(run, draft / run.folder.weights.name, out / run.folder.weights.name)
     except OSError as error:
         raise UsageError(
             f"{out} cannot be written ({error.strerror}). Choose another place."
         ) from None
-    finally:
-        shutil.rmtree(draft, ignore_errors=True) if draft.is_dir() else draft.unlink(
-            missing_ok=True
-        )
     return line
 
 
 def _weights(run: TrainedRun, file: Path, final: Path) -> str:
     origin = run.origin
-    if file.suffix.lower() != ".safetensors":
+    if final.suffix.lower() != ".safetensors":
         torch.save({name: stored[()] for name, stored in origin.weights().items()}, file)
         return f"model.load_state_dict(torch.load({str(final)!r}))"
     if origin.checkpoint:

@@ -13,17 +13,16 @@ from evenstep.config.wording import counted
 from evenstep.inputs.record import Inputs
 from evenstep.launch.launchers import Launchers
 from evenstep.launch.points import Point
-from evenstep.remote.branches import Branches
-from evenstep.remote.syncing import send_missing
+from evenstep.remote.hub import Branches
+from evenstep.remote.remotes import send_missing
 from evenstep.runs import uploads
-from evenstep.runs.claim import explaining_unwritable
 from evenstep.runs.files import write_text
 from evenstep.runs.folder import RunFolder
-from evenstep.runs.lock import Lock, LockedError
+from evenstep.runs.lock import Lock, LockedError, explaining_unwritable
 from evenstep.runs.result import Status
 from evenstep.runs.slurm import SlurmError, Ticket
 from evenstep.runs.status import RunState, survey
-from evenstep.tracking.board import Board
+from evenstep.tracking.display import SweepDisplay
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +51,7 @@ class Dispatcher:
         states = survey([point.folder for point in points])
         pairs = list(zip(points, states, strict=True))
         log.info("%s", overview(states))
-        board = Board(
+        board = SweepDisplay(
             {point.folder: (point.label, point.submission.plan.steps) for point in points}
         )
         with ExitStack() as cleanup:
@@ -77,14 +76,14 @@ class Dispatcher:
                 has_arrived &= not uploads.has_failed(point.folder, point.job.settings)
         return has_arrived
 
-    def _start(self, needed: list[tuple[Point, RunState]], board: Board) -> None:
+    def _start(self, needed: list[tuple[Point, RunState]], board: SweepDisplay) -> None:
         with _Reservation(needed[0][0]) as reservation:
             reserved = [point for point, state in needed if reservation.add(point, state)]
             board.update(survey([point.folder for point in reserved]), quietly=True)
             for launcher, points in self._launchers.assign(reserved):
                 self.was_interrupted |= not launcher.launch(points, reservation.path, board)
 
-    def _wait(self, points: Sequence[Point], board: Board) -> None:
+    def _wait(self, points: Sequence[Point], board: SweepDisplay) -> None:
         folders, started = [point.folder for point in points], time.monotonic()
         try:
             while folders:

@@ -23,7 +23,7 @@ from evenstep.launch.local import LocalLauncher
 from evenstep.launch.points import Point, restore_threads
 from evenstep.launch.slurm import SlurmLauncher
 from evenstep.runs.result import Status
-from evenstep.tracking.board import Board
+from evenstep.tracking.display import SweepDisplay
 
 
 class Launcher(Protocol):
@@ -32,7 +32,7 @@ class Launcher(Protocol):
     def check(self, settings: Settings) -> None:
         """Raises `UsageError` if it cannot start a job with these settings."""
 
-    def launch(self, points: Sequence[Point], launch_dir: Path, board: Board) -> bool:
+    def launch(self, points: Sequence[Point], launch_dir: Path, board: SweepDisplay) -> bool:
         """Runs or submits points whose folders are reserved. Returns False if it was interrupted.
 
         It may keep files in `launch_dir`, and show progress on the `board`.
@@ -76,7 +76,7 @@ class HydraLauncher:
                 f"or use hardware={hardware.device} with it."
             )
 
-    def launch(self, points: Sequence[Point], launch_dir: Path, board: Board) -> bool:
+    def launch(self, points: Sequence[Point], launch_dir: Path, board: SweepDisplay) -> bool:
         restore_threads()
         plugin = Plugins.instance().instantiate_launcher(
             hydra_context=HydraContext(self.app.hydra.loader, hydra_callbacks(self.config)),

@@ -24,7 +24,7 @@ from evenstep.launch.ranks import describe_death, resolve_hardware
 from evenstep.launch.signals import PauseSignals, defer_signals, signals_held
 from evenstep.processes import START_METHOD, exit_with_parent, usable_cores
 from evenstep.runs.status import survey
-from evenstep.tracking.board import Board
+from evenstep.tracking.display import SweepDisplay
 from evenstep.tracking.logs import FILE_ONLY, capture_output, log_to_file
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class LocalLauncher:
         resolve_hardware(settings, rank_info=None)
         self._pool.check(settings.hardware)
 
-    def launch(self, points: Sequence[Point], launch_dir: Path, board: Board) -> bool:
+    def launch(self, points: Sequence[Point], launch_dir: Path, board: SweepDisplay) -> bool:
         """Runs the points to their end. A signal pauses those that run, and starts no more."""
         waiting, is_pausing = _Waiting(points), False
         share_data([point.job for point in points])

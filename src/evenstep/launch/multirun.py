@@ -33,7 +33,7 @@ from evenstep.runs.result import Status
 from evenstep.runs.status import RunState, survey
 from evenstep.sweep.definition import Sweep, define_sweep, names_a_sweep
 from evenstep.sweep.grid import Range
-from evenstep.tracking.board import tally
+from evenstep.tracking.display import format_counts
 from evenstep.tracking.logs import format_number
 
 log = logging.getLogger(__name__)
@@ -105,7 +105,9 @@ def _summarise(prepared: PreparedPoints, states: Sequence[RunState], is_complete
     counts = Counter(state.status for state in states) + Counter({Status.FAILED: len(unprepared)})
     never_started = sum(not state.folder.path.exists() for state in states)
     counts -= Counter({Status.INTERRUPTED: never_started})
-    parts = filter(None, [tally(counts), never_started and f"{never_started:,} not started"])
+    parts = filter(
+        None, [format_counts(counts), never_started and f"{never_started:,} not started"]
+    )
     log.info("\n%s.", ", ".join(map(str, parts)))
 
     for text in dict.fromkeys(prepared.crashed.values()):

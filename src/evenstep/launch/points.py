@@ -30,8 +30,8 @@ from evenstep.launch.jobs import import_from, preload
 from evenstep.launch.ranks import describe_death
 from evenstep.masking import masked
 from evenstep.processes import START_METHOD, exit_with_parent
-from evenstep.runs.claim import raise_objections, unused_sibling
 from evenstep.runs.folder import RunFolder
+from evenstep.runs.lock import raise_objections, unused_sibling
 from evenstep.runs.slurm import Ticket
 from evenstep.sweep.definition import Sweep
 from evenstep.sweep.grid import Combination

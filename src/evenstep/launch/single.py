@@ -13,7 +13,7 @@ from evenstep.config.job import Job
 from evenstep.config.layout import Layout, make_layout
 from evenstep.launch.jobs import JobOutcome, run_job
 from evenstep.runs import uploads
-from evenstep.runs.claim import raise_objections
+from evenstep.runs.lock import raise_objections
 from evenstep.runs.result import Status
 from evenstep.tracking.logs import labelled
 

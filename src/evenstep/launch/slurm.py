@@ -26,7 +26,7 @@ from evenstep.launch.signals import defer_signals, ignore_signals
 from evenstep.runs import slurm, uploads
 from evenstep.runs.folder import RunFolder
 from evenstep.runs.result import Status, slurm_job_id
-from evenstep.tracking.board import Board
+from evenstep.tracking.display import SweepDisplay
 from evenstep.tracking.logs import capture_output
 
 log = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ class SlurmLauncher:
                 f"Run this on a login node, or use hardware={hardware.device}."
             )
 
-    def launch(self, points: Sequence[Point], launch_dir: Path, board: Board) -> bool:
+    def launch(self, points: Sequence[Point], launch_dir: Path, board: SweepDisplay) -> bool:
         """Submits the points, adds Slurm's ids to their tickets, and does not wait."""
         # Slurm and submitit both fill in % patterns, and no one escape satisfies the two.
         if found := re.search(r"[%\\\n\r]", str(launch_dir)):

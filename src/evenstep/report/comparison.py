@@ -17,7 +17,7 @@ from evenstep.report.records import Record
 from evenstep.runs.folder import RunFolder
 from evenstep.runs.metrics import rank
 from evenstep.runs.result import Status
-from evenstep.runs.versions import successors
+from evenstep.runs.status import successors
 
 RATE = "optimizer.lr"
 

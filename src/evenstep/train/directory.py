@@ -18,8 +18,8 @@ from evenstep.inputs.tracing import TRACER
 from evenstep.parallel.world import World
 from evenstep.remote.remotes import Remotes
 from evenstep.runs.checkpoints import place_checkpoints
-from evenstep.runs.claim import RunLock, explaining_unwritable, raise_objections
 from evenstep.runs.folder import RunFolder, check_ended_run
+from evenstep.runs.lock import RunLock, explaining_unwritable, raise_objections
 from evenstep.runs.result import (
     Attempt,
     Ending,
@@ -30,7 +30,7 @@ from evenstep.runs.result import (
     slurm_job_id,
     versions,
 )
-from evenstep.tracking.tensorboard_mirror import TensorBoardLogger
+from evenstep.tracking.tensorboard import TensorBoardLogger
 from evenstep.train import summary
 from evenstep.train.experiment import Experiment
 from evenstep.train.finding import Finder, has_inputs

@@ -42,7 +42,7 @@ from evenstep.parallel.dims import ParallelDims
 from evenstep.parallel.plan import check_chain, check_layout
 from evenstep.parallel.world import World
 from evenstep.protocols import Stored, Task
-from evenstep.remote.origin import is_available, local_path
+from evenstep.remote.store import is_available, local_path
 from evenstep.runs.folder import RunFolder
 from evenstep.seeding import seed_all
 from evenstep.tasks import build_task

@@ -19,12 +19,11 @@ from evenstep.errors import UsageError, listing
 from evenstep.inputs.changes import SECRET, Change, Checker, changed_values, digest_of, in_words
 from evenstep.inputs.record import Inputs
 from evenstep.inputs.tracing import TRACER
-from evenstep.remote.copies import Copies
-from evenstep.runs.claim import folder_of
+from evenstep.remote.store import Copies
 from evenstep.runs.folder import RunFolder, shown
-from evenstep.runs.lock import Lock, LockedError, holder_of
+from evenstep.runs.lock import Lock, LockedError, folder_of, holder_of
 from evenstep.runs.result import Result, Status, now
-from evenstep.runs.versions import Version
+from evenstep.runs.status import Version
 from evenstep.train.experiment import Experiment
 from evenstep.train.inputs import ENCODING, encoding_of, first_record, write_record
 from evenstep.train.preprocessing import Preprocessing

@@ -1,7 +1,6 @@
 """The part of a run folder that makes its model usable without the data that it was trained on."""
 
 import json
-import shutil
 from collections.abc import Collection
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -13,6 +12,8 @@ from evenstep.data.codec import Codec, Targets
 from evenstep.data.splits import Data
 from evenstep.errors import UsageError
 from evenstep.protocols import SampleSpec, Vocabulary
+from evenstep.runs.checkpoints import link_into
+from evenstep.runs.files import remove, replacing
 from evenstep.runs.result import check_format
 
 if TYPE_CHECKING:
@@ -24,25 +25,22 @@ _FILE = "samples.json"
 
 def write_preprocessing(folder: Path, experiment: "Experiment") -> None:
     data, model = experiment.data, experiment.model
-    draft = folder.with_name(f".{folder.name}.partial")
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir()
     spec = {key: value for key, value in vars(data.spec).items() if not callable(value)}
     spec["vocabulary"] = spec["vocabulary"] and asdict(spec["vocabulary"])
     reader = type(data.codec).__module__.split(".")[2] if data.codec else None
     saved = {"format": FORMAT, "reader": reader, "classes": data.known_classes, "spec": spec}
     named = {"class_names": names} if (names := classes_of(data)) else {}
-    (draft / _FILE).write_text(json.dumps(saved | named, indent=1), "utf-8")
-    if data.codec:
-        data.codec.save(draft)
-    model.save(draft)
-    if experiment.inheritance and (seen := experiment.inheritance.seen()):
-        seen.save(draft)
-    for other in folder.glob("*"):  # The user may keep files here too.
-        if not (draft / other.name).exists():
-            other.rename(draft / other.name)
-    shutil.rmtree(folder, ignore_errors=True)
-    draft.rename(folder)
+    with replacing(folder) as draft:
+        draft.mkdir()
+        (draft / _FILE).write_text(json.dumps(saved | named, indent=1), "utf-8")
+        if data.codec:
+            data.codec.save(draft)
+        model.save(draft)
+        if experiment.inheritance and (seen := experiment.inheritance.seen()):
+            seen.save(draft)
+        # The user may keep files here too. They are linked, since a failure removes the draft.
+        link_into(draft, [file for file in folder.glob("*") if not (draft / file.name).exists()])
+        remove(folder)
 
 
 def classes_of(data: Data) -> tuple[str, ...] | None:

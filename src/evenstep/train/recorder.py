@@ -12,8 +12,8 @@ from evenstep.runs.metrics import MetricsFile, Row
 from evenstep.runs.result import PEER_FAILED, Attempt, Best, Ending, Result
 from evenstep.tracking.display import Display, Meters
 from evenstep.tracking.logs import FILE_ONLY
-from evenstep.tracking.tensorboard_mirror import TensorBoardLogger
-from evenstep.tracking.wandb_mirror import WandbLogger
+from evenstep.tracking.tensorboard import TensorBoardLogger
+from evenstep.tracking.wandb import WandbLogger
 from evenstep.train.experiment import Experiment
 from evenstep.train.memory import flops_per_sample
 from evenstep.train.state import TrainState

@@ -13,8 +13,8 @@ from evenstep.inputs.record import Inputs
 from evenstep.inputs.tracing import TRACER
 from evenstep.models import foreign_objections
 from evenstep.parallel.world import World
-from evenstep.runs.claim import raise_objections
 from evenstep.runs.folder import RunFolder, check_record
+from evenstep.runs.lock import raise_objections
 from evenstep.runs.result import PEER_FAILED, Ending, Status
 from evenstep.tracking.logs import FILE_ONLY, log_to_file, timed
 from evenstep.train import summary
