@@ -1,4 +1,4 @@
-"""What the packages under `training` know of each other."""
+"""The types that the engine, data, models, tasks, optimizers and checkpoints share."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -19,10 +19,12 @@ class Total(NamedTuple):
 
 
 class MicroBatch(NamedTuple):
+    """The samples that one rank puts through the model in one pass."""
+
     input: Any
     target: Any
     size: int
-    """Samples that count. 0 marks a stand-in, which lets an idle rank join the collectives."""
+    """Samples that count. 0 marks a dummy batch, which lets an idle rank join the collectives."""
 
 
 Region = tuple[slice, ...]
@@ -35,7 +37,7 @@ class Shard:
     values: Tensor
     start: tuple[int, ...]
     shape: tuple[int, ...]
-    """Of the whole tensor."""
+    """The shape of the whole tensor."""
 
     @classmethod
     def whole(cls, values: Tensor) -> Self:
@@ -63,6 +65,8 @@ class Stored(Protocol):
 
 @dataclass(frozen=True)
 class Vocabulary:
+    """What a model needs to know of the data's tokenizer."""
+
     size: int
     padding: int
     context: int
@@ -79,28 +83,13 @@ class SampleSpec:
     target_shape: tuple[int, ...] | None
     target_is_integer: bool
     count_classes: Callable[[], int]
-    """A function, because it may have to read every target."""
+    """Returns the number of classes, for which it may have to read every target."""
     is_collated: bool = False
-    """By a function of the data's own, so that shapes may differ from batch to batch."""
+    """Whether the data collates its own batches, whose shapes may then differ."""
     labels: tuple[str, ...] | None = None
     target_scale: tuple[float, ...] | None = None
     """What each target was divided by."""
     vocabulary: Vocabulary | None = None
-
-
-class Task(Protocol):
-    metric_names: tuple[str, ...] | None
-    """None if they are only known once a batch has been measured."""
-    takes_parts: bool
-    """Whether the loss can be taken on some of the positions, and on logits split by class."""
-
-    def loss(self, output: Any, target: Any) -> Total: ...
-
-    def measure(self, output: Any, target: Any) -> dict[str, Total]:
-        """The loss and whatever else `summarize` needs."""
-
-    def summarize(self, means: dict[str, Any]) -> dict[str, float]:
-        """Turn the means over a whole split into its metrics."""
 
 
 class Updater(Protocol):
@@ -125,9 +114,11 @@ class Updater(Protocol):
 
 
 class UpdaterFactory(Protocol):
+    """Builds the `Updater`, once the engine knows which tensors this rank updates."""
+
     @property
     def needs_whole(self) -> Collection[str]:
         """The parameters whose update cannot be made one element at a time."""
 
     def build(self, tensors: Mapping[str, Tensor]) -> Updater:
-        """`tensors` are what this rank updates: parameters, pieces or copies of them, or none."""
+        """Returns an updater of `tensors`: parameters, shards or copies of them, or none."""

@@ -1,4 +1,4 @@
-"""Random state is derived from a position in the run, so there is none to save."""
+"""Seeds the random generators from a position in the run, so that there is no state to save."""
 
 import hashlib
 import random
@@ -15,7 +15,7 @@ def derive_seed(*position: int | str) -> int:
 
 
 def seed_host(seed: int) -> None:
-    """Seed the generators of Python, NumPy and torch's CPU. Safe in a data worker."""
+    """Seeds the generators of Python, NumPy and torch's CPU. Safe in a data worker."""
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)

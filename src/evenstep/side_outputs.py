@@ -14,6 +14,8 @@ from torch import Tensor
 
 @dataclass
 class SideOutputs:
+    """Collects the auxiliary losses and metrics of one forward pass."""
+
     counted: int | None
     """The leading samples that count. The rest is padding."""
     losses: list[Tensor] = field(default_factory=list)
@@ -32,16 +34,17 @@ _CURRENT: ContextVar[SideOutputs | None] = ContextVar("side_outputs", default=No
 
 
 def add_loss(per_sample: Tensor) -> None:
-    """Train on this too. The sum of all such losses is logged as `train/aux_loss`."""
+    """Adds a loss to train on. The sum of all such losses is logged as `train/aux_loss`."""
     if outputs := _CURRENT.get():
         outputs.losses.append(per_sample)
 
 
 def add_metric(name: str, per_sample: Tensor) -> None:
-    """Log the mean over the step's calls as `train/<name>`."""
+    """Logs the mean over the step's calls as `train/<name>`."""
     if outputs := _CURRENT.get():
         outputs.metrics.append((name, per_sample.detach()))
 
 
 def counted_samples() -> int | None:
+    """Returns the samples that count in the forward pass under way, if one is."""
     return outputs.counted if (outputs := _CURRENT.get()) else None

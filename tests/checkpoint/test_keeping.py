@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 
 from evenstep.checkpoint.store import Checkpoint
-from evenstep.train import saving
+from evenstep.train import checkpointing
 from tests.support import toys
 from tests.support.layouts import on
 
@@ -97,8 +97,8 @@ def test_slow_saves_move_to_the_background_if_there_is_room(lab, is_slow, memory
             print("written by", threading.current_thread().name)
             return write(checkpoint, share)
 
-        Checkpoint.write, saving.host_memory = reporting, lambda: memory
-        saving._SLOW_SECONDS = 0 if is_slow else math.inf
+        Checkpoint.write, checkpointing.host_memory = reporting, lambda: memory
+        checkpointing._SLOW_SECONDS = 0 if is_slow else math.inf
 
     run = lab.train(toys.NOISY, "checkpoint.every=4 checkpoint.keep=null", before=watch)
     assert lab.last.out.count("written by save") == in_background

@@ -4,15 +4,15 @@ import sys
 
 import pytest
 
-from evenstep.engine import step as ahead
+from evenstep.engine import engine
 from evenstep.memory import devices as meters
 from tests.support import toys
 from tests.support.layouts import MOE, on
 
 
 def run_ahead():
-    ahead.can_run_ahead = lambda device: True
-    ahead.fetch_later = lambda numbers: lambda: (print("fetched"), numbers.tolist())[1]
+    engine.can_run_ahead = lambda device: True
+    engine.fetch_later = lambda numbers: lambda: (print("fetched"), numbers.tolist())[1]
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from evenstep.engine.engine import Engine
+from evenstep.tasks.base import Task
 from tests.support import toys
 
 
@@ -44,24 +44,23 @@ def _local_bytes(values):
 
 def install(peak=False):
     """For `before=`. Each rank writes what its last step took."""
-    step = Engine.train_step
+    take = Task.step
 
-    def measured(engine, batches, number, *rest):
-        found = {}
-        if peak and number:
+    def measured(task, step):
+        engine, found = step._engine, {}
+        if peak and step.number:
             with Peak() as meter:
-                result = step(engine, batches, number, *rest)
+                take(task, step)
             found["peak"] = meter.bytes
         else:
-            result = step(engine, batches, number, *rest)
+            take(task, step)
         found["parameters"] = _local_bytes(list(engine._model.module.parameters()))
         found["optimizer"] = _local_bytes(
             [list(o.state.values()) for o in engine._updater._optimizers]
         )
         Path(f"meter.{toys.rank()}").write_text(json.dumps(found))
-        return result
 
-    Engine.train_step = measured
+    Task.step = measured
 
 
 def measure(lab, *arguments, into="run", peak=False):

@@ -18,11 +18,11 @@ _WATCHED = (
     "/shutil.py",
 )
 _ENTRANCES = {
-    "Saver._thin_out": "pruning",
-    "Saver.save": "saving",
-    "Saver._commit": "saving",
-    "MainRecorder.save_final_weights": "last write",
-    "MainRecorder.end": "last write",
+    "Checkpointer._prune": "pruning",
+    "Checkpointer.save": "saving",
+    "Checkpointer._commit": "saving",
+    "RunRecord.on_end": "last write",
+    "Run._exit_callbacks": "last write",
     "Trainer.run": "training",
 }
 
@@ -116,13 +116,13 @@ class RankFault:
         self._where, self._fate = (rank, step), fate
 
     def install(self):
-        take_step = Trainer.take_step
+        train_step = Trainer.train_step
 
-        def take_step_or_fail(loop, batches):
-            if (loop.engine.world.rank, loop.progress.step + 1) == self._where:
+        def train_step_or_fail(trainer, batches):
+            if (trainer.world.rank, trainer.state.step + 1) == self._where:
                 if self._fate == "hung":
                     threading.Event().wait()
                 os.kill(os.getpid(), signal.SIGKILL if self._fate == "killed" else signal.SIGSTOP)
-            take_step(loop, batches)
+            train_step(trainer, batches)
 
-        Trainer.take_step = take_step_or_fail
+        Trainer.train_step = train_step_or_fail

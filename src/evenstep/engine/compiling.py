@@ -20,21 +20,23 @@ from evenstep.parallel.plan import Parts
 from evenstep.parallel.surgery import wrap_forward
 
 _MOST_VERSIONS = 256
-"""Of one function. Past its limit torch goes on without compiling, and the default is 8."""
+"""The compiled versions of one function. Past this limit, 8 by default, torch stops compiling."""
 
 
 @dataclass
 class Compiler:
+    """Compiles a model or its blocks, and writes the graphs to the folder `graphs`."""
+
     settings: Compile
     shapes_vary: bool
     graphs: Path | None = None
     _numbers: "itertools.count[int]" = field(default_factory=itertools.count)
 
-    def apply(self, model: nn.Module, parts: Parts, grid: ParallelDims) -> set[nn.Module]:
+    def apply(self, model: nn.Module, parts: Parts, dims: ParallelDims) -> set[nn.Module]:
         """Returns the modules whose training passes are now compiled."""
         if self.settings.scope == "none":
             return set()
-        backend = partial(self._compile, self._backend(grid), grid.world.rank)
+        backend = partial(self._compile, self._backend(dims), dims.world.rank)
         torch._dynamo.config.recompile_limit = _MOST_VERSIONS
         modules = {model}
         if self.settings.scope == "blocks":
@@ -46,11 +48,11 @@ class Compiler:
         return modules
 
     def begin_step(self) -> None:
-        """Or else a block's CUDA graph may take the next block for the next step, and overwrite."""
+        """Marks a new step. CUDA graphs would take each block for one, and overwrite outputs."""
         if self.settings.mode != "default":
             torch.compiler.cudagraph_mark_step_begin()
 
-    def _backend(self, grid: ParallelDims) -> Callable[..., Any]:
+    def _backend(self, dims: ParallelDims) -> Callable[..., Any]:
         from torch import _dynamo, _inductor
 
         settings, known = self.settings, _dynamo.list_backends(exclude_tags=())
@@ -62,8 +64,8 @@ class Compiler:
             return backend
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = settings.cache or str(cache_folder() / "compiled")
         options = _inductor.list_mode_options(settings.mode) | {"fallback_random": True}
-        has_graphs = options.get("triton.cudagraphs") and grid.world.device.type == "cuda"
-        if has_graphs and grid.layout.accumulation > 1:
+        has_graphs = options.get("triton.cudagraphs") and dims.world.device.type == "cuda"
+        if has_graphs and dims.layout.accumulation > 1:
             raise UsageError(
                 f"compile.mode={settings.mode}: a CUDA graph would overwrite the gradients that "
                 "are being accumulated. Raise hardware.micro_batch_size, or use another mode."
@@ -81,5 +83,5 @@ class Compiler:
 def _in_training(
     compiled: Callable[..., Any], plain: Callable[..., Any], /, *inputs: Any, **named: Any
 ) -> Any:
-    """Evaluation is too short to repay compiling its own graphs."""
+    """Runs the compiled pass in training only, as evaluation is too short to repay compiling."""
     return (compiled if torch.is_grad_enabled() else plain)(*inputs, **named)

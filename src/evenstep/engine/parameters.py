@@ -1,7 +1,7 @@
-"""The tensors that this rank's optimizer updates, and their state in a form for any layout."""
+"""The tensors that this rank's optimizer updates, their gradients, and their saved state."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,16 +15,12 @@ from evenstep.parallel.dims import Group, ParallelDims, ParamShard, held_first, 
 from evenstep.parallel.surgery import bare_name
 from evenstep.protocols import Shard, Stored
 
-# The tensors that this rank's optimizer updates, and their way back into the model.
-#
-# Mostly that is the rank's own piece of a parameter. But 16-bit weights have an fp32 master; under
-# ZeRO one of the ranks with the same piece updates it for all; and where an update needs a whole
-# matrix that is sharded, one rank keeps it whole.
-
 
 @dataclass
 class _Entry:
-    held: ParamShard
+    """Which rank updates a parameter, and through which tensor."""
+
+    param: ParamShard
     is_assembled: bool
     group: Group
     """The ranks for which one of them, the `owner`, makes the update."""
@@ -35,30 +31,37 @@ class _Entry:
 
     @property
     def is_updated_in_place(self) -> bool:
-        return not self.group and bool(self.updated and self.updated.values is self.held.parameter)
+        return not self.group and bool(self.updated and self.updated.values is self.param.parameter)
 
 
 class TrainedTensors:
+    """The tensors that this rank's optimizer updates, and their way back into the model.
+
+    Mostly that is the rank's own shard of a parameter. But 16-bit weights have an fp32 master;
+    under ZeRO one of the ranks with the same shard updates it for all; and where an update needs a
+    whole matrix that is sharded, one rank keeps it whole.
+    """
+
     def __init__(
         self,
-        holdings: Mapping[str, ParamShard],
-        grid: ParallelDims,
+        params: Mapping[str, ParamShard],
+        dims: ParallelDims,
         needed_whole: Collection[str],
         has_masters: bool,
     ) -> None:
-        self._entries = dict(_assign(holdings, grid, needed_whole))
+        self._entries = dict(_assign(params, dims, needed_whole))
         for entry in self._entries.values():
             _allocate(entry, has_masters)
-        self.pieces = {name: e.updated for name, e in self._entries.items() if e.updated}
-        self.tensors = {name: piece.values for name, piece in self.pieces.items()}
-        self.saved_here = held_first(self.pieces, grid.world)
+        self.shards = {name: e.updated for name, e in self._entries.items() if e.updated}
+        self.tensors = {name: shard.values for name, shard in self.shards.items()}
+        self.saved_here = held_first(self.shards, dims.world)
         self._detached = [e for e in self._entries.values() if not e.is_updated_in_place]
-        self._with_gradients = {*self.tensors.values(), *(h.parameter for h in holdings.values())}
+        self._with_gradients = {*self.tensors.values(), *(p.parameter for p in params.values())}
         self.copy_from_model()
 
     def take_gradients(self) -> None:
         for entry in self._detached:
-            parameter, updated = entry.held.parameter, entry.updated
+            parameter, updated = entry.param.parameter, entry.updated
             if updated and updated.values is parameter:
                 continue
             gradient, parameter.grad = local_gradient(parameter), None
@@ -79,20 +82,20 @@ class TrainedTensors:
     def _copy_detached(self) -> None:
         under_way = []
         for entry in self._detached:
-            piece, updated = entry.held.piece, entry.updated
+            shard, updated = entry.param.piece, entry.updated
             if entry.is_assembled:
-                whole = piece.values.new_empty(piece.shape)
+                whole = shard.values.new_empty(shard.shape)
                 if updated:
                     whole.copy_(updated.values)
                 dist.broadcast(whole, group=entry.group, group_src=entry.owner)
-                piece.values.copy_(whole[piece.region])
+                shard.values.copy_(whole[shard.region])
                 continue
             if updated and entry.is_copy:
-                piece.values.copy_(updated.values)
+                shard.values.copy_(updated.values)
             if entry.group:
-                shared = piece.values.contiguous()
+                shared = shard.values.contiguous()
                 sent = dist.broadcast(shared, None, entry.group, True, group_src=entry.owner)
-                under_way.append((sent, shared, piece.values))
+                under_way.append((sent, shared, shard.values))
         for sent, shared, values in under_way:
             sent.wait()
             if shared is not values:
@@ -101,7 +104,7 @@ class TrainedTensors:
     @torch.no_grad()
     def copy_from_model(self) -> None:
         for entry in self._entries.values():
-            values = entry.held.piece.values
+            values = entry.param.piece.values
             if entry.is_assembled:
                 values = _assemble(entry, values)
             if entry.updated and entry.is_copy:
@@ -109,74 +112,105 @@ class TrainedTensors:
 
 
 def _assign(
-    holdings: Mapping[str, ParamShard], grid: ParallelDims, needed_whole: Collection[str]
+    params: Mapping[str, ParamShard], dims: ParallelDims, needed_whole: Collection[str]
 ) -> Iterator[tuple[str, _Entry]]:
-    """The largest first, each to the rank that has the least so far."""
+    """Gives each parameter an owner: the largest first, to the rank that has the least so far."""
     loads, entries = Counter[tuple[Group, int]](), {}
-    for name, held in sorted(holdings.items(), key=lambda item: -item[1].parameter.numel()):
-        is_assembled = bool(grid.stage) and name in needed_whole
-        is_assembled = is_assembled and is_dtensor(held.parameter)
+    for name, param in sorted(params.items(), key=lambda item: -item[1].parameter.numel()):
+        is_assembled = bool(dims.stage) and name in needed_whole
+        is_assembled = is_assembled and is_dtensor(param.parameter)
         group = (
-            grid.stage if is_assembled else held.copies if grid.parallel.name == "zero" else None
+            dims.stage if is_assembled else param.copies if dims.parallel.name == "zero" else None
         )
         owner = min(range(group.size() if group else 1), key=lambda rank: loads[group, rank])
-        loads[group, owner] += held.parameter.numel()
-        entries[name] = _Entry(held, is_assembled, group, owner)
-    return ((name, entries[name]) for name in holdings)
+        loads[group, owner] += param.parameter.numel()
+        entries[name] = _Entry(param, is_assembled, group, owner)
+    return ((name, entries[name]) for name in params)
 
 
 def _allocate(entry: _Entry, has_masters: bool) -> None:
-    parameter, piece = entry.held.parameter, entry.held.piece
+    parameter, shard = entry.param.parameter, entry.param.piece
     if entry.group and entry.group.rank() != entry.owner:
         return
     dtype = torch.float32 if has_masters else parameter.dtype
     entry.is_copy = has_masters or entry.is_assembled
     if entry.is_assembled:
-        entry.updated = Shard.whole(piece.values.new_empty(piece.shape, dtype=dtype))
+        entry.updated = Shard.whole(shard.values.new_empty(shard.shape, dtype=dtype))
     elif not is_dtensor(parameter) and not has_masters:
-        entry.updated = replace(piece, values=parameter)
-    elif piece.values.numel():
-        entry.updated = replace(piece, values=piece.values.detach().to(dtype))
+        entry.updated = replace(shard, values=parameter)
+    elif shard.values.numel():
+        entry.updated = replace(shard, values=shard.values.detach().to(dtype))
     if entry.updated:
         entry.updated.values.requires_grad_()
 
 
 def _assemble(entry: _Entry, values: Tensor) -> Tensor:
-    """The whole tensor on the owner, from each rank's `values`."""
-    piece = entry.held.piece
-    whole = values.new_zeros(piece.shape)
-    if entry.held.is_first_in_stage:
-        whole[piece.region] = values
+    """Returns the whole tensor on the owner, from each rank's `values`."""
+    shard = entry.param.piece
+    whole = values.new_zeros(shard.shape)
+    if entry.param.is_first_in_stage:
+        whole[shard.region] = values
     dist.reduce(whole, group=entry.group, group_dst=entry.owner)
     return whole
 
 
-# Optimizer state as pieces of whole tensors, so that any layout can load what another saved.
+def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
+    """Returns these parameters' local gradients, or a sparse one's values, to change in place."""
+    values = []
+    for parameter in parameters:
+        gradient = local_gradient(parameter)
+        if gradient is not None and gradient.is_sparse:
+            parameter.grad = gradient.coalesce()
+            gradient = parameter.grad._values()
+        if gradient is not None and gradient.numel():
+            values.append(gradient)
+    return values
 
 
-def as_pieces(state: dict[str, Any], trained: TrainedTensors) -> dict[str, Any]:
-    """An updater's state, less what another rank saves."""
+def gradient_norm(parameters: Iterable[Tensor], order: float) -> Tensor | float:
+    """Returns the norm of these parameters' gradients."""
+    if not (gradients := gradients_of(parameters)):
+        return 0.0
+    is_half = gradients[0].dtype in (torch.float16, torch.bfloat16)
+    norms = torch._foreach_norm(gradients, order, dtype=torch.float32 if is_half else None)
+    # Offloaded parameters leave some gradients on the host and some on the device.
+    if len({norm.is_cpu for norm in norms}) > 1:
+        norms = tuple(norm.cpu() for norm in norms)
+    total: Tensor = torch.linalg.vector_norm(torch.stack(norms), order)
+    return total
+
+
+def scale_gradients(parameters: Iterable[Tensor], factor: float) -> None:
+    if factor != 1 and (gradients := gradients_of(parameters)):
+        torch._foreach_mul_(gradients, factor)
+
+
+# Optimizer state as shards of whole tensors, so that any layout can load what another saved.
+
+
+def as_shards(state: dict[str, Any], trained: TrainedTensors) -> dict[str, Any]:
+    """Returns an updater's state as shards, less what another rank saves."""
     parameters = {
-        name: _like(trained.pieces[name], own) if name in trained.pieces else own
+        name: _like(trained.shards[name], own) if name in trained.shards else own
         for name, own in state["parameters"].items()
-        if name in trained.saved_here or name not in trained.pieces
+        if name in trained.saved_here or name not in trained.shards
     }
     return state | {"parameters": parameters}
 
 
-def own_share(state: dict[str, Any], pieces: Mapping[str, Shard]) -> dict[str, Any]:
+def read_own_shards(state: dict[str, Any], shards: Mapping[str, Shard]) -> dict[str, Any]:
     """Reads from a saved state what this rank's updater needs."""
     parameters = {
-        name: _read(saved, pieces.get(name))
+        name: _read(saved, shards.get(name))
         for name, saved in state["parameters"].items()
-        if name in pieces or name not in state["dtypes"]
+        if name in shards or name not in state["dtypes"]
     }
     others = {key: _read(value, None) for key, value in state.items() if key != "parameters"}
     return others | {"parameters": parameters}
 
 
 def without(saved: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
-    """An engine's saved optimizer state, less all that belongs to these weights."""
+    """Returns an engine's saved optimizer state, less all that belongs to these weights."""
 
     def others(by_name: Mapping[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in by_name.items() if bare_name(name) not in names}
@@ -185,18 +219,18 @@ def without(saved: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
     return saved | {"updater": updater, "weights": others(saved["weights"])}
 
 
-def _like(piece: Shard, tree: Any) -> Any:
+def _like(shard: Shard, tree: Any) -> Any:
     def place(leaf: Any) -> Any:
-        is_elementwise = isinstance(leaf, Tensor) and leaf.shape == piece.values.shape
-        return replace(piece, values=leaf) if is_elementwise else leaf
+        is_elementwise = isinstance(leaf, Tensor) and leaf.shape == shard.values.shape
+        return replace(shard, values=leaf) if is_elementwise else leaf
 
     return tree_map(place, tree)
 
 
-def _read(tree: Any, piece: Shard | None) -> Any:
+def _read(tree: Any, shard: Shard | None) -> Any:
     def read(leaf: Any) -> Any:
         if not isinstance(leaf, Stored):
             return leaf
-        return leaf[piece.region if piece and tuple(leaf.shape) == piece.shape else ()]
+        return leaf[shard.region if shard and tuple(leaf.shape) == shard.shape else ()]
 
     return tree_map(read, tree)

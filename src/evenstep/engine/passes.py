@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -13,15 +13,19 @@ from evenstep.errors import UsageError
 from evenstep.parallel.activations import offloading
 from evenstep.parallel.collectives import own_part, sources_of
 from evenstep.parallel.dims import ParallelDims, is_dtensor
-from evenstep.protocols import IGNORED_TARGET, MicroBatch, Task, Total
+from evenstep.protocols import IGNORED_TARGET, MicroBatch, Total
 from evenstep.side_outputs import SideOutputs
 
-# Sums over micro-batches and ranks, in fp64.
+if TYPE_CHECKING:
+    from evenstep.tasks.base import Task
+
+AUX_LOSS = "aux_loss"
+_TAKEN_NAMES = ("loss", AUX_LOSS, "grad_norm", "lr", "loss_scale", "skipped")
 
 
 @dataclass
 class MetricAccumulator:
-    """This rank's part. It stays on the device until `numbers` are asked for."""
+    """This rank's sums over micro-batches, in fp64. They stay on the device until `numbers`."""
 
     totals: dict[str, Total] = field(default_factory=dict)
     count: int = 0
@@ -33,7 +37,7 @@ class MetricAccumulator:
         self.totals[name] = Total(own, weight)
 
     def numbers(self) -> dict[str, list[float]]:
-        """Each name's sums, and last its weight."""
+        """Returns each name's sums, followed by its weight."""
         return {
             name: [*total.sum.double().reshape(-1).tolist(), float(total.weight)]
             for name, total in self.totals.items()
@@ -41,6 +45,7 @@ class MetricAccumulator:
 
 
 def merged(shares: Iterable[dict[str, list[float]]]) -> dict[str, list[float]]:
+    """Returns the sum of the ranks' `numbers`."""
     totals: dict[str, list[float]] = {}
     for name, numbers in (item for share in shares for item in share.items()):
         before = totals.get(name, [0.0] * len(numbers))
@@ -56,18 +61,13 @@ def _exact(value: Tensor | float) -> Any:
     return value.double() if isinstance(value, Tensor) else value
 
 
-# What is done with one micro-batch: its forward pass, its loss, and what it adds to the totals.
-
-
-AUX_LOSS = "aux_loss"
-_TAKEN_NAMES = ("loss", AUX_LOSS, "grad_norm", "lr", "loss_scale", "skipped")
-
-
 @dataclass
 class ForwardContext:
-    task: Task
+    """Runs micro-batches through the model and the task, for one step or one evaluation."""
+
+    task: "Task"
     numerics: Numerics
-    grid: ParallelDims
+    dims: ParallelDims
     training: bool
     scale: float = 1.0
     """What the loss sum is multiplied by, ahead of the backward pass."""
@@ -77,8 +77,8 @@ class ForwardContext:
         return self.numerics.place_input(batch.input)
 
     def sharded_loss(self) -> AbstractContextManager[Any]:
-        """Within, cross-entropy and its backward pass work on logits that are split by class."""
-        if not (self.grid.tensor and self.task.takes_parts):
+        """Returns a context in which cross-entropy works on logits that are split by class."""
+        if not (self.dims.tensor and self.task.takes_parts):
             return nullcontext()
         from torch.distributed.tensor.parallel import loss_parallel
 
@@ -86,9 +86,9 @@ class ForwardContext:
 
     def run(self, batch: MicroBatch, forward: Callable[[], Any], is_last: bool = True) -> Any:
         """Returns what to go backward from: the loss, or a stage's output unless it `is_last`."""
-        offloads = self.training and self.grid.parallel.offload_activations
+        offloads = self.training and self.dims.parallel.offload_activations
         with (
-            self.numerics.autocast(cache=not self.grid.saves_memory),
+            self.numerics.autocast(cache=not self.dims.saves_memory),
             offloading() if offloads else nullcontext(),
             SideOutputs(batch.size) as side,
         ):
@@ -101,39 +101,39 @@ class ForwardContext:
         return result
 
     def _loss(self, output: Any, batch: MicroBatch) -> Tensor:
-        if self.grid.tensor and not self.task.takes_parts:
+        if self.dims.tensor and not self.task.takes_parts:
             output = map_tensors(output, _gathered)
         loss, weight = self.task.loss(output, self._target_of(batch))
         loss = _gathered(loss)
-        if batch.size and self._speaks:
+        if batch.size and self._counts_loss:
             self.tally.add("loss", Total(loss, weight))
         # Context-parallel ranks add their gradients, also where each has taken the whole loss.
-        takers = 1 if self.grid.splits_targets else self.grid.parallel.context
+        takers = 1 if self.dims.splits_targets else self.dims.parallel.context
         return loss * (self.scale / takers if batch.size else 0.0)
 
     def _measure(self, output: Any, batch: MicroBatch) -> Tensor:
-        if self.grid.tensor:
+        if self.dims.tensor:
             output = map_tensors(output, _gathered)
-        if batch.size and self._speaks:
-            self.tally.count += batch.size if self.grid.place.context == 0 else 0
+        if batch.size and self._counts_loss:
+            self.tally.count += batch.size if self.dims.place.context == 0 else 0
             for name, total in self.task.measure(output, self._target_of(batch)).items():
                 self.tally.add(name, total)
-        return torch.zeros((), device=self.grid.world.device)
+        return torch.zeros((), device=self.dims.world.device)
 
     @property
-    def _speaks(self) -> bool:
-        """Of the ranks that take the same loss, one counts it."""
-        place = self.grid.place
-        return place.tensor == 0 and (self.grid.splits_targets or place.context == 0)
+    def _counts_loss(self) -> bool:
+        """Whether this is the one rank that counts a loss which several ranks take."""
+        place = self.dims.place
+        return place.tensor == 0 and (self.dims.splits_targets or place.context == 0)
 
     def _target_of(self, batch: MicroBatch) -> Any:
         target = self.numerics.place_target(batch.target)
-        context = self.grid.context
-        return own_part(target, context, 1) if context and self.grid.splits_targets else target
+        context = self.dims.context
+        return own_part(target, context, 1) if context and self.dims.splits_targets else target
 
     def _with_side_outputs(self, result: Any, side: SideOutputs, batch: MicroBatch) -> Any:
-        grid = self.grid
-        weights = to_device(_targets_per_sample(batch), grid.world.device)
+        dims = self.dims
+        weights = to_device(_targets_per_sample(batch), dims.world.device)
 
         def weighted(name: str, per_sample: Tensor) -> Tensor:
             if per_sample.ndim != 1 or len(per_sample) < batch.size:
@@ -151,17 +151,17 @@ class ForwardContext:
         if not side.losses:
             return result
         losses = [weighted("auxiliary loss", values) for values in side.losses]
-        takers = grid.parallel.context * grid.parallel.tensor
+        takers = dims.parallel.context * dims.parallel.tensor
         self.tally.add(AUX_LOSS, Total(torch.stack(losses).detach().double().sum() / takers, 0.0))
         share = self.scale * torch.stack([loss / self._adders(loss) for loss in losses]).sum()
         first, *others = result if isinstance(result, tuple) else (result,)
-        first = _Carrying.apply(first, share)  # type: ignore[no-untyped-call]
+        first = _AttachLoss.apply(first, share)  # type: ignore[no-untyped-call]
         return (first, *others) if others else first
 
     def _adders(self, loss: Tensor) -> int:
-        """The ranks whose gradients of an auxiliary loss get added, each for its own part."""
-        parallel = self.grid.parallel
-        kinds = sources_of(loss).kinds if self.grid.tensor else set()
+        """Returns the number of ranks whose gradients of an auxiliary loss get added."""
+        parallel = self.dims.parallel
+        kinds = sources_of(loss).kinds if self.dims.tensor else set()
         if len(kinds) > 1:
             raise UsageError(
                 "An auxiliary loss combines tensors that parallel.tensor splits with some that it "
@@ -182,7 +182,7 @@ def _targets_per_sample(batch: MicroBatch) -> Tensor:
     return counts.long().reshape(batch.size, -1).sum(1)
 
 
-class _Carrying(torch.autograd.Function):
+class _AttachLoss(torch.autograd.Function):
     """Passes `x` on. Going backward from it also goes backward from `loss`, on any stage."""
 
     @staticmethod

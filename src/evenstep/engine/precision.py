@@ -14,36 +14,13 @@ from torch.nn.utils.rnn import PackedSequence
 
 from evenstep.config.precision import HalfPrecision, Precision, ScaledPrecision
 
-# Copies to a GPU that neither the host nor the GPU's arithmetic waits for.
-
-
-def to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """On a stream of its own. The host is a step ahead, so this overlaps the step before."""
-    if device.type != "cuda" or not tensor.is_cpu or tensor.layout is not torch.strided:
-        return tensor.to(device)
-    computing, copying = torch.cuda.current_stream(device), _copying_stream(device)
-    with torch.cuda.stream(copying):
-        # Contiguous, since pinning cannot write to a tensor that has been expanded.
-        source = tensor.contiguous() if 0 in tensor.stride() else tensor
-        moved = source.pin_memory().to(device, non_blocking=True)
-    computing.wait_stream(copying)
-    moved.record_stream(computing)
-    return moved
-
-
-@cache
-def _copying_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
-
-
-# What each precision means for weights, inputs and arithmetic.
-
-
 _WEIGHTS = {"fp64": torch.float64, "bf16_weights": torch.bfloat16, "fp16_weights": torch.float16}
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Numerics:
+    """Casts weights, inputs and arithmetic as a precision asks, and moves batches to the device."""
+
     def __init__(self, settings: Precision, device: torch.device) -> None:
         self._device = device
         self.weight_type = _WEIGHTS.get(settings.name, torch.float32)
@@ -70,7 +47,7 @@ class Numerics:
         return map_tensors(value, lambda tensor: self._place(tensor, self._targets))
 
     def autocast(self, cache: bool = True) -> AbstractContextManager[Any]:
-        """The `cache` holds the 16-bit copies of all weights until the end."""
+        """Returns the context of a forward pass. Its `cache` keeps the weights' 16-bit copies."""
         if not self.autocast_type:
             return nullcontext()
         return torch.autocast(self._device.type, self.autocast_type, cache_enabled=cache)
@@ -93,11 +70,32 @@ def _choose_gpu_kernels(settings: Precision) -> None:
         matmul.allow_bf16_reduced_precision_reduction = half.reduced_sums
 
 
+def to_device(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copies a tensor to the device: to a GPU on a stream of its own, beside the step before."""
+    if device.type != "cuda" or not tensor.is_cpu or tensor.layout is not torch.strided:
+        return tensor.to(device)
+    computing, copying = torch.cuda.current_stream(device), _copying_stream(device)
+    with torch.cuda.stream(copying):
+        # Contiguous, since pinning cannot write to a tensor that has been expanded.
+        source = tensor.contiguous() if 0 in tensor.stride() else tensor
+        moved = source.pin_memory().to(device, non_blocking=True)
+    computing.wait_stream(copying)
+    moved.record_stream(computing)
+    return moved
+
+
+@cache
+def _copying_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
 def call(model: nn.Module, inputs: Any) -> Any:
+    """Calls the model on an input. A mapping becomes keyword arguments."""
     return model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
 
 
 def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """Returns a batch or an output of any structure, with `change` applied to each tensor."""
     if isinstance(value, Tensor):
         return change(value)
     if isinstance(value, Mapping):
@@ -117,9 +115,6 @@ def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
     return value
 
 
-# fp16's loss scale. It decides from global numbers alone, so all ranks decide alike.
-
-
 HOPELESS_SKIPS = 10
 """A run has diverged after this many skips in a row that a lower scale cannot cure."""
 _MOVES_PER_RUNG = 3
@@ -127,18 +122,22 @@ _MOVES_PER_RUNG = 3
 
 @dataclass
 class ScaleState:
+    """What a checkpoint holds of the loss scale."""
+
     scale: float
     clean_steps: int = 0
     skipped: int = 0
     hopeless: int = 0
     interval: int | None = None
-    """Once an adaptive interval has moved."""
+    """The growth interval, once an adaptive one has moved."""
     rises: int = 0
     falls: int = 0
-    """Since the last rise."""
+    """The falls since the last rise."""
 
 
 class LossScale:
+    """fp16's loss scale. It moves on global numbers alone, so all ranks move it alike."""
+
     def __init__(self, settings: ScaledPrecision) -> None:
         self._fixed = None if settings.loss_scale == "dynamic" else settings.loss_scale
         self._factor, self._first_interval = settings.growth_factor, settings.growth_interval
@@ -191,7 +190,7 @@ class LossScale:
 
 
 def _ladder(least: int, most: int) -> list[int]:
-    """The intervals that an adaptive one climbs, as mindformers has them."""
+    """Returns the intervals that an adaptive one climbs, as mindformers has them."""
     rungs = [most]
     while (rung := rungs[-1]) > least:
         if rung > 100:

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from evenstep import side_outputs
+from evenstep.engine.parameters import gradients_of
 from evenstep.engine.precision import map_tensors
-from evenstep.engine.step import values_of
 from evenstep.parallel.dims import ParamShard, piece_of
 from evenstep.parallel.world import World
 from evenstep.protocols import MicroBatch
 
 
 class _Moments(NamedTuple):
-    """Of the finite values."""
+    """The count, sums and range of a tensor's finite values, and the count of the others."""
 
     finite: int = 0
     others: int = 0
@@ -52,6 +52,8 @@ class _Moments(NamedTuple):
 
 
 class Statistics:
+    """Collects the moments of tensors, by their kind and name."""
+
     def __init__(self, kinds: Collection[str]) -> None:
         self._found: dict[str, dict[str, _Moments]] = {kind: {} for kind in kinds}
 
@@ -67,18 +69,18 @@ class Statistics:
             yield
 
     def add_step(
-        self, batches: Sequence[MicroBatch], holdings: Mapping[str, ParamShard], to_mean: float
+        self, batches: Sequence[MicroBatch], params: Mapping[str, ParamShard], to_mean: float
     ) -> None:
-        """Ahead of clipping and of the update."""
+        """Adds a step's inputs, weights and gradients, ahead of clipping and of the update."""
         for batch in (batch for batch in batches if batch.size):
             for part, value in (("input", batch.input), ("target", batch.target)):
                 named = value.items() if isinstance(value, Mapping) else [(part, value)]
                 for name, item in named:
                     self._add("inputs", name, item)
-        for name, held in holdings.items():
-            if held.is_first:
-                self._add("weights", name, held.piece.values)
-                self._add("gradients", name, values_of([held.parameter]), to_mean)
+        for name, param in params.items():
+            if param.is_first:
+                self._add("weights", name, param.piece.values)
+                self._add("gradients", name, gradients_of([param.parameter]), to_mean)
 
     def over(self, world: World) -> dict[str, dict[str, dict[str, float]]]:
         totals: dict[str, dict[str, _Moments]] = {kind: {} for kind in self._found}

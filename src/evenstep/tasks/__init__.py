@@ -2,11 +2,13 @@
 
 from evenstep.config import tasks
 from evenstep.config.fields import Section
-from evenstep.protocols import SampleSpec, Task
+from evenstep.protocols import SampleSpec
+from evenstep.tasks.base import Task
 from evenstep.tasks.custom import CustomTask
 
 
 def build_task(settings: Section, spec: SampleSpec) -> Task:
+    """Returns the task that the settings choose, or refuses one that does not suit the data."""
     if isinstance(settings, tasks.CustomTask):
         return CustomTask(settings)
     assert isinstance(settings, tasks.BuiltInTask)

@@ -12,10 +12,11 @@ from torch.nn.functional import cross_entropy
 
 from evenstep.errors import UsageError
 from evenstep.protocols import IGNORED_TARGET, SampleSpec, Total
+from evenstep.tasks.base import Task
 
 
 def prediction_in(output: object) -> Tensor:
-    """The model's prediction, in at least fp32, since a sum over a batch overflows in fp16."""
+    """Returns the model's prediction in at least fp32, since a batch's sum overflows in fp16."""
     found = output
     if not isinstance(output, Tensor):
         found = (
@@ -29,8 +30,8 @@ def prediction_in(output: object) -> Tensor:
     return found if found.dtype in (torch.float32, torch.float64) else found.float()
 
 
-class Classification:
-    """Logits `[..., classes]` against integer targets `[...]`, each of which weighs the same."""
+class Classification(Task):
+    """Cross-entropy of logits `[..., classes]` and integer targets `[...]` that weigh the same."""
 
     _more_metrics = ("f1",)
 
@@ -38,7 +39,6 @@ class Classification:
         self._smoothing = smoothing
         self.takes_parts = not smoothing  # torch cannot smooth logits that are split by class.
         self._top_k = {f"top{k}_accuracy": k for k in top_k}
-        self.metric_names: tuple[str, ...] | None
         self.metric_names = ("loss", "accuracy", *self._top_k, *self._more_metrics)
 
     def loss(self, output: Any, target: Any) -> Total:
@@ -65,7 +65,7 @@ class Classification:
 
 
 class CausalLM(Classification):
-    """The data does the shift: each position's target is the token that follows it."""
+    """Next-token prediction. The data does the shift: a position's target is the next token."""
 
     _more_metrics = ("perplexity",)
 
@@ -103,11 +103,10 @@ def _cross_entropy(logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> T
 _LOSSES = {"mse": functional.mse_loss, "mae": functional.l1_loss, "huber": functional.huber_loss}
 
 
-class Regression:
-    """Every element of the target weighs the same."""
+class Regression(Task):
+    """Squared, absolute or Huber error, in which every element of the target weighs the same."""
 
-    metric_names: tuple[str, ...] | None = ("loss", "mae", "rmse", "r2")
-    takes_parts = False
+    metric_names = ("loss", "mae", "rmse", "r2")
 
     def __init__(self, loss: str, spec: SampleSpec) -> None:
         self._loss, self._scale = loss, spec.target_scale or (1.0,)
@@ -142,7 +141,7 @@ def _total(kind: str, prediction: Tensor, target: Tensor) -> Total:
 
 
 def _align(output: Any, target: Tensor) -> tuple[Tensor, Tensor]:
-    """Broadcasting `[n, 1]` against `[n]` would compare every sample with every other."""
+    """Returns prediction and target in one shape, as `[n, 1]` and `[n]` would broadcast."""
     prediction = prediction_in(output)
     if prediction.squeeze().shape != target.squeeze().shape:
         raise UsageError(

@@ -12,16 +12,14 @@ from evenstep.config import tasks
 from evenstep.config.targets import bind, locate
 from evenstep.errors import UsageError
 from evenstep.protocols import Total
+from evenstep.tasks.base import Task
 
 
-class CustomTask:
-    """The loss and each metric are called with `(output, target)`.
+class CustomTask(Task):
+    """The task of a user's loss and metrics, each of which is called with `(output, target)`.
 
     They return one value for each target, or a pair of a sum and its weight.
     """
-
-    metric_names: tuple[str, ...] | None = None
-    takes_parts = False
 
     def __init__(self, settings: tasks.CustomTask) -> None:
         self._setting = f"task._target_={settings.target}"
@@ -65,9 +63,6 @@ class CustomTask:
             raise UsageError(f"The metric name {reserved.pop()} is taken. Choose another.")
         totals = {name: _total(f"The metric {name}", value) for name, value in values.items()}
         return {"loss": loss, **totals}
-
-    def summarize(self, means: dict[str, Any]) -> dict[str, float]:
-        return means
 
 
 def _widen(output: Any) -> Any:

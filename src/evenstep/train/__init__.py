@@ -1,1 +1,1 @@
-"""From settings to objects, and the loop that trains them."""
+"""Trains a run: `Run` sets up a `Trainer`, which calls the task and the callbacks."""

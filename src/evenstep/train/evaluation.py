@@ -17,6 +17,7 @@ from evenstep.data.loader import Loader
 from evenstep.data.seen import AllSamples
 from evenstep.data.splits import Data
 from evenstep.engine.engine import Engine
+from evenstep.engine.statistics import Statistics
 from evenstep.errors import UsageError
 from evenstep.inputs.changes import Checker, in_words
 from evenstep.inputs.tracing import TRACER
@@ -31,11 +32,8 @@ from evenstep.train.state import TrainState
 log = logging.getLogger(__name__)
 
 
-# Exact metrics for a whole split, on any number of ranks.
-
-
 _NORM_STEPS = 50
-"""As many as the authors of schedule-free optimizers advise."""
+"""The steps that batch norm is fitted on, as the authors of schedule-free optimizers advise."""
 
 
 def evaluate(
@@ -46,7 +44,10 @@ def evaluate(
     should_stop: Callable[[], object] = lambda: False,
     turn: int = 0,
 ) -> Row | None:
-    """None if any rank stopped early. A long evaluation must not use up the time left to save."""
+    """Returns a split's metrics, or None if `should_stop` has told any rank to.
+
+    A long evaluation must not use up the time that is left to save.
+    """
     stopped = False
 
     def goes_on(_: object) -> bool:
@@ -66,15 +67,31 @@ def evaluate(
 def recompute_batch_norm(experiment: Experiment, engine: Engine, loader: Loader) -> None:
     """Takes batch norm's statistics anew, from the batches that a run begins with."""
     steps = min(_NORM_STEPS, experiment.plan.epoch.pass_steps or _NORM_STEPS)
-    layout = loader.layout
-    layout = replace(layout, micro_batch=min(layout.micro_batch, layout.eval_micro_batch))
-    with closing(experiment.batches(replace(loader, layout=layout), TrainState())) as batches:
+    with closing(experiment.batches(_for_forward_only(loader), TrainState())) as batches:
         some = itertools.islice(batches, steps)
         engine.recompute_batch_norm(batch for step in some for batch in step.micro_batches)
 
 
-def rehearse_custom_task(experiment: Experiment, engine: Engine, loader: Loader) -> None:
-    """A custom task's metrics are known only by running them. Better now than after training."""
+def calibrate(
+    experiment: Experiment, engine: Engine, loader: Loader, state: TrainState
+) -> Statistics:
+    """Returns the ranges of the activations, on the batches that training will begin with."""
+    statistics = Statistics(["activations"])
+    with closing(experiment.batches(_for_forward_only(loader), state)) as batches:
+        steps = itertools.islice(batches, experiment.plan.calibration_steps)
+        engine.calibrate((batch for step in steps for batch in step.micro_batches), statistics)
+    return statistics
+
+
+def _for_forward_only(loader: Loader) -> Loader:
+    """Returns a loader whose training batches also fit the micro-batch of evaluation."""
+    layout = loader.layout
+    micro_batch = min(layout.micro_batch, layout.eval_micro_batch)
+    return replace(loader, layout=replace(layout, micro_batch=micro_batch))
+
+
+def check_custom_metrics(experiment: Experiment, engine: Engine, loader: Loader) -> None:
+    """Checks `eval.metric` on one batch, since only running a custom task reveals its metrics."""
     splits = [dataset for split, dataset in experiment.data.splits.items() if split != "train"]
     if experiment.task.metric_names or not splits:
         return
@@ -87,8 +104,8 @@ def rehearse_custom_task(experiment: Experiment, engine: Engine, loader: Loader)
 
 
 def score(settings: Settings, run: Reopened, sources: list[Path], world: World) -> Iterator[Row]:
-    """The val and test metrics of the weights at each source, a run folder or a checkpoint."""
-    origins = [world.ask_main(partial(find_weights, str(path), path, False)) for path in sources]
+    """Yields the val and test metrics of each source, which is a run folder or a checkpoint."""
+    found = [world.ask_main(partial(find_weights, str(path), path, False)) for path in sources]
     # Nothing is trained, so any number of ranks will do, whatever the batch size.
     train = {"batch_size": world.size, "remainder": "keep", "duration": Duration.parse(10**18)}
     settings = settings.model_copy(update={"train": settings.train.model_copy(update=train)})
@@ -112,10 +129,10 @@ def score(settings: Settings, run: Reopened, sources: list[Path], world: World) 
 
     engine = experiment.build_engine(world)
     loader = experiment.loader(world)
-    for origin in origins:
-        check_fit(origin.path, weights := origin.weights(), engine.shapes)
+    for source in found:
+        check_fit(source.path, weights := source.weights(), engine.shapes)
         engine.load_weights(weights)
-        log.info("Evaluating %s", origin.path)
+        log.info("Evaluating %s", source.path)
         metrics: Row = {}
         for split in splits:
             metrics |= evaluate(experiment, engine, loader, split) or {}

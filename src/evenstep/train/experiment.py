@@ -41,27 +41,29 @@ from evenstep.optim.build import Updaters, check_target, freeze, group_names
 from evenstep.parallel.dims import ParallelDims
 from evenstep.parallel.plan import check_chain, check_layout
 from evenstep.parallel.world import World
-from evenstep.protocols import Stored, Task
+from evenstep.protocols import Stored
 from evenstep.remote.store import is_available, local_path
 from evenstep.runs.folder import RunFolder
 from evenstep.seeding import seed_all
 from evenstep.tasks import build_task
+from evenstep.tasks.base import Task
 from evenstep.train.inheritance import Inheritance
 from evenstep.train.inputs import known_inputs, mark_outputs, values_of, values_of_start
 from evenstep.train.preprocessing import Preprocessing
 from evenstep.train.state import TrainState
 
-# An experiment with its data loaded: enough to plan it, name it and build its engine.
-
 
 @dataclass(frozen=True)
 class Experiment:
+    """Settings with their data loaded: enough to plan a run, name it and build its engine."""
+
     settings: Settings
     data: Data
     plan: Plan
     task: Task
     model: ModelFactory
     origin: WeightsSource | None
+    """The weights at `init.path`."""
     code: Snapshot
     fingerprints: Fingerprints
     inputs: Inputs
@@ -93,9 +95,9 @@ class Experiment:
         gpu = world.device if world.device.type == "cuda" and not hardware.device_memory else None
         return Loader(self.plan.layout, world.rank, hardware.workers, hardware.prefetch, gpu)
 
-    def batches(self, loader: Loader, progress: TrainState) -> Generator[StepBatch]:
-        """Those of the steps that follow."""
-        position = progress.cursor, progress.step
+    def batches(self, loader: Loader, state: TrainState) -> Generator[StepBatch]:
+        """Yields this rank's batches for the steps after `state`."""
+        position = state.cursor, state.step
         order = Restartable(partial(global_batches, self.data, self.plan, self.settings, *position))
         return loader.training(self.data.splits["train"], order)
 
@@ -111,7 +113,7 @@ class Experiment:
             )
 
     def check_model(self) -> None:
-        """Try the layout and the name patterns on a model without values.
+        """Tries the layout and the name patterns on a model without values.
 
         Not every model can be built or run so. A run checks the real one again.
         """
@@ -144,6 +146,7 @@ class Experiment:
                 )
 
     def sketch(self) -> nn.Module:
+        """Returns the model with shapes and no values."""
         return self._prepared(self.model.sketch())
 
     def build_model(self) -> nn.Module:
@@ -160,7 +163,7 @@ class Experiment:
     def build_engine(
         self, world: World, in_eval_mode: bool = False, graphs: Path | None = None
     ) -> Engine:
-        """What is compiled is written to the folder `graphs`."""
+        """Builds the model and its engine. What is compiled is written to the folder `graphs`."""
         settings, plan = self.settings, self.plan
         seed_all(settings.seed, world.device)
         model = self.build_model()
@@ -170,9 +173,9 @@ class Experiment:
         targets = math.prod(self.data.spec.target_shape or ()) or 1
         usual_weight = plan.epoch.usual_batch * targets
         updaters = Updaters(settings.optimizer, model)
-        grid = ParallelDims(plan.layout, world, self.has_target_per_position)
+        dims = ParallelDims(plan.layout, world, self.has_target_per_position)
         compiler = Compiler(settings.compile, self.data.varies_in_shape, graphs)
-        return Engine(model, parts, self.task, updaters, settings, grid, compiler, usual_weight)
+        return Engine(model, parts, self.task, updaters, settings, dims, compiler, usual_weight)
 
     @property
     def has_target_per_position(self) -> bool:
@@ -198,9 +201,6 @@ def _keep_in_eval_mode(model: nn.Module) -> None:
             module.training, module.dropout = True, 0.0
 
 
-# From settings to an experiment: its data, plan, task and id.
-
-
 @dataclass(frozen=True)
 class _Loaded:
     """Data that several runs may share, with what was read to load it."""
@@ -211,18 +211,18 @@ class _Loaded:
     values: dict[str, str]
 
     @classmethod
-    def of(cls, settings: Section, wishes: LoadOptions, codec: Codec | None = None) -> Self:
+    def of(cls, settings: Section, options: LoadOptions, codec: Codec | None = None) -> Self:
         with TRACER.apart() as reads:
-            data = load_data(settings, wishes, codec)
+            data = load_data(settings, options, codec)
         reads.written = dict.fromkeys(reads.written, LOADING)
-        return cls((settings, wishes), data, reads, values_of(settings, data))
+        return cls((settings, options), data, reads, values_of(settings, data))
 
 
 _kept_for_forks: list[_Loaded] = []
 
 
 class Preparer:
-    """Remembers what the points of a sweep have in common: above all, their data."""
+    """Turns settings into an `Experiment`, and keeps the data that a sweep's points share."""
 
     def __init__(self) -> None:
         self._loaded: _Loaded | None = None
@@ -233,7 +233,7 @@ class Preparer:
     def prepare(
         self, settings: Settings, code: Snapshot | None = None, saved: Preprocessing | None = None
     ) -> Experiment:
-        """Find every mistake that can be found without allocating the model.
+        """Returns the experiment, after every check that can do without allocating the model.
 
         With what a run has `saved`, its tokenizer, scaling and model's sizes are used.
         """
@@ -243,7 +243,9 @@ class Preparer:
         check_target(settings.optimizer)
         recorded = _recorded_origin(settings)
         origin, weights_id = (None, recorded) if recorded else self._origin(settings.init)
-        loaded = self._load(settings.data, _wishes(settings, saved), saved.codec if saved else None)
+        loaded = self._load(
+            settings.data, _load_options(settings, saved), saved.codec if saved else None
+        )
         data = loaded.data
         _check_stream_settings(settings, data)
         plan = make_plan(settings, data.size, _start(settings, origin))
@@ -272,17 +274,17 @@ class Preparer:
             settings, data, plan, task, model, origin, code, fingerprints, inputs, objections
         )
 
-    def _load(self, settings: Section, wishes: LoadOptions, codec: Codec | None) -> _Loaded:
-        if self._loaded is None or self._loaded.reading != (settings, wishes):
+    def _load(self, settings: Section, options: LoadOptions, codec: Codec | None) -> _Loaded:
+        if self._loaded is None or self._loaded.reading != (settings, options):
             self._loaded, self._inputs = None, {}  # Two data sets may not fit in memory.
-            kept = (k for k in _kept_for_forks if k.reading == (settings, wishes) and not codec)
-            self._loaded = next(kept, None) or _Loaded.of(settings, wishes, codec)
+            kept = (k for k in _kept_for_forks if k.reading == (settings, options) and not codec)
+            self._loaded = next(kept, None) or _Loaded.of(settings, options, codec)
         return self._loaded
 
 
 def keep_for_forks(settings: Settings) -> None:
     """Loads the data, for every `Preparer` in the processes that are forked from this one."""
-    reading = settings.data, _wishes(settings, None)
+    reading = settings.data, _load_options(settings, None)
     if not any(kept.reading == reading for kept in _kept_for_forks):
         if isinstance(settings.data, Target):
             TRACER.install()
@@ -290,7 +292,7 @@ def keep_for_forks(settings: Settings) -> None:
         _kept_for_forks.append(_Loaded.of(*reading))
 
 
-def _wishes(settings: Settings, saved: Preprocessing | None) -> LoadOptions:
+def _load_options(settings: Settings, saved: Preprocessing | None) -> LoadOptions:
     model, task = settings.model, kind_of("task", settings.stored()["task"]) or "custom"
     if isinstance(model, HuggingFace) and not saved:
         return LoadOptions(task, tokenizer=str(huggingface.fetch(model)))
@@ -312,7 +314,7 @@ def _check_stream_settings(settings: Settings, data: Data) -> None:
 
 
 def _recorded_origin(settings: Settings) -> str | None:
-    """A run that has a checkpoint of its own can do without an `init.path` that is gone."""
+    """Returns the stored fingerprint of an `init.path` that is gone, if the run can do without."""
     if not settings.init.path or settings.fresh:
         return None
     folder = RunFolder(Path(settings.run_dir)) if settings.run_dir else None

@@ -1,9 +1,8 @@
-"""The files in a run's `inspect/`: profiles, summaries, the sharding and calibration's ranges."""
+"""Writes a run's `inspect/`: profiles, summaries, the sharding and calibration's ranges."""
 
 import logging
 import sys
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -16,74 +15,82 @@ from evenstep.parallel.world import World
 from evenstep.runs.files import strict_json, write_text
 from evenstep.runs.folder import shown
 from evenstep.runs.metrics import MetricsFile
+from evenstep.train.callbacks import Callback
 from evenstep.train.experiment import Experiment
 from evenstep.train.state import TrainState
+from evenstep.train.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
 _TABLE_ROWS = 40
-_UNWATCHED = nullcontext()
 
 
-class Inspector:
-    """Made ahead of the model, so that a profile can take in the set-up."""
+class Inspector(Callback):
+    """Profiles and summarizes steps. It is made ahead of the model, to profile the set-up too."""
 
     def __init__(
-        self, experiment: Experiment, world: World, folder: Path, progress: TrainState
+        self, experiment: Experiment, world: World, folder: Path, state: TrainState
     ) -> None:
         self._settings, self._every = experiment.settings.inspect, experiment.plan.summarize_every
         self._world, self._folder = world, folder
         self.graphs = folder / "graphs" if self._settings.graphs else None
+        self.is_needed = (
+            self._settings.profile or self._settings.summaries or self._settings.sharding
+        )
+        """Whether any of its hooks has work to do."""
+        self._step, self._profiler_range, self._forward_hooks = 0, ExitStack(), ExitStack()
+        self._statistics: Statistics | None = None
         self._summaries: MetricsFile | None = None
         if self._settings.summaries and world.is_main:
             file = self._file("summaries.jsonl")
-            self._summaries = MetricsFile(file, keep=lambda row: row["step"] <= progress.step)
+            self._summaries = MetricsFile(file, keep=lambda row: row["step"] <= state.step)
         self._profiler: torch.profiler.profile | None = None
         self._profiled: list[int] = []
-        if progress.step < (self._settings.profile or (0, 0))[1]:
+        if state.step < (self._settings.profile or (0, 0))[1]:
             self._profile(step=0)
 
-    def step(self, progress: TrainState) -> AbstractContextManager[Statistics | None]:
-        """Around the step that comes next."""
-        is_watched = self._settings.profile or self._settings.summaries
-        return self._watching(progress) if is_watched else _UNWATCHED
+    def on_start(self, run: Trainer) -> None:
+        if self._settings.sharding:
+            self._write_sharding(run.engine)
 
-    def write_sharding(self, engine: Engine) -> None:
-        if not self._settings.sharding:
-            return
-        weights: dict[str, Any] = {}
-        for rank, regions in enumerate(self._world.gather(engine.regions())):
-            for name, region in regions.items():
-                entry = weights.setdefault(name, {"shape": engine.shapes[name], "ranks": {}})
-                entry["ranks"][rank] = ", ".join(f"{span.start}:{span.stop}" for span in region)
-        self._write("sharding.json", weights)
+    def before_step(self, run: Trainer) -> None:
+        state = run.state
+        self._step = state.step + 1
+        self._profile(self._step)
+        if self._profiler:
+            self._profiler_range.enter_context(torch.profiler.record_function(f"step {self._step}"))
+        # The last step of an epoch of unknown length shows too late, so the next one stands in.
+        is_due = state.step == state.first_step or self._every.ends_at(
+            self._step, state.ended_epoch
+        )
+        if self._settings.summaries and is_due:
+            self._statistics = Statistics(self._settings.summaries)
+            self._forward_hooks.enter_context(run.engine.watching_activations(self._statistics))
+
+    def before_update(self, run: Trainer) -> None:
+        if self._statistics:
+            self._forward_hooks.close()
+            run.engine.summarize_step(self._statistics)
+
+    def after_step(self, run: Trainer) -> None:
+        self._profiler_range.close()
+        if self._settings.profile and self._step >= self._settings.profile[1]:
+            self._finish_profile()
+        if self._statistics:
+            row: Any = {"step": self._step, **self._statistics.over(self._world)}
+            self._statistics = None
+            if self._summaries:
+                self._summaries.append(row)
 
     def write_calibration(self, statistics: Statistics) -> None:
         self._write("calibration.json", statistics.over(self._world)["activations"])
 
     def close(self) -> None:
+        self._forward_hooks.close()
+        self._profiler_range.close()
         self._finish_profile()
         if self._summaries:
             self._summaries.close()
-
-    @contextmanager
-    def _watching(self, progress: TrainState) -> Iterator[Statistics | None]:
-        step, kinds = progress.step + 1, self._settings.summaries
-        is_due = progress.step == progress.first_step or self._is_regular(progress)
-        statistics = Statistics(kinds) if kinds and is_due else None
-        self._profile(step)
-        with torch.profiler.record_function(f"step {step}") if self._profiler else _UNWATCHED:
-            yield statistics
-        if self._settings.profile and step >= self._settings.profile[1]:
-            self._finish_profile()
-        if statistics:
-            row: Any = {"step": step, **statistics.over(self._world)}
-            if self._summaries:
-                self._summaries.append(row)
-
-    def _is_regular(self, progress: TrainState) -> bool:
-        """The last step of an epoch of unknown length shows too late, so the next one stands in."""
-        return self._every.ends_at(progress.step + 1, progress.ended_epoch)
 
     def _profile(self, step: int) -> None:
         window = self._settings.profile
@@ -111,6 +118,14 @@ class Inspector:
         table = profiler.key_averages().table(f"self_{place}_time_total", _TABLE_ROWS)
         write_text(trace.with_suffix(".txt"), table)
         log.info("The profile is in %s, with a table beside it.", shown(trace))
+
+    def _write_sharding(self, engine: Engine) -> None:
+        weights: dict[str, Any] = {}
+        for rank, regions in enumerate(self._world.gather(engine.regions())):
+            for name, region in regions.items():
+                entry = weights.setdefault(name, {"shape": engine.shapes[name], "ranks": {}})
+                entry["ranks"][rank] = ", ".join(f"{span.start}:{span.stop}" for span in region)
+        self._write("sharding.json", weights)
 
     def _write(self, name: str, content: object) -> None:
         if self._world.is_main:

@@ -1,4 +1,4 @@
-"""Whether an experiment fits in a device's memory, and on which layouts it would."""
+"""Estimates whether an experiment fits in a device's memory, and on which layouts it would."""
 
 from collections.abc import Iterator
 
@@ -26,6 +26,8 @@ _SUGGESTIONS = 6
 
 
 class Forecast:
+    """An experiment's peak memory on any layout, from one trace of its model."""
+
     def __init__(self, experiment: Experiment, capacity: Capacity) -> None:
         self.experiment, self.capacity = experiment, capacity
         self._settings = experiment.settings
@@ -39,14 +41,14 @@ class Forecast:
         return self.peak(layout).total <= USABLE * self.capacity.size
 
     def chosen(self) -> Layout:
-        """The experiment's layout. With `auto`, the largest micro-batch that fits, or else 1."""
+        """Returns the layout, under `auto` with the largest micro-batch that fits, or else 1."""
         layout = self.experiment.plan.layout
         if self._settings.hardware.micro_batch_size != "auto":
             return layout
         return next(filter(self.fits, layout.smaller()), layout.smaller()[-1])
 
     def alternatives(self) -> list[Layout]:
-        """Layouts that fit on the same devices: the simplest of each sort."""
+        """Returns layouts that fit on the same devices: the simplest of each sort."""
         found: dict[object, Layout] = {}
         for parallel in sorted(self._candidates(), key=_complexity):
             sort = tuple(key for key in DEGREES if getattr(parallel, key) > 1) or parallel.name
@@ -63,7 +65,7 @@ class Forecast:
         return make_layout(changed, self.footprint.limits)
 
     def overrides(self, layout: Layout) -> str:
-        """What to add to the experiment's command to get `layout`."""
+        """Returns what to add to the experiment's command to get `layout`."""
         own = changes(self._settings.parallel, layout.parallel)
         return " ".join([*own, f"hardware.micro_batch_size={layout.micro_batch}"])
 
@@ -85,7 +87,7 @@ class Forecast:
 
 
 def fitted(experiment: Experiment, world: World | None = None) -> Experiment:
-    """With the micro-batch that `auto` stands for: on the ranks' devices, or on those asked for."""
+    """Returns the experiment with the micro-batch that fits, or refuses one that cannot."""
     hardware = experiment.settings.hardware
     is_auto = hardware.micro_batch_size == "auto"
     if not is_auto and not hardware.device_memory:
@@ -100,7 +102,7 @@ def fitted(experiment: Experiment, world: World | None = None) -> Experiment:
 
 
 def flops_per_sample(experiment: Experiment) -> float | None:
-    """None for a model that cannot be run without values."""
+    """Returns a sample's operations, or None if the model cannot be run without values."""
     traced = _tracer(experiment, for_gpu=True).trace_without_values()
     return traced[1].flops_per_sample if traced else None
 
@@ -147,7 +149,7 @@ def _complexity(parallel: Parallel) -> tuple[int, ...]:
 
 
 def _optimizer_cost(experiment: Experiment, model: nn.Module) -> OptimizerCost:
-    """From one real update of tiny stand-ins for the parameters."""
+    """Returns the optimizer's memory, from one real update of tiny dummy parameters."""
     settings = experiment.settings
     updaters = Updaters(settings.optimizer, model, checks=False)
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}

@@ -1,25 +1,57 @@
 """One run on one rank, from its settings to its recorded result."""
 
+import itertools
 import logging
+import shlex
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 
 from evenstep.checkpoint.store import CheckpointStore
+from evenstep.config.description import describe
+from evenstep.config.identity import differences
 from evenstep.config.job import Job, Predecessor, Submission
+from evenstep.config.precision import HalfPrecision
+from evenstep.config.schedulers import Plateau
+from evenstep.config.settings import Settings
+from evenstep.config.wording import as_override, clock, counted
+from evenstep.data.loader import Loader
+from evenstep.data.streams import Stream
+from evenstep.engine.engine import Engine
 from evenstep.errors import UsageError
 from evenstep.inputs.changes import changed_values
 from evenstep.inputs.record import Inputs
 from evenstep.inputs.tracing import TRACER
 from evenstep.models import foreign_objections
 from evenstep.parallel.world import World
+from evenstep.runs.checkpoints import saved_in
 from evenstep.runs.folder import RunFolder, check_record
 from evenstep.runs.lock import raise_objections
-from evenstep.runs.result import PEER_FAILED, Ending, Status
-from evenstep.tracking.logs import FILE_ONLY, log_to_file, timed
-from evenstep.train import summary
+from evenstep.runs.result import DRY_RUN, PEER_FAILED, Ending, Result, Status
+from evenstep.tracking.logs import (
+    FILE_ONLY,
+    format_metrics,
+    format_number,
+    labelled,
+    log_to_file,
+    timed,
+)
+from evenstep.tracking.tensorboard import TensorBoardLogger
+from evenstep.tracking.wandb import WandbLogger
+from evenstep.train.callbacks import (
+    Callback,
+    EarlyStopping,
+    LogToConsole,
+    LogToTensorBoard,
+    LogToWandb,
+    ReduceOnPlateau,
+    RunRecord,
+    Upload,
+)
+from evenstep.train.checkpointing import restore, starting_state
 from evenstep.train.directory import RunDirectory, begin_attempt
-from evenstep.train.evaluation import rehearse_custom_task
+from evenstep.train.evaluation import calibrate, check_custom_metrics
 from evenstep.train.experiment import Experiment, Preparer
 from evenstep.train.failures import report_failure
 from evenstep.train.finding import Finder
@@ -27,13 +59,8 @@ from evenstep.train.inheritance import inherit
 from evenstep.train.inspection import Inspector
 from evenstep.train.memory import fitted
 from evenstep.train.preprocessing import write_preprocessing
-from evenstep.train.recorder import MainRecorder, Recorder
-from evenstep.train.saving import Saver
-from evenstep.train.starting import calibrate, restore, starting_progress
 from evenstep.train.state import TrainState
-from evenstep.train.timing import Timing
-from evenstep.train.trainer import Trainer
-from evenstep.train.workers import tuned_loader
+from evenstep.train.trainer import PauseRequests, Trainer
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +76,8 @@ class LaunchContext:
 
 
 class Run:
+    """One attempt at a run on one rank: it sets up the `Trainer`, and records how that ends."""
+
     def __init__(self, job: Job, world: World, launcher: LaunchContext) -> None:
         self._job, self._world, self._launcher = job, world, launcher
         submission = job.submission
@@ -62,12 +91,14 @@ class Run:
         if job.settings.parallel.needs_plan:
             self._experiment.check_model()
         self._experiment = fitted(self._experiment, world)
-        self._custody: RunDirectory | None = None
+        self._directory: RunDirectory | None = None
         """Only the main rank has it."""
         self._predecessor: Predecessor | None = None
-        self._recorder, self._progress = Recorder(), TrainState()
+        self._state = TrainState()
+        self._callbacks: list[Callback] = []
 
     def execute(self) -> Ending:
+        """Trains, unless the run has ended already, and returns how it ends."""
         with ExitStack() as cleanup:
             run_id, folder, record, earlier_ending = self._world.ask_main(
                 lambda: self._take_folder(cleanup)
@@ -75,8 +106,8 @@ class Run:
             self._experiment = replace(self._experiment, found_id=run_id)
             self._launcher.on_folder(folder)
             if earlier_ending:
-                if self._custody:
-                    self._custody.remotes.finish()
+                if self._directory:
+                    self._directory.remotes.finish()
                 return earlier_ending
             cleanup.enter_context(log_to_file(folder.log, self._world.rank))
             try:
@@ -91,23 +122,25 @@ class Run:
                 ending = report_failure(error, self._world.rank, self._world.size, folder.path)
                 if not self._world.is_main and ending.reason != PEER_FAILED:
                     # The main rank may be killed before it hears of this.
-                    folder.record_failure(str(ending.reason), step=self._progress.step)
-            self._recorder.end(self._progress, ending)
-            if self._custody and (result := folder.read_result()):
-                summary.conclude(self._job.settings, folder, result)
-                self._custody.remotes.finish()
+                    folder.record_failure(str(ending.reason), step=self._state.step)
+            self._exit_callbacks(ending)
+            if self._directory and (result := folder.read_result()):
+                _report_end(self._job.settings, folder, result)
+                self._directory.remotes.finish()
             return ending
 
     def _take_folder(self, cleanup: ExitStack) -> tuple[str, RunFolder, Inputs, Ending | None]:
         finder, submission = Finder(), self._job.submission
         found = finder.find(self._experiment)
-        summary.report_edits(finder.renew(self._experiment, found))
+        report_edits(finder.renew(self._experiment, found))
         self._predecessor = found.predecessor
         run_id = submission.run_id if submission and not found.stored else found.run_id
         experiment = replace(self._experiment, found_id=run_id)
-        custody = self._custody = RunDirectory(experiment, finder, found.folder, cleanup)
-        ending = custody.prepare((*self._job.objections, *experiment.objections))
-        return run_id, custody.folder, custody.record, ending
+        directory = self._directory = RunDirectory(experiment, finder, found.folder, cleanup)
+        ending = directory.prepare((*self._job.objections, *experiment.objections))
+        if ending and (result := directory.folder.final_result()):
+            _report_skip(experiment.settings, directory.folder, result)
+        return run_id, directory.folder, directory.record, ending
 
     def _inherit(self, folder: RunFolder) -> None:
         self._experiment = inherit(self._experiment, folder)
@@ -118,76 +151,98 @@ class Run:
         experiment, world, settings = self._experiment, self._world, self._job.settings
         store = CheckpointStore(folder.checkpoints, settings.checkpoint.prefix)
         checkpoint = world.ask_main(store.recover)
-        progress = self._progress = starting_progress(experiment, checkpoint)
-        if written := progress.record:
+        state = self._state = starting_state(experiment, checkpoint)
+        if written := state.record:
             accept_gaps = settings.log.accept_gaps
-            world.ask_main(lambda: check_record(folder, written, progress.step, accept_gaps))
-        loader = tuned_loader(experiment, world, progress)
-        if self._custody:
-            remotes = self._custody.remotes
-            summary.report_lost_attempt(folder)
-            result = begin_attempt(
-                self._job, experiment, world, folder, progress.step, loader.workers
-            )
-            self._recorder = MainRecorder(experiment, folder, result, progress, remotes.saved)
-            write_preprocessing(folder.preprocessing, experiment)
-            summary.announce(self._job, experiment, folder, result, self._predecessor)
-            remotes.start()
+            world.ask_main(lambda: check_record(folder, written, state.step, accept_gaps))
+        loader = _tuned_loader(experiment, world, state)
 
-        with closing(Inspector(experiment, world, folder.inspection, progress)) as inspector:
+        # The callbacks come ahead of the model, so that a failure to build it is recorded too.
+        callbacks, inputs = self._callbacks, _RecordInputs(world, self._directory)
+        callbacks.append(EarlyStopping())
+        if isinstance(settings.scheduler, Plateau):
+            callbacks.append(ReduceOnPlateau(settings.scheduler))
+        if experiment.has_targets:
+            callbacks.append(inputs)
+        if self._directory:
+            self._add_main_callbacks(self._directory, loader.workers)
+
+        with closing(Inspector(experiment, world, folder.inspection, state)) as inspector:
+            if inspector.is_needed:
+                callbacks.append(inspector)
             with timed("Building the model"):
                 engine = experiment.build_engine(world, self._job.in_eval_mode, inspector.graphs)
             if not checkpoint and (objection := next(foreign_objections(engine.module), None)):
                 raise UsageError(objection)
             with timed("Restoring"):
                 restore(experiment, engine, checkpoint)
-            inspector.write_sharding(engine)
-            rehearse_custom_task(experiment, engine, loader)
+            check_custom_metrics(experiment, engine, loader)
             if experiment.plan.calibration_steps and not checkpoint:
-                inspector.write_calibration(calibrate(experiment, engine, loader, progress))
-            summary.report_start(engine, progress.step, is_resumed=checkpoint is not None)
+                inspector.write_calibration(calibrate(experiment, engine, loader, state))
+            is_resumed = checkpoint is not None
+            _report_start(engine, state.step, is_resumed)
 
-            started, signal = self._launcher.started, self._launcher.signal
-            pause_at = self._job.submission.pause_at if self._job.submission else None
-            timing = Timing(experiment.plan, world, progress, started, signal, pause_at)
-            recorder = self._recorder
-            saver = Saver(
-                engine,
-                store,
-                experiment,
-                recorder,
-                progress,
-                checkpoint is not None,
-                self._record_inputs,
+            rung = self._job.submission.pause_at if self._job.submission else None
+            requests = PauseRequests(self._launcher.started, self._launcher.signal, rung)
+            trainer = Trainer(
+                experiment, engine, loader, state, callbacks, requests, store, is_resumed
             )
-            with closing(saver):
-                loop = Trainer(
-                    experiment, engine, loader, progress, timing, recorder, saver, inspector
-                )
-                ending = loop.dry_run() if settings.inspect.dry_run else loop.run()
-        if ending.status.is_final:  # The test split is read after the last checkpoint.
-            self._record_inputs()
+            ending = trainer.run()
+        if ending.status.is_final and experiment.has_targets:
+            inputs.record()  # The test split is read after the last checkpoint.
         return ending
 
-    def _record_inputs(self) -> None:
-        if self._experiment.has_targets:
-            TRACER.flush()
-            self._world.anyone(False)  # Every rank's journal is whole after this.
-            if self._custody:
-                self._custody.update_record()
+    def _add_main_callbacks(self, directory: RunDirectory, workers: int) -> None:
+        """Notes this attempt in the run's folder, and adds the callbacks that write and send."""
+        job, experiment, state, folder = self._job, self._experiment, self._state, directory.folder
+        _report_lost_attempt(folder)
+        result = begin_attempt(job, experiment, self._world, folder, state.step, workers)
+        self._callbacks += [
+            # First, since the loggers begin with the rows that it keeps.
+            RunRecord(folder, result, state, job.settings.eval.metric),
+            LogToConsole(experiment, result.legs[-1]),
+            LogToTensorBoard(TensorBoardLogger(job.settings, folder, result.run_id)),
+            LogToWandb(WandbLogger(job.settings, folder, result)),
+        ]
+        write_preprocessing(folder.preprocessing, experiment)
+        _announce(job, experiment, folder, result, self._predecessor)
+        self._callbacks.append(Upload(directory.remotes))
+
+    def _exit_callbacks(self, ending: Ending | None) -> None:
+        """Calls `on_exit` on each callback in order, also after one has raised."""
+        with ExitStack() as stack:
+            for callback in reversed(self._callbacks):
+                stack.callback(callback.on_exit, ending)
 
     def _refuse(self, error: UsageError) -> None:
-        """A mistake that shows only now leaves no folder behind, unless there is work in it."""
+        """Records a mistake that shows only now. A folder without work in it is removed."""
         log.error("%s", error, extra=FILE_ONLY)
-        progress, claim = self._progress, self._custody.claim if self._custody else None
-        if claim and claim.is_new and progress.step == progress.first_step:
-            self._recorder.abandon()
-            claim.discard()
+        state, lock = self._state, self._directory.lock if self._directory else None
+        if lock and lock.is_new and state.step == state.first_step:
+            self._exit_callbacks(None)
+            lock.discard()
         else:
-            self._recorder.end(progress, Ending(Status.FAILED, str(error)))
+            self._exit_callbacks(Ending(Status.FAILED, str(error)))
+
+
+class _RecordInputs(Callback):
+    """Adds the files that users' code has read to inputs.json, before anything depends on them."""
+
+    def __init__(self, world: World, directory: RunDirectory | None) -> None:
+        self._world, self._directory = world, directory
+
+    def before_save(self, run: Trainer) -> None:
+        self.record()
+
+    def record(self) -> None:
+        TRACER.flush()
+        self._world.anyone(False)  # Every rank's journal is whole after this.
+        if self._directory:
+            self._directory.update_record()
 
 
 def _check_is_as_queued(experiment: Experiment, submission: Submission) -> None:
+    """Refuses a job whose data or starting weights have changed while it waited."""
     before, now = submission.fingerprints, experiment.fingerprints
     changes = [
         change.phrase for change in changed_values(submission.values, experiment.inputs.values)
@@ -199,3 +254,130 @@ def _check_is_as_queued(experiment: Experiment, submission: Submission) -> None:
     if changes:
         change = changes[0].replace("the ", "The ", 1)
         raise UsageError(f"{change} since this job was queued. Launch it again.")
+
+
+def _tuned_loader(experiment: Experiment, world: World, state: TrainState) -> Loader:
+    """Returns the loader, under `hardware.tune_workers` with the fastest number of workers."""
+    loader, steps = experiment.loader(world), experiment.settings.hardware.tune_workers
+    if not steps:
+        return loader
+    most = 1 if isinstance(experiment.data.splits["train"], Stream) else loader.workers
+    counts = sorted({0, most, *(2**power for power in range(most.bit_length()))})
+    own = [_loading_seconds(experiment, replace(loader, workers=n), state, steps) for n in counts]
+    seconds = dict(zip(counts, world.add_up(own), strict=True))
+    times = (f"{1000 * total / world.size / steps:.3g} ms with {n}" for n, total in seconds.items())
+    log.info("By the number of workers, a batch loads in %s.", ", ".join(times))
+    return replace(loader, workers=min(counts, key=seconds.__getitem__))
+
+
+def _loading_seconds(
+    experiment: Experiment, loader: Loader, state: TrainState, steps: int
+) -> float:
+    with closing(experiment.batches(loader, state)) as batches:
+        for _ in itertools.islice(batches, max(1, loader.workers)):  # Until each has started.
+            pass
+        started = time.perf_counter()
+        for _ in itertools.islice(batches, steps):
+            pass
+        return time.perf_counter() - started
+
+
+# What a run prints at its start and at its end.
+
+
+def _announce(
+    job: Job,
+    experiment: Experiment,
+    folder: RunFolder,
+    result: Result,
+    predecessor: Predecessor | None,
+) -> None:
+    attempt = result.legs[-1]
+    ranks = attempt.nodes * attempt.devices
+    hardware = f"{ranks} × {attempt.device}, {counted(attempt.threads, 'thread')}"
+    if attempt.workers:
+        hardware += f" and {counted(attempt.workers, 'worker')}"
+    lines = describe(job.settings, experiment.plan, experiment.data.summary)
+    lines |= {
+        "hardware": hardware + " each" * (ranks > 1),
+        "folder": folder.shown(),
+    }
+    log.info(labelled(f"{job.settings.name}, run {result.run_id}", lines))
+    notes = [*job.notes, *experiment.cautions()]
+    if job.settings.precision.name == "tf32" and attempt.device == "cpu":
+        notes.append("precision=tf32 needs a GPU. On the CPU it computes as fp32 does.")
+    precision = job.settings.precision
+    half = precision if isinstance(precision, HalfPrecision) else None
+    if half and (half.tf32 or not half.reduced_sums) and attempt.device == "cpu":
+        notes.append("precision.tf32 and precision.reduced_sums choose GPU kernels only.")
+    offloads = (
+        job.settings.parallel.offload_activations or experiment.plan.layout.offloads_parameters
+    )
+    if offloads and attempt.device == "cpu":
+        notes.append("Offloading frees a GPU's memory. On the CPU it saves none.")
+    if predecessor:
+        log.warning("%s", predecessor.explain())
+    for note in notes:
+        log.info("Note: %s", note)
+
+
+def report_edits(edits: list[str]) -> None:
+    if edits:
+        log.info("Keeping the stored run, although %s.", "; ".join(edits))
+
+
+def _report_lost_attempt(folder: RunFolder) -> None:
+    """Tells of an attempt whose processes were all killed at once, and could not say so."""
+    result = folder.read_result()
+    if result and result.status is Status.RUNNING and result.legs:
+        attempt = result.legs[-1]
+        where = f"on {attempt.host}" + f" as Slurm job {attempt.slurm_job}" * bool(
+            attempt.slurm_job
+        )
+        log.info("The last start, %s, was killed or lost its machine or disk.", where)
+
+
+def _report_start(engine: Engine, step: int, is_resumed: bool) -> None:
+    total, trained = engine.parameter_count, engine.trained_count
+    size = f"{total:,}" if trained == total else f"{trained:,} of {total:,}"
+    verb = "Resuming" if is_resumed else "Starting"
+    log.info("%s at step %s, training %s parameters.", verb, f"{step:,}", size)
+
+
+def _report_end(settings: Settings, folder: RunFolder, result: Result) -> None:
+    position = f"{result.status.capitalize()} at step {result.step:,}" + (
+        f" of {result.steps:,}" if result.steps else ""
+    )
+    seconds = clock(result.metrics.get("seconds") or 0)
+    title = f"{position}, after {seconds} of training" + (
+        f": {result.reason}." if result.reason else "."
+    )
+    lines = {
+        split: format_metrics(result.metrics, f"{split}/") for split in ("train", "val", "test")
+    }
+    if best := result.best:
+        lines["best"] = f"{best.metric} {format_number(best.value)} at step {best.step:,}"
+    lines["folder"] = folder.shown()
+    if result.status is Status.DIVERGED:
+        lines["next"] = "Try a lower optimizer.lr, a scheduler.warmup or train.clip_norm=1."
+    elif result.reason == DRY_RUN:
+        lines["next"] = f"A step works. Without {DRY_RUN}, the same command trains."
+    elif result.status is not Status.FINISHED:
+        run_dir = shlex.quote(as_override("run_dir", folder.shown()))
+        place = f" with fresh=false {run_dir}" * settings.fresh
+        has_saved = bool(saved_in(folder.checkpoints))
+        then = "goes on from the last checkpoint" if has_saved else "starts it again"
+        lines["next"] = f"The same command{place} {then}."
+    log.info(labelled(title, {label: text for label, text in lines.items() if text}))
+
+
+def _report_skip(settings: Settings, folder: RunFolder, result: Result) -> None:
+    log.info("Run %s has already %s, so nothing is trained.", result.run_id, result.status)
+    _report_end(settings, folder, result)
+    try:
+        before, now = folder.read_settings().stored(), settings.stored()
+    except UsageError:
+        before = now = {}
+    if changes := differences(before, now):
+        log.info("Note: %s. That makes it no other run.", "; ".join(changes))
+    log.info("To train it again beside this one, add fresh=true.")

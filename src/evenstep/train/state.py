@@ -1,12 +1,11 @@
-"""How far a run has come. With the engine's state, this is all that a checkpoint holds."""
+"""`TrainState`: how far a run has come, and what its callbacks remember."""
 
 import math
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
 from evenstep.config.plan import Epoch, Start
-from evenstep.config.schedulers import Plateau
-from evenstep.config.settings import Settings
+from evenstep.config.sections import Eval
 from evenstep.data.sampler import Cursor
 from evenstep.optim.schedules import PlateauState
 from evenstep.runs.files import Digest
@@ -15,6 +14,11 @@ from evenstep.runs.metrics import Row
 
 @dataclass
 class TrainState:
+    """All that a checkpoint holds besides the engine's tensors.
+
+    The fields are the keys in a checkpoint's state.json, so their names are a stored format.
+    """
+
     step: int = 0
     first_step: int = 0
     """Above 0 if the run goes on from another's progress."""
@@ -23,20 +27,23 @@ class TrainState:
     cursor: Cursor = field(default_factory=Cursor)
     validated_step: int | None = None
     judged_validations: int = 0
+    """The regular validations so far."""
     best_step: int | None = None
     best_value: float | None = None
     best_metrics: Row = field(default_factory=dict)
-    """All of the best validation."""
+    """Every metric of the best validation."""
     bar: float | None = None
-    """The cost that early stopping needs to see beaten."""
+    """The cost that `EarlyStopping` needs to see beaten."""
     stale_validations: int = 0
+    """The validations in a row that have not beaten it."""
     plateau: PlateauState = field(default_factory=PlateauState)
+    """What `ReduceOnPlateau` has seen."""
     kept_steps: list[int] = field(default_factory=list)
-    """Those whose checkpoints outlive `checkpoint.keep`."""
+    """The steps whose checkpoints outlive `checkpoint.keep`."""
     metrics: Row = field(default_factory=dict)
-    """The last value of each."""
+    """The last value of each metric."""
     record: Digest | None = None
-    """Of metrics.jsonl so far. Only the main rank keeps it up."""
+    """The digest of metrics.jsonl so far, which `RunRecord` keeps on the main rank."""
     start: Start | None = None
     """What the plan counts on from. None in checkpoints from before it was kept."""
     tokens: int | None = 0
@@ -44,18 +51,18 @@ class TrainState:
     skipped_passes: float = 0.0
     """How far the cursor is ahead of the passes that were trained."""
     epochs: float | None = None
-    """Only where an epoch is not one pass."""
+    """The epochs so far, only where an epoch is not one pass over the data."""
 
     @classmethod
     def from_saved(cls, saved: dict[str, Any]) -> Self:
-        progress = cls(**saved)
-        progress.cursor = Cursor(**saved["cursor"])
-        progress.plateau = PlateauState(**saved["plateau"])
-        progress.record = Digest(**saved["record"]) if saved.get("record") else None
-        progress.start = Start(**saved["start"]) if saved.get("start") else None
-        if "tokens" not in saved and progress.step:
-            progress.tokens = saved["metrics"].get("tokens")
-        return progress
+        state = cls(**saved)
+        state.cursor = Cursor(**saved["cursor"])
+        state.plateau = PlateauState(**saved["plateau"])
+        state.record = Digest(**saved["record"]) if saved.get("record") else None
+        state.start = Start(**saved["start"]) if saved.get("start") else None
+        if "tokens" not in saved and state.step:
+            state.tokens = saved["metrics"].get("tokens")
+        return state
 
     def as_start(self) -> Start:
         """Returns what a run that goes on from here counts on from."""
@@ -77,38 +84,49 @@ class TrainState:
     def to_saved(self) -> dict[str, Any]:
         return asdict(self)
 
-    def handed_on(self) -> "TrainState":
-        """The start of a new run that goes on from here. It has its own best and its own record."""
+    def for_new_run(self) -> "TrainState":
+        """Returns the state of a new run that goes on from here, without a best or a record."""
         cursor = Cursor(self.cursor.epoch, self.cursor.offset)  # Its data may be other data.
         return TrainState(
             self.step, self.step, self.samples, self.seconds, cursor, plateau=self.plateau
         )
 
     def advance(self, samples: int, length: int | None, cursor: Cursor, seconds: float) -> None:
-        """`length` is each sample's number of tokens, if all have the same."""
+        """Counts a step. `length` is each sample's number of tokens, if all have the same."""
         self.step += 1
         self.samples += samples
         self.tokens = self.tokens + samples * length if length and self.tokens is not None else None
         self.seconds += seconds
         self.cursor = cursor
 
-    def judge(self, metrics: Row, settings: Settings) -> None:
-        """Takes in this step's validation."""
-        value = metrics[settings.eval.metric]
-        self.judged_validations += 1
-        sign = -1 if settings.eval.higher_is_better else 1
-        cost = sign * value if math.isfinite(value) else math.inf
-        if cost < (math.inf if self.best_value is None else sign * self.best_value):
-            self.best_step, self.best_value, self.best_metrics = self.step, value, metrics
-        if cost < (math.inf if self.bar is None else self.bar):
-            self.bar, self.stale_validations = cost - settings.eval.min_delta, 0
+    def counts(self, epoch: Epoch) -> Row:
+        """Returns the samples, tokens and epochs so far, as a row of metrics.jsonl has them."""
+        row: Row = {"samples": self.samples}
+        if self.tokens is not None:
+            row["tokens"] = self.tokens
+        if epoch.fixed_steps:
+            row["epoch"] = (self.step + epoch.lead) / epoch.fixed_steps
         else:
-            self.stale_validations += 1
-        if isinstance(settings.scheduler, Plateau):
-            self.plateau.observe(cost, settings.scheduler)
+            row["epoch"] = self.cursor.epoch + self.cursor.offset / (epoch.samples or math.inf)
+        return row
+
+    def update_best(self, metrics: Row, settings: Eval) -> None:
+        """Counts a regular validation, and notes it if it is the best so far."""
+        value = metrics[settings.metric]
+        self.judged_validations += 1
+        best = math.inf if self.best_value is None else as_cost(self.best_value, settings)
+        if as_cost(value, settings) < best:
+            self.best_step, self.best_value, self.best_metrics = self.step, value, metrics
 
     def includes(self, row: Row) -> bool:
         """Whether `row` of metrics.jsonl had been written when the run stood here."""
         if row["step"] != self.step:
             return row["step"] < self.step
         return "train/loss" in row or ("val/loss" in row and self.validated_step == self.step)
+
+
+def as_cost(value: float, settings: Eval) -> float:
+    """Returns a value of `eval.metric` such that less is better. One not finite is the worst."""
+    if not math.isfinite(value):
+        return math.inf
+    return -value if settings.higher_is_better else value

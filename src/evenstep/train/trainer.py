@@ -1,238 +1,337 @@
-"""The training loop. Every rank runs it, and every decision in it is the same on all ranks."""
+"""The training loop: the order in which a run validates, saves, stops and takes its steps.
+
+Every rank runs it, and every decision in it is the same on all ranks.
+"""
 
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
 from typing import NamedTuple
 
-from evenstep.config.plan import token_budget
+from evenstep.checkpoint.store import CheckpointStore
+from evenstep.config.plan import Interval, token_budget
 from evenstep.data.loader import Loader, StepBatch
 from evenstep.data.splits import could_be_ragged, ragged_message
 from evenstep.data.streams import Stream
-from evenstep.engine.engine import Engine
-from evenstep.engine.step import PendingResult
+from evenstep.engine.engine import Engine, PendingResult
 from evenstep.errors import UsageError
 from evenstep.optim.schedules import Schedule
+from evenstep.protocols import MicroBatch
 from evenstep.runs.metrics import Row
-from evenstep.runs.result import DRY_RUN, Ending, Status
+from evenstep.runs.result import AT_RUNG, DRY_RUN, Ending, Status
+from evenstep.train.callbacks import Callback, Hooks
+from evenstep.train.checkpointing import Checkpointer
 from evenstep.train.evaluation import evaluate, recompute_batch_norm
 from evenstep.train.experiment import Experiment
-from evenstep.train.inspection import Inspector
-from evenstep.train.recorder import Recorder
-from evenstep.train.saving import Saver
-from evenstep.train.state import TrainState
-from evenstep.train.timing import Timing
+from evenstep.train.state import TrainState, as_cost
 
 log = logging.getLogger(__name__)
 
 
-class _Step(NamedTuple):
-    """One that the device may still be working on."""
+class PauseRequests(NamedTuple):
+    """What a launcher tells the trainer about when to pause."""
 
-    result: PendingResult
-    row: Row
-    must_keep: bool
+    started: float
+    """The monotonic time from which `train.stop_after` counts."""
+    signal: Callable[[], str | None]
+    """Returns the name of a signal that has reached this rank."""
+    rung: int | None
+    """The step at which a search wants to compare this run with others."""
 
 
-@dataclass
 class Trainer:
-    experiment: Experiment
-    engine: Engine
-    loader: Loader
-    progress: TrainState
-    timing: Timing
-    recorder: Recorder
-    saver: Saver
-    inspector: Inspector
+    """Trains a restored model until the run ends or pauses. Callbacks get it as `run`."""
 
-    def __post_init__(self) -> None:
-        self.settings, self.plan = self.experiment.settings, self.experiment.plan
+    def __init__(
+        self,
+        experiment: Experiment,
+        engine: Engine,
+        loader: Loader,
+        state: TrainState,
+        callbacks: Sequence[Callback],
+        requests: PauseRequests,
+        store: CheckpointStore,
+        is_resumed: bool,
+    ) -> None:
+        self.experiment, self.engine, self.loader, self.state = experiment, engine, loader, state
+        self.settings, self.plan, self.world = experiment.settings, experiment.plan, engine.world
+        self.hooks, self._requests = Hooks(callbacks, self), requests
+        self.checkpointer = Checkpointer(experiment, engine, store, self.hooks, state, is_resumed)
         self.schedule = Schedule(self.settings.scheduler, self.settings.peak_lr, self.plan)
-        self.under_way: list[_Step] = []
-        self.could_be_ragged = could_be_ragged(self.settings, self.experiment.data)
-        self.token_budget = token_budget(self.settings)
-        self.norms_step = self.progress.first_step
-        if self.progress.step == self.progress.first_step:
-            self.progress.begin(self.plan.epoch)
+        if state.step == state.first_step:
+            state.begin(self.plan.epoch)
+
+        self.is_at_end = self.plan.is_over(state.step, state.cursor.epoch, state.samples)
+        self.logs_this_step = False
+        """Whether the step just taken goes into the logs. `after_step` may turn it on."""
+        self.final_step = state.step
+        """In `on_end`, the step whose weights are the run's result."""
+        self._stop_reason: str | None = None
+        self._queued: list[_QueuedStep] = []
+        self._log_timer = _Timer(self.plan.log_every)
+        self._save_timer = _Timer(self.plan.checkpoint_every)
+        self._resumed_step, self._resumed_epoch = state.step, state.cursor.epoch
+        self._batch_norm_step = state.first_step
+        self._could_be_ragged = could_be_ragged(self.settings, experiment.data)
 
     def run(self) -> Ending:
-        ending = self.train()
-        self.saver.wait()
-        return ending or self.finish()
+        """Trains from where `state` stands, and returns why it has stopped."""
+        with closing(self.checkpointer):
+            self.hooks.on_start()
+            with closing(self.experiment.batches(self.loader, self.state)) as batches:
+                ending = (
+                    self.dry_run(batches) if self.settings.inspect.dry_run else self.loop(batches)
+                )
+            self.checkpointer.wait()
+            return ending or self.finish()
 
-    def dry_run(self) -> Ending:
-        with (
-            closing(self.experiment.batches(self.loader, self.progress)) as batches,
-            self.inspector.step(self.progress) as statistics,
-        ):
-            self.engine.train_step(next(batches).micro_batches, self.progress.step, 0, statistics)()
-        return Ending(Status.PAUSED, DRY_RUN)
+    def loop(self, batches: Iterator[StepBatch]) -> Ending | None:
+        """Takes steps, and returns None when all are done, or else the pause or the divergence.
 
-    def train(self) -> Ending | None:
-        """A new run and a resumed one enter alike: at a step boundary, with `progress` restored."""
-        progress = self.progress
-        with closing(self.experiment.batches(self.loader, progress)) as batches:
-            while True:
-                if self.validation_is_due():
-                    if divergence := self.record_steps():
-                        return divergence
-                    self.validate()
+        A new run and a resumed one enter alike: between two steps.
+        """
+        state, settings, rung = self.state, self.settings, self._requests.rung
+        while True:
+            is_start = state.step == state.first_step
+            is_at_rung = rung is not None and state.step >= rung
 
-                pause, save = self.timing.agree(progress)
-                if pause or save or self.must_save():
-                    if divergence := self.record_steps():
-                        return divergence
-                    self.refresh_batch_norm()
-                    self.saver.save(progress)
-                self.saver.poll()
-                if self.is_complete():
-                    return None
-                if pause:
-                    return Ending(Status.PAUSED, pause)
-
-                self.take_step(batches)
-                if divergence := self.record_steps(but_the_last=self.engine.runs_ahead):
+            # Validate. One that a signal cuts short stays due, for the resumed run.
+            is_due = settings.eval.at_start if is_start else self.is_regular_validation()
+            is_due = (is_due or is_at_rung) and state.validated_step != state.step
+            is_validated = True
+            if is_due and self.plan.data.has_val:
+                if divergence := self.read_results():
                     return divergence
+                is_validated = self.validate()
 
-    def take_step(self, batches: Iterator[StepBatch]) -> None:
-        progress, started = self.progress, time.perf_counter()
-        lr = self.schedule.rate(progress.step, progress.plateau.drops)
-        with self.inspector.step(progress) as statistics:
-            batch = next(batches)
-            result = self.engine.train_step(batch.micro_batches, progress.step, lr, statistics)
-        length = self.length_of(batch)
-        progress.advance(batch.global_size, length, batch.end, time.perf_counter() - started)
+            # Save.
+            pause, save = self.vote_on_pause_and_save(is_at_rung)
+            is_done = self._stop_reason is not None or (self.is_at_end and is_validated)
+            is_best = state.best_step == state.step
+            if save or pause or is_done or is_best or (is_start and settings.checkpoint.at_start):
+                if divergence := self.read_results():
+                    return divergence
+                self.refresh_batch_norm()
+                self.checkpointer.save(state)
+            self.checkpointer.poll()
 
-        row = {"step": progress.step, "train/lr": lr, "samples": progress.samples}
-        if progress.tokens is not None:
-            row["tokens"] = progress.tokens
-        row["epoch"] = self.epochs_done()
-        progress.epochs = row["epoch"] if self.plan.epoch.fixed_steps else None
-        must_keep = self.is_at_end() or self.timing.log_is_due(progress) or self.may_stop_early()
-        self.under_way.append(_Step(result, row, must_keep))
+            # Stop.
+            if is_done:
+                return None
+            if pause:
+                return Ending(Status.PAUSED, pause)
 
-    def length_of(self, batch: StepBatch) -> int | None:
-        """Returns the tokens in each of a step's samples, or None if they are not the plan's."""
-        length, progress = self.plan.data.tokens_per_sample, self.progress
-        if not self.could_be_ragged or progress.tokens is None:
-            return length
-        if not self.engine.world.anyone(batch.lengths != {length})[0]:
-            return length
-        is_stream = isinstance(self.experiment.data.splits["train"], Stream)
-        if self.token_budget and is_stream and progress.start:  # Only its start was checked.
-            raise UsageError(ragged_message(self.token_budget))
-        return None
+            # Step. On a GPU, its loss is read only once the next step has been queued.
+            self.train_step(batches)
+            if divergence := self.read_results(but_the_last=self.engine.runs_ahead):
+                return divergence
 
-    def record_steps(self, but_the_last: bool = False) -> Ending | None:
-        """Waits for their results. If one has diverged, the run ends there."""
-        progress = self.progress
-        while len(self.under_way) > but_the_last:
-            step, started = self.under_way.pop(0), time.perf_counter()
+    def train_step(self, batches: Iterator[StepBatch]) -> None:
+        """Lets the task take a step on the next global batch, and counts it."""
+        state, started = self.state, time.perf_counter()
+        lr = self.schedule.rate(state.step, state.plateau.drops)
+        self.hooks.before_step()
+        batch = next(batches)
+        step = Step(self, batch.micro_batches, lr)
+        self.experiment.task.step(step)
+
+        length = self._tokens_per_sample(batch)
+        state.advance(batch.global_size, length, batch.end, time.perf_counter() - started)
+        row = {"step": state.step, "train/lr": lr, **state.counts(self.plan.epoch)}
+        state.epochs = row["epoch"] if self.plan.epoch.fixed_steps else None
+        self.is_at_end = self.plan.is_over(state.step, state.cursor.epoch, state.samples)
+        self.logs_this_step = self.is_at_end or self._log_timer.is_due(state)
+        self.hooks.after_step()
+        self._queued.append(_QueuedStep(step.result, row, self.logs_this_step))
+
+    def read_results(self, but_the_last: bool = False) -> Ending | None:
+        """Waits for the queued steps and reports them. If one has diverged, the run ends there."""
+        state = self.state
+        while len(self._queued) > but_the_last:
+            step, started = self._queued.pop(0), time.perf_counter()
             result = step.result()
-            progress.seconds += time.perf_counter() - started
+            state.seconds += time.perf_counter() - started
             row = {
                 "step": step.row["step"],
                 "train/loss": result.loss,
                 "train/grad_norm": result.grad_norm,
                 **step.row,
                 **{f"train/{name}": value for name, value in result.extras.items()},
-                "seconds": progress.seconds,
+                "seconds": state.seconds,
             }
-            must_keep = step.must_keep or result.divergence is not None
-            self.recorder.step(progress, row, must_keep, result.overflowed)
+            if "tokens" not in row:
+                state.metrics.pop("tokens", None)
+            state.metrics.update(row)
+            if result.overflowed and self.world.is_main:
+                scale = result.extras["loss_scale"]
+                log.info("Step %d is skipped: it overflowed at loss scale %g.", state.step, scale)
+            self.hooks.after_result(row, step.is_logged or result.divergence is not None)
             if result.divergence:
-                progress.step = int(row["step"])
+                state.step = int(row["step"])
                 return Ending(Status.DIVERGED, result.divergence)
         return None
 
-    def epochs_done(self) -> float:
-        epoch, cursor = self.plan.epoch, self.progress.cursor
-        if epoch.fixed_steps:
-            return (self.progress.step + epoch.lead) / epoch.fixed_steps
-        return cursor.epoch + cursor.offset / (epoch.samples or math.inf)
-
-    def must_save(self) -> bool:
-        progress = self.progress
-        if progress.step == progress.first_step and self.settings.checkpoint.at_start:
-            return True
-        return self.is_complete() or progress.best_step == progress.step
-
-    def validation_is_due(self) -> bool:
-        step = self.progress.step
-        if not self.plan.data.has_val or self.progress.validated_step == step:
-            return False
-        if self.timing.pause_at is not None and step >= self.timing.pause_at:
-            return True
-        return self.settings.eval.at_start if step == self.progress.first_step else self.is_judged()
-
-    def is_judged(self) -> bool:
-        """Whether a validation here counts for the best, early stopping and a plateau.
-
-        A baseline and a search's look do not, since they must not change the result.
-        """
-        progress = self.progress
-        is_regular = self.plan.eval_every.ends_at(progress.step, progress.ended_epoch)
-        is_regular = is_regular and progress.step >= self.plan.eval_after
-        return (is_regular or self.is_at_end()) and progress.step > progress.first_step
-
-    def validate(self) -> None:
-        """If a signal cuts it short, it stays due, and the resumed run starts with it."""
+    def validate(self) -> bool:
+        """Scores the validation split, and returns False if a signal has cut that short."""
+        state = self.state
         self.refresh_batch_norm()
-        turn = self.progress.judged_validations if self.settings.eval.rotate else 0
-        if metrics := self.evaluate("val", turn):
-            self.progress.validated_step = self.progress.step
-            if self.is_judged():
-                self.progress.judge(metrics, self.settings)
-            self.recorder.evaluation(self.progress, "val", metrics)
-
-    def evaluate(self, split: str, turn: int = 0) -> Row | None:
-        return evaluate(self.experiment, self.engine, self.loader, split, self.timing.signal, turn)
-
-    def refresh_batch_norm(self) -> None:
-        """A schedule-free optimizer hands out other weights than those that batch norm has seen."""
-        if self.engine.has_stale_batch_norm and self.norms_step != self.progress.step:
-            self.norms_step = self.progress.step
-            recompute_batch_norm(self.experiment, self.engine, self.loader)
-
-    def may_stop_early(self) -> bool:
-        """Whether the validation that comes next could be the last."""
-        is_last_chance = self.progress.stale_validations + 1 == self.settings.eval.patience
-        return is_last_chance and self.is_judged()
-
-    def has_stopped_early(self) -> bool:
-        return self.progress.stale_validations == self.settings.eval.patience
-
-    def is_at_end(self) -> bool:
-        progress = self.progress
-        return self.plan.is_over(progress.step, progress.cursor.epoch, progress.samples)
-
-    def is_complete(self) -> bool:
-        return (self.is_at_end() and not self.validation_is_due()) or self.has_stopped_early()
+        turn = state.judged_validations if self.settings.eval.rotate else 0
+        if not (metrics := self.evaluate("val", turn)):
+            return False
+        state.validated_step = state.step
+        state.metrics.update(metrics)
+        if self.cost_of(metrics) is not None:
+            state.update_best(metrics, self.settings.eval)
+        self.hooks.after_eval(metrics)
+        return True
 
     def finish(self) -> Ending:
+        """Settles the final weights, and scores them on the test split."""
+        state = self.state
         # No later training loss would reveal a last update that went wrong.
         if not self.engine.weights_are_finite():
             return Ending(Status.DIVERGED, "the final weights are not finite")
-        if not math.isfinite(loss := self.progress.metrics.get("val/loss", 0.0)):
+        if not math.isfinite(loss := state.metrics.get("val/loss", 0.0)):
             return Ending(Status.DIVERGED, f"the final validation loss is {loss}")
-        progress = self.progress
-        step = progress.best_step if self.settings.eval.patience else None
-        step, val = step or progress.step, {}
-        if step != progress.step:
-            log.info("Going back to the best weights, those of step %s.", f"{step:,}")
-            self.engine.end_with(self.saver.weights_at(step))
-            if not (val := progress.best_metrics or self.evaluate("val") or {}):
-                return Ending(Status.PAUSED, self.timing.agree(progress).pause)
+
+        self.final_step, val = (self.settings.eval.patience and state.best_step) or state.step, {}
+        if self.final_step != state.step:
+            log.info("Going back to the best weights, those of step %s.", f"{self.final_step:,}")
+            self.engine.end_with(self.checkpointer.best_weights(self.final_step))
+            if not (val := state.best_metrics or self.evaluate("val") or {}):
+                return Ending(Status.PAUSED, self._first_signal())
         if self.plan.data.test != 0:
-            if not (metrics := self.evaluate("test")):
-                return Ending(Status.PAUSED, self.timing.agree(progress).pause)
-            self.recorder.evaluation(progress, "test", metrics)
-        self.recorder.save_final_weights(step)
-        progress.metrics.update(val)
-        if self.has_stopped_early():
-            metric, patience = self.settings.eval.metric, self.settings.eval.patience
-            return Ending(Status.FINISHED, f"no better {metric} within eval.patience={patience}")
-        return Ending(Status.FINISHED)
+            if not (test := self.evaluate("test")):
+                return Ending(Status.PAUSED, self._first_signal())
+            state.metrics.update(test)
+            self.hooks.after_eval(test)
+        self.hooks.on_end()
+        state.metrics.update(val)
+        return Ending(Status.FINISHED, self._stop_reason)
+
+    def dry_run(self, batches: Iterator[StepBatch]) -> Ending:
+        """Takes one step at a learning rate of 0, which is neither counted nor logged."""
+        self.hooks.before_step()
+        step = Step(self, next(batches).micro_batches, lr=0)
+        self.experiment.task.step(step)
+        step.result()
+        self.hooks.after_step()
+        return Ending(Status.PAUSED, DRY_RUN)
+
+    def stop(self, reason: str) -> None:
+        """Finishes the run before its next step. To be called on all ranks."""
+        self._stop_reason = reason
+
+    def is_regular_validation(self) -> bool:
+        """Whether `eval.every` or the run's end asks for a validation at this step."""
+        state = self.state
+        is_regular = self.plan.eval_every.ends_at(state.step, state.ended_epoch)
+        is_regular = is_regular and state.step >= self.plan.eval_after
+        return (is_regular or self.is_at_end) and state.step > state.first_step
+
+    def cost_of(self, metrics: Row) -> float | None:
+        """Returns `eval.metric` as a cost, of which less is better, if it may steer the run.
+
+        A test, a baseline and a validation that only a search asked for must change nothing.
+        """
+        if "val/count" in metrics and self.is_regular_validation():
+            return as_cost(metrics[self.settings.eval.metric], self.settings.eval)
+        return None
+
+    def evaluate(self, split: str, turn: int = 0) -> Row | None:
+        """Returns a split's metrics, or None if a signal has cut the evaluation short."""
+        signal = self._requests.signal
+        return evaluate(self.experiment, self.engine, self.loader, split, signal, turn)
+
+    def refresh_batch_norm(self) -> None:
+        """Fits batch norm to the weights that a schedule-free optimizer hands out, once a step."""
+        if self.engine.has_stale_batch_norm and self._batch_norm_step != self.state.step:
+            self._batch_norm_step = self.state.step
+            recompute_batch_norm(self.experiment, self.engine, self.loader)
+
+    def vote_on_pause_and_save(self, is_at_rung: bool) -> tuple[str | None, bool]:
+        """Returns the reason to pause, if any, and whether `checkpoint.every` has come round.
+
+        Clocks and signals differ between ranks, so what one rank sees counts for all.
+        """
+        state, limit = self.state, self.plan.stop_after
+        steps, epochs = state.step - self._resumed_step, state.cursor.epoch - self._resumed_epoch
+        is_over = (
+            steps >= (limit.steps or math.inf)
+            or epochs >= (limit.epochs or math.inf)
+            or (
+                limit.seconds is not None
+                and time.monotonic() - self._requests.started >= limit.seconds
+            )
+        )
+        # Neither comes before the first step, so that every attempt makes progress.
+        is_signalled, is_over, save = self.world.anyone(
+            self._requests.signal() is not None,
+            steps > 0 and is_over,
+            steps > 0 and self._save_timer.is_due(state),
+        )
+        if is_signalled:
+            return self._first_signal(), save
+        return AT_RUNG if is_at_rung else "train.stop_after" if is_over else None, save
+
+    def _first_signal(self) -> str:
+        return next(filter(None, self.world.gather(self._requests.signal())))
+
+    def _tokens_per_sample(self, batch: StepBatch) -> int | None:
+        """Returns the tokens in each of a step's samples, or None if they are not the plan's."""
+        length, state = self.plan.data.tokens_per_sample, self.state
+        if not self._could_be_ragged or state.tokens is None:
+            return length
+        if not self.world.anyone(batch.lengths != {length})[0]:
+            return length
+        is_stream = isinstance(self.experiment.data.splits["train"], Stream)
+        budget = token_budget(self.settings)
+        if budget and is_stream and state.start:  # Only the start of a stream was checked.
+            raise UsageError(ragged_message(budget))
+        return None
+
+
+class Step:
+    """One global batch, as `Task.step` gets it. It hides accumulation, ranks and precision."""
+
+    result: PendingResult
+    """Set by `update`."""
+
+    def __init__(self, trainer: Trainer, micro_batches: Sequence[MicroBatch], lr: float) -> None:
+        self.number = trainer.state.step
+        """The steps done before this one."""
+        self._engine, self._hooks = trainer.engine, trainer.hooks
+        self._micro_batches, self._lr = micro_batches, lr
+        self._engine.begin_step(self.number)
+
+    def backward(self) -> None:
+        """Computes the gradient of the loss over the whole global batch."""
+        self._engine.backward(self._micro_batches)
+
+    def update(self) -> None:
+        """Clips the gradients, steps the optimizer at the scheduled rate, and clears them."""
+        self._hooks.before_update()
+        self.result = self._engine.update(self._lr)
+
+
+class _QueuedStep(NamedTuple):
+    """A step that is queued on the device, whose loss has not been read yet."""
+
+    result: PendingResult
+    row: Row
+    is_logged: bool
+
+
+class _Timer:
+    """Tells when an interval, in steps, epochs or seconds, has come round."""
+
+    def __init__(self, interval: Interval) -> None:
+        self._interval, self._last = interval, time.monotonic()
+
+    def is_due(self, state: TrainState) -> bool:
+        if self._interval.seconds and time.monotonic() - self._last >= self._interval.seconds:
+            self._last = time.monotonic()
+            return True
+        return self._interval.ends_at(state.step, state.ended_epoch)

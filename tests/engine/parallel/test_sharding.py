@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from evenstep.engine.engine import Engine
 from evenstep.engine.passes import ForwardContext
 from evenstep.models.gpt import GPT as Model
+from evenstep.tasks.base import Task
 from tests.support.layouts import GPT, STACK, on
 from tests.support.meter import measure
 
@@ -55,7 +55,7 @@ def test_recomputation_and_split_sequences_keep_fewer_activations(lab):
             with torch.profiler.profile(profile_memory=True) as profile:
                 loss = run(*arguments)
             left = sum(event.self_cpu_memory_usage for event in profile.key_averages())
-            Path(f"kept.{arguments[0].grid.world.rank}").write_text(json.dumps(left))
+            Path(f"kept.{arguments[0].dims.world.rank}").write_text(json.dumps(left))
             return loss
 
         ForwardContext.run = measured
@@ -77,16 +77,15 @@ def test_recomputation_and_split_sequences_keep_fewer_activations(lab):
 
 def test_each_policy_changes_the_messages_of_a_step(lab):
     def note_the_collectives():
-        step = Engine.train_step
+        take = Task.step
 
-        def profiled(engine, *arguments):
+        def profiled(task, step):
             with torch.profiler.profile() as profile:
-                result = step(engine, *arguments)
+                take(task, step)
             counts = {event.key: event.count for event in profile.key_averages()}
-            Path(f"counts.{engine.world.rank}").write_text(json.dumps(counts))
-            return result
+            Path(f"counts.{step._engine.world.rank}").write_text(json.dumps(counts))
 
-        Engine.train_step = profiled
+        Task.step = profiled
 
     def count(layout, *kinds):
         command = BRIEF, on(2, f"{layout} micro=3"), "fresh=true"
