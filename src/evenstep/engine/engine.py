@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from evenstep.config.precision import ScaledPrecision
 from evenstep.config.settings import Settings
@@ -32,6 +31,7 @@ from evenstep.parallel.plan import Parts
 from evenstep.parallel.surgery import bare_name
 from evenstep.protocols import MicroBatch, Region, Shard, Stored, UpdaterFactory
 from evenstep.seeding import derive_seed, preserving_randomness, seed_all
+from evenstep.torch_private import BatchNormBase
 
 if TYPE_CHECKING:
     from evenstep.tasks.base import Task
@@ -263,7 +263,7 @@ class Engine:
             norm.momentum = momentum
         self._model.align_buffers()
 
-    def _training_norms(self) -> list[_BatchNorm]:
+    def _training_norms(self) -> list[BatchNormBase]:
         norms = batch_norms(self._model.module).values()
         return [norm for norm in norms if norm.training and norm.track_running_stats]
 

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 from evenstep.parallel.collectives import local_gradient
 from evenstep.parallel.dims import Group, ParallelDims, ParamShard, held_first, is_dtensor
 from evenstep.parallel.surgery import bare_name
 from evenstep.protocols import Shard, Stored
+from evenstep.torch_private import tree_map
 
 
 @dataclass

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from evenstep.config import tasks
 from evenstep.config.targets import bind, locate
 from evenstep.errors import UsageError
 from evenstep.protocols import Total
 from evenstep.tasks.base import Task
+from evenstep.torch_private import tree_leaves
 
 
 class CustomTask(Task):
