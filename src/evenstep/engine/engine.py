@@ -25,7 +25,7 @@ from evenstep.engine.passes import AUX_LOSS, ForwardContext, MetricAccumulator, 
 from evenstep.engine.precision import HOPELESS_SKIPS, LossScale, Numerics
 from evenstep.engine.statistics import Statistics
 from evenstep.parallel.batch_norm import batch_norms
-from evenstep.parallel.dims import ParallelDims, piece_of
+from evenstep.parallel.dims import ParallelDims, shard_of
 from evenstep.parallel.parallelize import parallelize
 from evenstep.parallel.plan import Parts
 from evenstep.parallel.surgery import bare_name
@@ -95,7 +95,7 @@ class Engine:
         self._model = parallelize(model, parts, dims, self._numerics, settings.seed)
         has_masters = precision.has_masters
         self._trained = TrainedTensors(
-            self._model.holdings, dims, updaters.needs_whole, has_masters
+            self._model.param_shards, dims, updaters.needs_whole, has_masters
         )
         with preserving_randomness(self.world.device):  # So that a restart draws the same.
             self._updater = updaters.build(self._trained.tensors)
@@ -105,7 +105,7 @@ class Engine:
         self.has_stale_batch_norm = has_norms and self._has_evaluation_weights
         """Whether its running statistics are those of other weights than the evaluated ones."""
         self._counted = [
-            param.parameter for param in self._model.holdings.values() if param.is_first
+            param.parameter for param in self._model.param_shards.values() if param.is_first
         ]
         self._limit, self._order = settings.train.clip_norm, float(settings.train.clip_norm_type)
         self._loss_scale = LossScale(precision) if isinstance(precision, ScaledPrecision) else None
@@ -135,7 +135,7 @@ class Engine:
         context = ForwardContext(self._task, self._numerics, self._dims, training=True, scale=scale)
         self._model.train(micro_batches, context)
         self._backward = _Backward(
-            micro_batches, context.tally, self._model.gradient_divisor / scale
+            micro_batches, context.accumulator, self._model.gradient_divisor / scale
         )
 
     def update(self, lr: float) -> PendingResult:
@@ -224,7 +224,7 @@ class Engine:
         assert self._backward
         micro_batches, accumulator, unit = self._backward
         (weight,) = self.world.add_up([accumulator.numbers().get("loss", [0.0])[-1]])
-        statistics.add_step(micro_batches, self._model.holdings, unit / (weight or math.inf))
+        statistics.add_step(micro_batches, self._model.param_shards, unit / (weight or math.inf))
 
     # Evaluation.
 
@@ -275,7 +275,7 @@ class Engine:
         while some := list(itertools.islice(remaining, model.runner.evaluated_together)):
             model.evaluate(some, context)
         model.release()
-        return context.tally
+        return context.accumulator
 
     def _seed(self, *position: int | str) -> None:
         """Seeds this rank. Tensor-parallel ranks share a seed, as they repeat each other's work."""
@@ -310,7 +310,7 @@ class Engine:
     def regions(self) -> dict[str, Region]:
         """Returns the part of each parameter that this rank holds."""
         parameters = self._model.module.named_parameters()
-        return {bare_name(name): piece_of(parameter).region for name, parameter in parameters}
+        return {bare_name(name): shard_of(parameter).region for name, parameter in parameters}
 
     def optimizer_state(self) -> dict[str, Any]:
         """Returns this rank's part of all that training needs besides `weights`."""

@@ -82,7 +82,7 @@ class TrainedTensors:
     def _copy_detached(self) -> None:
         under_way = []
         for entry in self._detached:
-            shard, updated = entry.param.piece, entry.updated
+            shard, updated = entry.param.shard, entry.updated
             if entry.is_assembled:
                 whole = shard.values.new_empty(shard.shape)
                 if updated:
@@ -104,7 +104,7 @@ class TrainedTensors:
     @torch.no_grad()
     def copy_from_model(self) -> None:
         for entry in self._entries.values():
-            values = entry.param.piece.values
+            values = entry.param.shard.values
             if entry.is_assembled:
                 values = _assemble(entry, values)
             if entry.updated and entry.is_copy:
@@ -129,7 +129,7 @@ def _assign(
 
 
 def _allocate(entry: _Entry, has_masters: bool) -> None:
-    parameter, shard = entry.param.parameter, entry.param.piece
+    parameter, shard = entry.param.parameter, entry.param.shard
     if entry.group and entry.group.rank() != entry.owner:
         return
     dtype = torch.float32 if has_masters else parameter.dtype
@@ -146,7 +146,7 @@ def _allocate(entry: _Entry, has_masters: bool) -> None:
 
 def _assemble(entry: _Entry, values: Tensor) -> Tensor:
     """Returns the whole tensor on the owner, from each rank's `values`."""
-    shard = entry.param.piece
+    shard = entry.param.shard
     whole = values.new_zeros(shard.shape)
     if entry.param.is_first_in_stage:
         whole[shard.region] = values

@@ -71,7 +71,7 @@ class ForwardContext:
     training: bool
     scale: float = 1.0
     """What the loss sum is multiplied by, ahead of the backward pass."""
-    tally: MetricAccumulator = field(default_factory=MetricAccumulator)
+    accumulator: MetricAccumulator = field(default_factory=MetricAccumulator)
 
     def input_of(self, batch: MicroBatch) -> Any:
         return self.numerics.place_input(batch.input)
@@ -106,7 +106,7 @@ class ForwardContext:
         loss, weight = self.task.loss(output, self._target_of(batch))
         loss = _gathered(loss)
         if batch.size and self._counts_loss:
-            self.tally.add("loss", Total(loss, weight))
+            self.accumulator.add("loss", Total(loss, weight))
         # Context-parallel ranks add their gradients, also where each has taken the whole loss.
         takers = 1 if self.dims.splits_targets else self.dims.parallel.context
         return loss * (self.scale / takers if batch.size else 0.0)
@@ -115,9 +115,9 @@ class ForwardContext:
         if self.dims.tensor:
             output = map_tensors(output, _gathered)
         if batch.size and self._counts_loss:
-            self.tally.count += batch.size if self.dims.place.context == 0 else 0
+            self.accumulator.count += batch.size if self.dims.place.context == 0 else 0
             for name, total in self.task.measure(output, self._target_of(batch)).items():
-                self.tally.add(name, total)
+                self.accumulator.add(name, total)
         return torch.zeros((), device=self.dims.world.device)
 
     @property
@@ -147,12 +147,14 @@ class ForwardContext:
         for name, values in side.metrics:
             if name in _TAKEN_NAMES:
                 raise UsageError(f"The metric name {name} is taken. Choose another.")
-            self.tally.add(name, Total(weighted(name, values), weights.sum()))
+            self.accumulator.add(name, Total(weighted(name, values), weights.sum()))
         if not side.losses:
             return result
         losses = [weighted("auxiliary loss", values) for values in side.losses]
         takers = dims.parallel.context * dims.parallel.tensor
-        self.tally.add(AUX_LOSS, Total(torch.stack(losses).detach().double().sum() / takers, 0.0))
+        self.accumulator.add(
+            AUX_LOSS, Total(torch.stack(losses).detach().double().sum() / takers, 0.0)
+        )
         share = self.scale * torch.stack([loss / self._adders(loss) for loss in losses]).sum()
         first, *others = result if isinstance(result, tuple) else (result,)
         first = _AttachLoss.apply(first, share)  # type: ignore[no-untyped-call]

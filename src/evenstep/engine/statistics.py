@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from evenstep import side_outputs
 from evenstep.engine.parameters import gradients_of
 from evenstep.engine.precision import map_tensors
-from evenstep.parallel.dims import ParamShard, piece_of
+from evenstep.parallel.dims import ParamShard, shard_of
 from evenstep.parallel.world import World
 from evenstep.protocols import MicroBatch
 
@@ -79,7 +79,7 @@ class Statistics:
                     self._add("inputs", name, item)
         for name, param in params.items():
             if param.is_first:
-                self._add("weights", name, param.piece.values)
+                self._add("weights", name, param.shard.values)
                 self._add("gradients", name, gradients_of([param.parameter]), to_mean)
 
     def over(self, world: World) -> dict[str, dict[str, dict[str, float]]]:
@@ -99,7 +99,7 @@ class Statistics:
 
     def _add(self, kind: str, name: str, value: object, factor: float = 1.0) -> None:
         def add(tensor: Tensor) -> Tensor:
-            values = piece_of(tensor).values
+            values = shard_of(tensor).values
             if values.numel() and not values.is_complex() and not values.is_sparse:
                 found[name] = _Moments.of(values, factor).joined(found.get(name, _Moments()))
             return tensor

@@ -204,7 +204,7 @@ def _send_identified(
     from evenstep.train.finding import Finder
     from evenstep.train.inheritance import inherit
     from evenstep.train.memory import fitted
-    from evenstep.train.summary import report_edits
+    from evenstep.train.run import report_edits
 
     exit_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_DFL)

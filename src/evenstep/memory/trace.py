@@ -20,7 +20,8 @@ from evenstep.memory.fake import faking, make_fake
 from evenstep.parallel.activations import COSTLY, blocks_or_layers
 from evenstep.parallel.parallelize import allocate
 from evenstep.parallel.plan import Modules, Parts, find_parts, parameters_of
-from evenstep.protocols import MicroBatch, Task
+from evenstep.protocols import MicroBatch
+from evenstep.tasks.base import Task
 from evenstep.torch_private import (
     CPU_ATTENTION,
     CPU_ATTENTION_BACKWARD,
@@ -33,7 +34,7 @@ FAKE_ROWS, REAL_ROWS = 7, 3
 
 
 @dataclass(frozen=True)
-class Tracer:
+class FootprintTracer:
     """Measures a model's `Footprint` on one batch."""
 
     sketch: Callable[[], nn.Module]

@@ -94,7 +94,7 @@ class ParamShard:
     """This rank's shard of a trained parameter, and how other ranks share it."""
 
     parameter: nn.Parameter
-    piece: Shard
+    shard: Shard
     is_first: bool
     """Whether no lower rank has this shard. The first one counts it towards the gradient norm."""
     is_first_in_stage: bool
@@ -107,7 +107,7 @@ def is_dtensor(value: object) -> TypeGuard["DTensor"]:
     return type(value).__name__ == "DTensor"
 
 
-def piece_of(tensor: Tensor) -> Shard:
+def shard_of(tensor: Tensor) -> Shard:
     """Returns this rank's shard of `tensor`, which shares its memory."""
     if not is_dtensor(tensor):
         return Shard.whole(tensor.detach())

@@ -16,7 +16,7 @@ from evenstep.engine.passes import ForwardContext, MetricAccumulator
 from evenstep.engine.precision import call
 from evenstep.errors import UsageError, listing
 from evenstep.parallel.collectives import GradientSums
-from evenstep.parallel.dims import ParallelDims, ParamShard, held_first, is_dtensor, piece_of
+from evenstep.parallel.dims import ParallelDims, ParamShard, held_first, is_dtensor, shard_of
 from evenstep.parallel.surgery import bare_name
 from evenstep.protocols import MicroBatch, Shard, Stored
 from evenstep.seeding import preserving_randomness
@@ -34,7 +34,7 @@ class ParallelModel:
     runner: "SequentialRunner | Pipeline"
     dims: ParallelDims
     sums: GradientSums
-    holdings: dict[str, ParamShard]
+    param_shards: dict[str, ParamShard]
     _warmed_up: set[bool] = field(default_factory=set)
 
     def __post_init__(self) -> None:
@@ -75,7 +75,7 @@ class ParallelModel:
 
     def state(self) -> dict[str, Shard]:
         """Returns the shards that this rank is to save, under the plain model's names."""
-        shards = {bare_name(name): piece_of(t) for name, t in self.module.state_dict().items()}
+        shards = {bare_name(name): shard_of(t) for name, t in self.module.state_dict().items()}
         first = held_first(shards, self.dims.world)
         return {name: shard for name, shard in shards.items() if name in first}
 
@@ -86,7 +86,7 @@ class ParallelModel:
             if bare_name(name) not in state:
                 continue
             if is_dtensor(tensor):
-                shard = piece_of(tensor)
+                shard = shard_of(tensor)
                 shard.values.copy_(state[bare_name(name)][shard.region])
             else:
                 plain[name] = state[bare_name(name)][()]
@@ -95,7 +95,9 @@ class ParallelModel:
     def _run(self, batches: Sequence[MicroBatch], ctx: ForwardContext) -> None:
         if ctx.training not in self._warmed_up and self.runner.needs_warm_up(ctx.training):
             self._warmed_up.add(ctx.training)
-            self._warm_up(batches[0]._replace(size=0), replace(ctx, tally=MetricAccumulator()))
+            self._warm_up(
+                batches[0]._replace(size=0), replace(ctx, accumulator=MetricAccumulator())
+            )
         self.runner.run(batches, ctx)
 
     def _warm_up(self, dummy: MicroBatch, ctx: ForwardContext) -> None:
@@ -108,12 +110,14 @@ class ParallelModel:
         with torch.no_grad():
             for name, values in buffers.items():
                 self.module.get_buffer(name).copy_(values)
-        for shard in self.holdings.values():
+        for shard in self.param_shards.values():
             shard.parameter.grad = None
         self.sums.seen.clear()
 
     def _check_all_are_used(self) -> None:
-        if unused := [name for name, held in self.holdings.items() if held.parameter.grad is None]:
+        if unused := [
+            name for name, held in self.param_shards.items() if held.parameter.grad is None
+        ]:
             raise UsageError(
                 f"parallel.unused_parameters=false: no gradient reached {listing(unused, 4)}. "
                 "Set it to true, or list these in optimizer.freeze."

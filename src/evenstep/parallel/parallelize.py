@@ -14,7 +14,7 @@ from evenstep.config.parallel import Sharded
 from evenstep.engine.precision import Numerics
 from evenstep.parallel import activations, batch_norm
 from evenstep.parallel.collectives import GradientSums
-from evenstep.parallel.dims import ParallelDims, ParamShard, held_first, is_dtensor, piece_of
+from evenstep.parallel.dims import ParallelDims, ParamShard, held_first, is_dtensor, shard_of
 from evenstep.parallel.model import ParallelModel, RootWrapper, SequentialRunner
 from evenstep.parallel.plan import Modules, Parts, keep_only, parameters_of, split_stages, stages_of
 from evenstep.parallel.sequence import split_sequences
@@ -167,7 +167,7 @@ class _Parallelizer:
 
     def param_shards(self, parts: Parts) -> dict[str, ParamShard]:
         dims, held, experts = self._dims, self._held(), self._expert_names(parts)
-        shards = {name: piece_of(parameter) for name, parameter in held.items()}
+        shards = {name: shard_of(parameter) for name, parameter in held.items()}
         stage_start = dist.get_global_rank(dims.stage, 0) if dims.stage else dims.world.rank
         first = held_first(shards, dims.world)
         first_in_stage = held_first(shards, dims.world, from_rank=stage_start)
@@ -208,7 +208,7 @@ def init_parameters(model: nn.Module, parameters: Mapping[str, Tensor], seed: in
     """Initialises each parameter whole, from a seed of its own, and keeps this rank's shard."""
     for name, parameter in parameters.items():
         seed_host(derive_seed(seed, "init", name))
-        values, shard = torch.zeros(parameter.shape), piece_of(parameter)
+        values, shard = torch.zeros(parameter.shape), shard_of(parameter)
         model.init_parameter(name, values)  # type: ignore[operator]
         shard.values.copy_(values[shard.region])
 

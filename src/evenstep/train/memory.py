@@ -13,7 +13,7 @@ from evenstep.engine.precision import Numerics
 from evenstep.errors import UsageError
 from evenstep.memory.devices import Capacity, capacity_of
 from evenstep.memory.estimate import Estimate, OptimizerCost, estimate
-from evenstep.memory.trace import Tracer
+from evenstep.memory.trace import FootprintTracer
 from evenstep.optim.build import Updaters
 from evenstep.parallel.world import World
 from evenstep.tasks import build_task
@@ -107,8 +107,8 @@ def flops_per_sample(experiment: Experiment) -> float | None:
     return traced[1].flops_per_sample if traced else None
 
 
-def _tracer(experiment: Experiment, for_gpu: bool) -> Tracer:
-    return Tracer(
+def _tracer(experiment: Experiment, for_gpu: bool) -> FootprintTracer:
+    return FootprintTracer(
         experiment.sketch,
         experiment.build_model,
         experiment.data.first_batch,
