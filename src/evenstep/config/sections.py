@@ -283,7 +283,7 @@ class Log(Section):
     rank_level: Level = "error"
     """The same for the ranks other than the first."""
     tensorboard: bool | AbsolutePath = False
-    """Mirror the record for TensorBoard: `true` for the run's `tensorboard/`, or a folder."""
+    """Write the record for TensorBoard: `true` for the run's `tensorboard/`, or a folder."""
     accept_gaps: bool = False
     """Go on with a run whose metrics.jsonl is damaged or missing, with the rows that are left."""
 
