@@ -166,6 +166,47 @@ def test_a_run_without_a_record_is_worked_out_from_its_data(lab, first):
     lab.evenstep("eval first data.val_path=new.csv data.holdout=null")
 
 
+EDITS = {
+    "rounded": lambda rows: rows.round(3),
+    "shifted": lambda rows: rows.assign(a=rows.a + 0.01),
+    "other units": lambda rows: rows.assign(a=rows.a * 1000, b=rows.b + 273),
+    "recomputed": lambda rows: rows.assign(**{name: rows[name] ** 2 for name in "abcdefgh"}),
+    "wider": lambda rows: rows.round(3).assign(more=1.5),
+}
+
+
+def test_edited_numbers_are_not_taken_for_new_rows(lab, first):
+    for edit in EDITS.values():
+        save(lab, edit(noise(200)[1:]))
+        assert "data.val_path" in lab.refused("eval first")
+    save(lab, noise(200)[1:].round(2), "clean.csv")
+    assert "an edit" in lab.refused("run", TABLE, STILL, "init.path=first data.path=clean.csv")
+
+    rows = noise(200)
+    save(lab, rows.assign(a=rows.a.where(rows.b > 0, 0))[1:])
+    held_out = rows.iloc[np.random.RandomState(0).permutation(200)[150:]].drop(0, errors="ignore")
+    assert lab.evenstep("eval first --json").json["val/count"] == (held_out.b > 0).sum()
+
+    save(lab, noise(200, 1))
+    assert lab.evenstep("eval first --json").json["val/count"] == 50
+
+
+def test_another_test_file_is_no_change_of_the_training_data(lab, first):
+    save(lab, noise(30, 1), "new.csv")
+    assert "not the same" not in lab.evenstep("eval first data.test_path=new.csv").text
+    save(lab, noise(200)[1:])
+    assert "not the same" in lab.evenstep("eval first data.test_path=new.csv").text
+
+
+def test_an_export_is_worked_out_from_its_data(lab, first):
+    lab.evenstep("export first exported")
+    assert not (lab.path / "exported/preprocessing/seen.npz").exists()
+    child = lab.train(TABLE, STILL, "init.path=exported data.split_seed=5")
+    assert_same_val(child.result["metrics"], first)
+    save(lab, noise(200)[1:])
+    assert "the run folder" in lab.refused("run", TABLE, STILL, "init.path=exported")
+
+
 def picture(seed):
     file = io.BytesIO()
     Image.fromarray(np.random.RandomState(seed).randint(256, size=(4, 4, 3), dtype="u1")).save(
@@ -186,6 +227,15 @@ def test_images_are_known_by_their_content(lab):
     assert_same_val(lab.evenstep("eval first --json").json, first)
     child = lab.train(IMAGES, STILL, "data.holdout=8 data.augment=[flip] init.path=first")
     assert_same_val(child.result["metrics"], first)
+
+
+def test_images_that_are_saved_again_are_not_taken_for_new_ones(lab):
+    for number in range(40):
+        lab.write(f"pets/{('cat', 'dog')[number % 2]}/{number}.png", picture(number))
+    lab.train(IMAGES, STILL)
+    for file in (lab.path / "pets").glob("*/*"):
+        Image.open(file).save(file, dpi=(72, 72))
+    assert "an edit" in lab.refused("eval run data.split_seed=1")
 
 
 def test_the_banner_counts_images_that_are_in_two_splits(lab):
@@ -259,6 +309,33 @@ def test_a_random_split_of_own_data(lab, kind):
     assert_same_val(child.result["metrics"], first)
 
 
+STANDARDISED = """
+def standardised(kind, first=0, seed=0):
+    inputs = torch.randn(60, 3, generator=torch.Generator().manual_seed(seed))[first:]
+    tensors = (inputs - inputs.mean(0)) / inputs.std(0), torch.arange(first, 60) % 2
+    if kind == "Wrapped":
+        rest = [tensor.roll(first + 1, 0).repeat(2, *[1] * (tensor.ndim - 1)) for tensor in tensors]
+        return {"train": Wrapped(*rest), "val": Wrapped(*rest)}
+    train, val = random_split(globals()[kind](*tensors), [0.75, 0.25])
+    return {"train": train, "val": val}
+"""
+
+
+@pytest.mark.parametrize("kind", ["TensorDataset", "Rows", "Wrapped", "pairs"])
+def test_own_data_that_is_standardised_anew(lab, kind):
+    lab.write("own.py", OWN + STANDARDISED)
+    command = f"model=linear data=custom data._target_=own.standardised +data.kind={kind} {STILL}"
+    first = lab.train(command, into="first")
+    assert_same_val(lab.evenstep("eval first --json").json, first)
+    assert "eval.trust_holdout" in lab.refused("run", command, "+data.first=1 init.path=first")
+    assert "eval.trust_holdout" in lab.refused("eval first +data.first=1")
+    vouch = "" if kind in ("TensorDataset", "Rows") else "eval.trust_holdout=true"
+    lab.evenstep("eval first +data.seed=1", vouch)
+    child = lab.train(command, "+data.seed=1 init.path=first", vouch)
+    assert_same_val(lab.evenstep("eval run --json").json, child)
+    assert "an edit" in lab.refused("eval run +data.first=1")
+
+
 def test_built_in_data_with_another_split(lab):
     first = lab.train("model=linear data=digits", STILL)
     assert_same_val(lab.evenstep("eval run data.split_seed=5 --json").json, first)
@@ -321,6 +398,15 @@ def test_rows_of_text(tmp_path, kind, stream):
     unseen = {text for text in sentences(60, 3)[:-4] if text not in "".join(trained)}
     assert len(val) == len(unseen) > 0
     assert all(text in "".join(val) for text in unseen)
+
+
+def test_texts_in_another_case_and_spacing(tmp_path):
+    rows = [{"text": text, "label": n % 2} for n, text in enumerate(sentences(60, 3))]
+    edited = [row | {"text": row["text"].upper() + " "} for row in rows[1:]]
+    texts = as_lines(rows), as_lines(edited)
+    val, trained = scored_after(tmp_path, *texts, "classification", "t.jsonl", holdout=10)
+    assert len(val) >= 9
+    assert not any(text.lower().strip() in trained for text in val)
 
 
 @pytest.mark.parametrize("separator", ["\n", " "])

@@ -109,6 +109,9 @@ class Eval(Section):
     """Evaluate only the first so many samples of val, and of test."""
     rotate: bool = False
     """Each validation takes the next `max_samples` of val, going round, instead of the first."""
+    trust_holdout: Annotated[bool, Unhashed] = False
+    """States that val and test are new to the weights of `init.path` or `evenstep eval`, where the
+    data looks like an edit of theirs. Samples that are recognised are still left out."""
     metric: str = "val/loss"
     """Picks the best checkpoint, and drives early stopping and `scheduler=plateau`."""
     mode: Literal["auto", "min", "max"] = "auto"

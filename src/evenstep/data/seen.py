@@ -37,6 +37,7 @@ from evenstep.data.digests import (
 )
 from evenstep.data.fingerprint import digest_of
 from evenstep.data.images import ImageFiles
+from evenstep.data.sketches import Features, features_of, reappears, share_columns, sketch
 from evenstep.data.splits import Data, size_of
 from evenstep.data.streams import Reading, Stream
 from evenstep.data.text.codec import TextCodec
@@ -97,6 +98,31 @@ class AllSamples:
             return is_split and train.dataset is val.dataset  # type: ignore[union-attr]
         return isinstance(val, Arrays | Cached) and not getattr(self.settings, "val_path", None)
 
+    @property
+    def carved(self) -> list[str]:
+        """The scored splits that may have been cut from the same samples as train."""
+        if isinstance(self.settings, Target):
+            splits = self.data.splits.items()
+            return [name for name, s in splits if name != "train" and not isinstance(s, Stream)]
+        is_stream = getattr(self.settings, "stream", False) and "val" in self.data.splits
+        is_holdout = is_stream and not getattr(self.settings, "val_path", None)
+        return ["val"] if self.can_trade or is_holdout else []
+
+    @cached_property
+    def features(self) -> Features | None:
+        """The numbers by which an edited sample is found, if the user's data has any."""
+        if not isinstance(self.settings, FileData | Target) or not self.digested:
+            return None
+        return None if self.digested.passages else features_of(self.data)
+
+    @property
+    def checksum(self) -> int | None:
+        """The sum of the digests of a user's training files, with their holdout."""
+        if not isinstance(self.settings, FileData) or not self.digested:
+            return None
+        parts = (self.members[split] for split in ("train", *self.carved))
+        return sum(int(self.digested.samples[part].sum()) for part in parts) % 2**64
+
     def ready_for(self, schemes: Collection[str]) -> Self:
         """Returns these samples, hashed at any cost if there are digests to compare them with."""
         return replace(self, is_patient=True) if _TENSORS in schemes else self
@@ -134,6 +160,13 @@ class AllSamples:
         cutter.add(tokens.astype(np.int32), [len(tokens)], start=0, by_row=False)
         passages = placed(cutter.found(), cutter.thinning, codec.recipe.context)
         return Digested("texts", samples, None, passages, is_packed=True)
+
+
+def source_of(settings: Section) -> str:
+    """Returns the name that data usually keeps through an edit: its function's or its file's."""
+    if isinstance(settings, Target):
+        return settings.target
+    return Path(settings.path).name if isinstance(settings, FileData) else ""
 
 
 def _counts_as_one(split: str, dataset: object) -> bool:
@@ -301,6 +334,12 @@ class Seen:
     is_complete: bool = True
     """False if some training data could not be hashed."""
 
+    sketches: _NamedArrays = field(default_factory=dict)
+    """By the fingerprint of the data."""
+    sizes: _NamedArrays = field(default_factory=dict)
+    """The number of training samples, by `source_of` the data. The run's own comes last."""
+    checksum: int | None = None
+
     def extended(self, samples: AllSamples, members: Members) -> "Seen":
         """Returns the record of a run that starts from these weights, and has these splits."""
         changed = {s: m for s, m in members.items() if not np.array_equal(m, samples.members[s])}
@@ -316,7 +355,11 @@ class Seen:
             }
             if not digested.is_packed:
                 earlier = trained.get(scheme, _NONE)
-                new = train[~among(digested.samples[train], earlier)] if len(earlier) else train
+                # A sample that was dropped from val or test may be an edit of a trained one.
+                dropped = np.ones(len(digested.samples), bool)
+                dropped[np.concatenate(list(members.values()))] = False
+                new = np.concatenate([train, np.flatnonzero(dropped)])
+                new = new[~among(digested.samples[new], earlier)] if len(earlier) else new
                 trained[scheme] = np.concatenate([earlier, digested.samples[new]])
                 if digested.cells is not None:
                     kept = cells.get(scheme, digested.cells[:0])
@@ -327,9 +370,14 @@ class Seen:
                 own, earlier = _passages_in(digested, train), passages.get(key, _NONE)
                 passages[key] = np.concatenate([earlier, own[~among(own, earlier)]])
         is_complete = self.is_complete and digested is not None
-        return Seen(
-            trained, cells, passages, held_out, changed, samples.data.fingerprint, is_complete
-        )
+        fingerprint, sketches = samples.data.fingerprint, dict(self.sketches)
+        if samples.features is not None:
+            sketches[fingerprint] = sketch(samples.features, train)
+        source = source_of(samples.settings)
+        sizes = {name: size for name, size in self.sizes.items() if name != source}
+        sizes[source] = np.array(len(train))
+        seen = Seen(trained, cells, passages, held_out, changed, fingerprint, is_complete)
+        return replace(seen, sketches=sketches, sizes=sizes, checksum=samples.checksum)
 
     def save(self, folder: Path) -> None:
         groups = {name: value for name, value in vars(self).items() if isinstance(value, dict)}
@@ -353,7 +401,73 @@ class Seen:
         except (OSError, EOFError, ValueError, KeyError, zipfile.BadZipFile):
             return None
 
-    def divide(self, samples: AllSamples, may_trade: bool = True) -> Members:
+    def divide_warily(self, samples: AllSamples, is_trusted: bool) -> Members:
+        """Divides the samples so that none is scored that may be an edit of a trained one.
+
+        If that leaves a split empty, it refuses, unless the user vouches for the samples.
+        """
+        members, source = self.divide(samples), source_of(samples.settings)
+        if not source or not samples.carved:
+            return members
+        if samples.digested is None:
+            is_lost = isinstance(samples.settings, Target) and source in self.sizes
+        else:
+            suspects = self._suspects(samples, samples.digested)
+            wary = self.divide(samples, suspects=suspects) if suspects.any() else members
+            is_lost = any(len(members[split]) and not len(wary[split]) for split in members)
+            members = members if is_lost else wary
+        if is_lost and not is_trusted:
+            raise UsageError(
+                "The data looks like an edit of what the weights were trained on, but the trained "
+                "samples cannot be recognised in it, so some may be among those that are scored. "
+                f"Put the earlier data back, or {ways_to_new_samples(samples)}."
+            )
+        return members
+
+    def _suspects(self, samples: AllSamples, digested: Digested) -> Flags:
+        """Flags the unknown samples, if they seem to have taken the place of trained ones."""
+        suspects, members = np.zeros(len(digested.samples), bool), samples.members
+        if digested.is_packed or not self.sizes:
+            return suspects
+        verdict = self._judge(digested, list(members.values()))
+        if verdict.familiar.sum() >= list(self.sizes.values())[-1]:
+            return suspects
+        held_out = inputs_of(np.concatenate([_NONE, *self.held_out.values()]))
+        unknown = ~(
+            verdict.familiar | verdict.was_val | among(inputs_of(digested.samples), held_out)
+        )
+        for split in samples.carved:
+            pool = np.zeros_like(suspects)
+            pool[members[split]] = True
+            pool[members["train"]] = split == "val" and samples.can_trade
+            if (pool := pool & unknown).any() and self._is_edit(samples, digested, pool):
+                suspects |= pool
+        return suspects
+
+    def _is_edit(self, samples: AllSamples, digested: Digested, unknown: Flags) -> bool:
+        """The numbers decide where they can be compared. Otherwise the name or the size does."""
+        cells, known_cells = digested.cells, self.cells.get(digested.scheme)
+        if (
+            cells is not None
+            and known_cells is not None
+            and share_columns(cells[unknown], known_cells)
+        ):
+            return True
+        if (features := samples.features) is not None:
+            answers = [reappears(saved, features, unknown) for saved in self.sketches.values()]
+            if any(answers) or answers[-1:] == [False]:
+                return any(answers)
+        if source_of(samples.settings) in self.sizes:
+            return True
+        size, nothing = len(samples.members["train"]), np.zeros(1, np.uint64)
+        return any(abs(size - old) <= 0.05 * old for old in self.sizes.values()) and any(
+            among(paired(nothing, own), paired(nothing, known)).mean() > 0.9  # The same targets.
+            for own, known, _ in self._comparable(digested)
+        )
+
+    def divide(
+        self, samples: AllSamples, may_trade: bool = True, suspects: Flags | None = None
+    ) -> Members:
         """Returns splits whose val and test hold no sample that the weights were trained on.
 
         A holdout that has such samples trades them for unseen ones of train, which keeps its size.
@@ -365,6 +479,8 @@ class Seen:
         if samples.can_trade:
             sources[:2] = [np.concatenate(sources[:2])]
         verdict = self._judge(digested, sources)
+        if suspects is not None:
+            verdict.trained[suspects] = verdict.familiar[suspects] = True
         for split in members.keys() - {"train"}:
             own = members[split]
             if split == "val" and may_trade and samples.can_trade:
@@ -460,6 +576,12 @@ class _Verdict(NamedTuple):
 
 
 _NONE: Digests = np.empty(0, np.uint64)
+
+
+def ways_to_new_samples(samples: AllSamples) -> str:
+    """Returns the remedies for scored samples that are not known to be held out."""
+    named = "name unseen samples with data.val_path, or " * isinstance(samples.settings, FileData)
+    return f"{named}set eval.trust_holdout=true if you know that the scored samples are new"
 
 
 def shared_between(digested: Digested, members: Members, first: str, second: str) -> int:

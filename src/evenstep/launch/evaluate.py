@@ -48,11 +48,12 @@ def _settings_for(folder: RunFolder, overrides: list[str]) -> Settings:
         "parallel": {"name": "ddp", "plan": tree["parallel"].get("plan", {})},
         **{section: {} for section in ("init", "compile", "inspect")},
     }
+    tree["eval"]["trust_holdout"] = False  # It was said of other weights.
     places = _PLACES + _READING * isinstance(trained.data, TextualData)
     changes: dict[str, object] = {}
     for override in map(parse, overrides):
         section, _, name = override.key_or_group.partition(".")
-        if section not in _CHANGEABLE:
+        if section not in _CHANGEABLE and override.key_or_group != "eval.trust_holdout":
             raise UsageError(f"{override.input_line}: eval can change only {listing(_CHANGEABLE)}.")
         if section == "data" and isinstance(trained.data, FileData) and name not in places:
             raise UsageError(

@@ -25,7 +25,7 @@ from evenstep.parallel.world import World
 from evenstep.runs.folder import Reopened
 from evenstep.runs.metrics import Row
 from evenstep.train.experiment import Experiment, Preparer
-from evenstep.train.inheritance import changes, doubts, meanings_of, recall
+from evenstep.train.inheritance import changes, doubts, held_out_from, meanings_of, recall
 from evenstep.train.preprocessing import Preprocessing, classes_of
 from evenstep.train.state import TrainState
 
@@ -155,13 +155,18 @@ def _held_out(experiment: Experiment, run: Reopened) -> Data:
     """Returns the data, with only such samples in val and test as the run was not trained on."""
     data = experiment.data
     samples = AllSamples(data, experiment.settings.data)
-    seen = recall(run.folder, samples)
+    is_trusted = experiment.settings.eval.trust_holdout
+    seen = recall(run.folder, samples, is_trusted)
     samples = samples.ready_for(seen.trained)
     is_same = data.fingerprint in (seen.fingerprint, run.result and run.result.data_fingerprint)
-    if run.result and not is_same:
+    is_train_same = seen.checksum is not None and seen.checksum == samples.checksum
+    if run.result and not is_same and not is_train_same:
         log.warning("The data is not the same as when the run was trained.")
     is_recorded = data.fingerprint == seen.fingerprint and not samples.is_patient
-    members = samples.members | seen.members if is_recorded else seen.divide(samples)
+    if is_recorded:
+        members = samples.members | seen.members
+    else:
+        members = held_out_from(run.folder, seen, samples, is_trusted)
     scored = [split for split in members if split != "train"]
     if not any(len(members[split]) for split in scored):
         if not is_same:

@@ -16,7 +16,15 @@ from evenstep.config.fields import Section, Target, is_url
 from evenstep.config.settings import Settings, kind_of
 from evenstep.data import images, load_data, table
 from evenstep.data.codec import Codec, LoadOptions, Meaning, following_labels
-from evenstep.data.seen import AllSamples, Members, Seen, copies_of_train, overlaps
+from evenstep.data.seen import (
+    AllSamples,
+    Members,
+    Seen,
+    copies_of_train,
+    overlaps,
+    source_of,
+    ways_to_new_samples,
+)
 from evenstep.data.splits import Data
 from evenstep.data.table.codec import Categories
 from evenstep.data.text.codec import TextCodec
@@ -308,9 +316,9 @@ def _divided(
     members = samples.members | (recorded.members if recorded else {})
     if parent and not recorded and "model" in settings.init.load:
         try:
-            earlier = recall(parent, samples)
+            earlier = recall(parent, samples, settings.eval.trust_holdout)
             samples = samples.ready_for(earlier.trained)
-            members = earlier.divide(samples)
+            members = held_out_from(parent, earlier, samples, settings.eval.trust_holdout)
             remarks += doubts(earlier, samples, parent)
         except UsageError as error:
             experiment = _objecting(experiment, [f"init.path={settings.init.path}: {error}"])
@@ -326,31 +334,47 @@ def _objecting(experiment: "Experiment", objections: Iterable[str]) -> "Experime
     return replace(experiment, objections=(*experiment.objections, *objections))
 
 
-def recall(folder: RunFolder, now: AllSamples, visited: tuple[Path, ...] = ()) -> Seen:
+def recall(
+    folder: RunFolder, now: AllSamples, is_trusted: bool, visited: tuple[Path, ...] = ()
+) -> Seen:
     """Returns what a run was trained on, from its record or else from its data."""
     if seen := Seen.load(folder.preprocessing):
         return seen
     result, settings, saved = folder.read_result(), _settings_in(folder), _saved_in(folder)
-    if not result or not settings or result.inherits:
+    if not settings:
         return Seen(is_complete=False)
+    fingerprint = saved.trained_on if saved else None
+    if result and not result.inherits:
+        fingerprint = result.data_fingerprint
     earlier, path = Seen(), settings.init.path
     if path and "model" in settings.init.load:
         parent = None if is_url(path) else run_folder_of(Path(path))
         if parent and parent.path not in (*visited, folder.path):
             with suppress(UsageError):
-                earlier = recall(parent, now, (*visited, folder.path))
-    for data in _candidates(settings, saved, now):
-        if data.fingerprint == result.data_fingerprint:
+                earlier = recall(parent, now, is_trusted, (*visited, folder.path))
+    for data in _candidates(settings, saved, now) if fingerprint else ():
+        if data.fingerprint == fingerprint:
             samples = AllSamples(data, settings.data)
             seen = earlier.extended(samples, earlier.divide(samples, may_trade=False))
             return replace(seen, members={}, fingerprint=None)
-    if "val" in now.data.splits and _may_be_edited(settings.data, saved, now):
+    is_own = result is not None and result.data_fingerprint == now.data.fingerprint
+    if not (is_trusted or is_own) and _may_be_edited(settings.data, saved, now):
+        fix = "Put its data back as it was" if result else "Start from the run folder instead"
         raise UsageError(
-            "The run has no record of the samples that it was trained on, and its data has "
-            "changed since, so the holdout may have some of them. Put that data back at "
-            f"{getattr(settings.data, 'path', '')}, or name unseen samples with data.val_path."
+            f"The {'run' if result else 'export'} has no record of the samples that it was trained "
+            "on, and they cannot be worked out from this data, so the holdout may have some of "
+            f"them. {fix}, or {ways_to_new_samples(now)}."
         )
     return replace(earlier, is_complete=False)
+
+
+def held_out_from(folder: RunFolder, seen: Seen, samples: AllSamples, is_trusted: bool) -> Members:
+    """Divides the samples for a run's weights. The run's own data is never doubted."""
+    result, saved = folder.read_result(), _saved_in(folder)
+    own = (seen.fingerprint, result and result.data_fingerprint, saved and saved.trained_on)
+    if samples.data.fingerprint in own:
+        return seen.divide(samples)
+    return seen.divide_warily(samples, is_trusted)
 
 
 def changes(samples: AllSamples, members: Members) -> Iterator[str]:
@@ -435,10 +459,8 @@ def _candidates(settings: Settings, saved: Preprocessing | None, now: AllSamples
 def _may_be_edited(stored: Section, saved: Preprocessing | None, now: AllSamples) -> bool:
     """Whether val is held out of data that has the name, the columns or the classes of a run's."""
     settings = now.settings
-    if not isinstance(settings, FileData) or type(stored) is not type(settings):
+    if not source_of(settings) or type(stored) is not type(settings):
         return False
-    is_holdout = now.can_trade or (getattr(settings, "stream", False) and not settings.val_path)
     meanings = map(meanings_of, (now.data.codec, saved.codec if saved else None))
     ours, theirs = ([m.name for m in of.get("inputs", of.get("outputs", ()))] for of in meanings)
-    is_alike = Path(stored.path).name == Path(settings.path).name or ours == theirs != []
-    return is_holdout and is_alike
+    return bool(now.carved) and (source_of(stored) == source_of(settings) or ours == theirs != [])

@@ -30,6 +30,8 @@ def write_preprocessing(folder: Path, experiment: "Experiment") -> None:
     reader = type(data.codec).__module__.split(".")[2] if data.codec else None
     saved = {"format": FORMAT, "reader": reader, "classes": data.known_classes, "spec": spec}
     named = {"class_names": names} if (names := classes_of(data)) else {}
+    if not experiment.settings.init.path:
+        saved["trained_on"] = data.fingerprint
     with replacing(folder) as draft:
         draft.mkdir()
         (draft / _FILE).write_text(json.dumps(saved | named, indent=1), "utf-8")
@@ -56,6 +58,8 @@ class Preprocessing:
     codec: Codec | None
     class_names: tuple[str, ...] | None = None
     """Of a user's own data, which has no codec."""
+    trained_on: str | None = None
+    """The fingerprint of the data, if the weights have seen no other. An export has no result."""
 
     @property
     def targets(self) -> Targets:
@@ -77,4 +81,5 @@ class Preprocessing:
                 f"{folder} is missing or damaged ({error}). Run the training command again, which "
                 "writes it anew."
             ) from None
-        return cls(folder, spec, codec, tuple(saved.get("class_names", ())) or None)
+        class_names = tuple(saved.get("class_names", ())) or None
+        return cls(folder, spec, codec, class_names, saved.get("trained_on"))

@@ -240,9 +240,10 @@ class Recipe:
         return [self._joined([(span, next(encoded)) for span in spans], chunk) for spans in rows]
 
     def digests(self, chunk: Chunk) -> Digests:
-        """Hashes the rows as they are written, whatever the tokenizer and the context."""
+        """Hashes the rows, whatever the tokenizer, the context, and the case and spacing."""
         pairs = [self._input_and_target(row) for row in chunk.rows]
-        return paired(of_texts(pair[0] for pair in pairs), of_texts(pair[1] for pair in pairs))
+        inputs = (" ".join(pair[0].casefold().split()) for pair in pairs)
+        return paired(of_texts(inputs), of_texts(pair[1] for pair in pairs))
 
     def _input_and_target(self, row: Row) -> tuple[str, str]:
         form = self.form
