@@ -44,6 +44,9 @@ _PLACEHOLDER = r"(?i:true|false|none|null|empty|dummy|not.?needed|[01]|\?*|\*+)|
 _POINTER = r"[A-Z]+(?:_[A-Z]+)+|VALUE|[$`].*"
 """Says where the secret is: a variable's name, or shell that reads it."""
 _PATH = r"(?:~|\.{1,2})?/(?!.*[A-Za-z0-9+]{24}).*|\S+\.(?:json|pem|txt|key|ya?ml)"
+_WORD = r"(?:[A-Za-z][a-z]{0,13}\d{0,2}|[A-Z]{2,5}|\d{1,5})"
+_PHRASE = rf"{_WORD}(?:[-_]{_WORD})+|[a-z]{{2,14}}(?:[A-Z][a-z]{{2,13}})+"
+"""Words and small numbers, as in a vocabulary's `extra_id_1`. An issued token is random."""
 
 _SHORTEST_TOKEN = 12
 _SHORTEST_MASKED = 6
@@ -61,8 +64,12 @@ def is_secret(name: str, value: object) -> bool:
     kind, text = _kind_of(name), str(value)
     if not kind or not _could_be_secret(text) or re.fullmatch(_POINTER, text):
         return False
+    if text.isdecimal() and kind != _AMBIGUOUS:  # A PIN, but no count and no seed.
+        return len(text) >= _SHORTEST_TOKEN or (kind == _PASSWORD and name[-1] not in "sS")
     if kind != _AMBIGUOUS:
-        return isinstance(value, str) or (kind == _PASSWORD and isinstance(value, int))
+        return isinstance(value, str)
+    if "token" in name.lower() and re.fullmatch(_PHRASE, text):
+        return False
     if name.lower().endswith("key"):
         return any(map(_has_digits_and_letters, re.findall("[A-Za-z0-9]{20,}", text)))
     is_word = isinstance(value, str) and re.fullmatch(r"[!-~]{12,}", text)

@@ -109,6 +109,9 @@ IDS = {
     "Unnamed: 0": [*range(SIZE // 2)] * 2,
     "customer_no": KEYS,
     "patient": KEYS,
+    "policy_number": KEYS,
+    "order number": KEYS // 7 - 140_000,
+    "NO": range(1, SIZE + 1),
     "lfd": _random.permutation(SIZE),
 }
 FEATURES = {
@@ -116,6 +119,11 @@ FEATURES = {
     "year": range(1420, 1420 + SIZE),
     "timestamp": range(1_700_000_000, 1_700_000_000 + SIZE),
     "x1": range(SIZE),
+    "Reynolds number": KEYS,
+    "Weber number": KEYS // 7 - 140_000,
+    "atomic_number": range(1, SIZE + 1),
+    "temperature": range(SIZE),
+    "load": range(20, 20 + SIZE),
     "income": np.sort(KEYS),
     "amount_paid": KEYS,
     "store_id": _random.randint(5, size=SIZE),
@@ -134,6 +142,13 @@ def test_ids_as_inputs(write, name):
         dropped, kept = table(path, ignore=name), table(path, inputs=[name, "bmi"])
         assert (dropped.objections, dropped.spec.input_shape) == ((), (1,))
         assert (kept.objections, kept.fingerprint) == ((), table(path).fingerprint)
+
+
+def test_a_gas_is_no_id_and_labels_may_have_a_long_tail(write):
+    labels = QUANTITIES["skewed counts"]
+    path = write({"CO": X, "NO": np.argsort(KEYS) * 7, "label": labels})
+    assert not table(path, "label").objections
+    assert table(write({"CO": X, "visits": labels}), "visits").objections
 
 
 def test_the_command_gives_all_remedies_at_once(lab, write):

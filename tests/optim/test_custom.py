@@ -6,6 +6,9 @@ import pytest
 import torch
 from torch import optim
 
+from evenstep.config.optimizers import CustomOptimizer
+from evenstep.optim.build import Updaters
+from evenstep.optim.updater import TorchUpdater
 from evenstep.runs.files import sha256
 from tests.support import optimizers, toys
 from tests.support.layouts import on
@@ -160,3 +163,45 @@ def test_sparse_state_outlives_a_pause(lab, optimizer):
     command = f"{EXACT} model._target_={optimizers.PREFIX}.sparse {optimizer}"
     lab.train(command, "train.stop_after=4")
     lab.train(command).assert_identical_to(lab.train(command, into="unbroken"))
+
+
+@pytest.mark.parametrize(
+    ("name", "rates"),
+    [
+        ("Wrapping", "scheduler=cosine"),
+        ("SelfWarming", "optimizer.groups=[{match:head,lr:10%}]"),
+        ("with_absolute_scheduler", "scheduler.warmup=4"),
+    ],
+)
+def test_an_optimizer_that_ignores_its_rate_needs_a_constant_one(lab, name, rates):
+    assert "scheduler=constant" in lab.refused("run", EXACT, own(name), rates)
+    make = getattr(optimizers, name)
+    assert_as_in_a_plain_loop(lab.train(EXACT, own(name)), lambda m: make(groups_of(m), 0.1), 1e-7)
+
+
+def updaters_for(name, model):
+    target = {"_target_": f"{optimizers.PREFIX}.{name}"}
+    return Updaters(CustomOptimizer(lr=0.1, **target), model)
+
+
+@pytest.mark.parametrize("name", ["Lookahead", "Shampoo", "Attributes", "with_stepped_scheduler"])
+def test_an_optimizer_that_follows_its_rate_may_be_scheduled(name):
+    updaters = updaters_for(name, torch.nn.Linear(2, 2))
+    assert updaters._trial_update(0.5)["weight"].all()  # A trial that fails would pass too.
+    updaters.check_follows_rate(is_scheduled=True)
+
+
+@pytest.mark.parametrize(("resumes", "rate"), [(True, 0.1), (False, 0.025)])
+def test_a_run_that_began_without_the_targets_rates_goes_on_so(caplog, resumes, rate):
+    caplog.set_level("INFO", "evenstep")
+    model = torch.nn.Linear(2, 1)
+    updaters, tensors = updaters_for("by_position", model), dict(model.named_parameters())
+    state = TorchUpdater.state(updaters.build(tensors))  # As earlier versions saved it.
+    for _ in range(2):
+        updater = updaters.build(tensors)
+        updater.load_state(state, resumes)
+        state = updater.state()
+    before, model.bias.grad = model.bias.item(), torch.ones(1)
+    updater.step(0.1)
+    assert before - model.bias.item() == pytest.approx(rate, abs=1e-6)
+    assert caplog.text.count("fresh=true") == resumes

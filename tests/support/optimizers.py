@@ -193,3 +193,31 @@ class Functional(_Stepwise):
 class NeedsClosure(optim.SGD):
     def step(self, closure=None):
         closure()
+
+
+class Wrapping(optim.Optimizer):
+    """The optimizer that it wraps has groups of its own."""
+
+    def __init__(self, groups, lr):
+        super().__init__(groups, {"lr": lr})
+        self.inner = optim.Adam([p for group in self.param_groups for p in group["params"]], lr)
+
+    def step(self):
+        self.inner.step()
+
+
+class SelfWarming(optim.SGD):
+    calls = 0
+
+    def step(self):
+        self.calls += 1
+        for group in self.param_groups:
+            group["lr"] = self.defaults["lr"] * min(1, self.calls / 5)
+        super().step()
+
+
+def with_absolute_scheduler(groups, lr):
+    optimizer = optim.SGD(groups, lr)
+    scheduler = optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (1 + step))
+    optimizer.register_step_post_hook(lambda *_: scheduler.step())
+    return optimizer

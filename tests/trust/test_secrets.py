@@ -148,6 +148,9 @@ def test_other_variables_are_stored_as_their_values(monkeypatch):
         f"+model.x={SECRET}{SECRET}",
         f"+model.x=${{oc.env:HOME,{TOKEN}}}",
         "+model.x=${oc.decode:${oc.env:MY_API_KEY}}",
+        f"+model.token=my_app_{made_up('a', 16)}",
+        f"+model.bot_token={'-'.join(made_up(str(n), n) for n in (8, 4, 4, 4, 12))}",
+        f"+model.api_key={int(made_up('a', 15), 16)}",
         "+model.password=hunter2",
         "+data.db={password:123456}",
         "+model.client_secret=hunter2",
@@ -170,7 +173,9 @@ def test_ordinary_arguments_are_no_secrets():
         "secret=binary api_key=EMPTY api_key=null api_key_env=MY_API_KEY private_key=~/.ssh/id "
         "password=false password_file=pw.txt x=hf_hub_download x=task-classification_of_everything "
         f"x=sk-learn-random-forest-baseline revision={made_up('a', 40)} cache_key={made_up('a')} "
-        "auth=basic mask_token_id=103 x=${train.batch_size} mask_token=extra_token_12345"
+        "auth=basic mask_token_id=103 x=${train.batch_size} mask_token=extra_token_12345 "
+        "pooling_token=last_non_padding_token new_token=sks_dog_v2_photo token=extra_id_0001 "
+        "token=lastNonPaddingToken num_passwords=1000 secret_key=42"
     )
     for argument in (*arguments.split(), "prompt=Say the password: please", "x=Basic arithmetic"):
         assert not job_of(f"+model.{argument}").objections, argument

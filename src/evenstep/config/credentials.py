@@ -140,7 +140,11 @@ def objections(written: Tree, tree: Tree, overrides: Sequence[str]) -> tuple[str
     # Such as the default of an interpolation, or a value that a later override replaces.
     for text in () if found else overrides:
         if any(masking.secrets_in(text)):
-            found.append(f"{text.partition('=')[0]}: the command is recorded too, and {_WHY}.")
+            found.append(
+                f"{text.partition('=')[0]}: the command is recorded with the run, so it must hold "
+                "no credentials. Remove the secret from it, or put it in the environment and "
+                "write '${oc.env:NAME}' without a default."
+            )
     return tuple(dict.fromkeys(found))
 
 

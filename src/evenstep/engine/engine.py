@@ -336,9 +336,11 @@ class Engine:
         self._model.load_state(weights)
         self._has_evaluation_weights = self.has_stale_batch_norm = False
 
-    def load_optimizer_state(self, saved: dict[str, Any], with_weights: bool) -> None:
+    def load_optimizer_state(
+        self, saved: dict[str, Any], with_weights: bool, resumes: bool = False
+    ) -> None:
         shards = self._trained.shards
-        self._updater.load_state(read_own_shards(saved["updater"], shards))
+        self._updater.load_state(read_own_shards(saved["updater"], shards), resumes)
         if self._loss_scale and saved["loss_scale"]:
             self._loss_scale.load(saved["loss_scale"])
         if with_weights:

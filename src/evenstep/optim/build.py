@@ -18,6 +18,7 @@ from evenstep.errors import UsageError, choices, listing
 from evenstep.optim import custom
 from evenstep.optim.algorithms import adam
 from evenstep.optim.updater import Group, TorchUpdater
+from evenstep.seeding import preserving_randomness
 
 Factory = Callable[..., torch.optim.Optimizer]
 
@@ -72,6 +73,40 @@ class Updaters:
                 for (key, names), live in zip(members.items(), optimizer.param_groups, strict=True):
                     groups.append(Group(str(key), names, live, _rate_factor(key, settings)))
         return TorchUpdater(kind_name(settings), built, groups)
+
+    def check_follows_rate(self, is_scheduled: bool) -> None:
+        """Refuses a custom optimizer that ignores its groups' `lr`, if the settings vary that."""
+        settings = self._settings
+        has_factors = any(_rate_factor(key, settings) != 1 for key in self._members)
+        if not self._stand_ins or not (is_scheduled or has_factors):
+            return
+        try:
+            full, halved = self._trial_update(1.0), self._trial_update(0.5)
+        except Exception:  # It needs the real parameters, so nothing can be told.
+            return
+        if deaf := [n for n in full if (full[n] - halved[n]).norm() < 0.01 * full[n].norm()]:
+            raise UsageError(
+                f"optimizer={kind_name(settings)} updates {listing(deaf, 4)} alike whatever the lr "
+                "in its param_groups, so the scheduler and any rates from optimizer.groups, "
+                "layer_decay or reference_batch would be lost. Let it step by each group's lr "
+                "without overwriting it, and share its param_groups with any optimizer that it "
+                "wraps. Or use scheduler=constant, without a warm-up or those settings."
+            )
+
+    def _trial_update(self, factor: float) -> dict[str, Tensor]:
+        """Returns the last of four updates of tiny parameters, whose rate changes after two."""
+        tiny = {
+            name: torch.ones([2] * p.ndim, dtype=torch.float64, requires_grad=True)
+            for name, p in self._stand_ins.items()
+        }
+        with preserving_randomness(torch.device("cpu")):
+            updater = self.build(tiny)
+            for share in (1, 1, factor, factor):
+                before = {name: tensor.detach().clone() for name, tensor in tiny.items()}
+                for tensor in tiny.values():
+                    tensor.grad = torch.full_like(tensor, 0.1)
+                updater.step(self._settings.lr * share)
+        return {name: tensor.detach() - before[name] for name, tensor in tiny.items()}
 
     def _build_custom(self, tensors: Mapping[str, Tensor]) -> TorchUpdater:
         settings, factory = self._settings, _factories(self._settings)[False]

@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import logging
 import math
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -20,6 +21,8 @@ from evenstep.errors import UsageError, listing
 from evenstep.optim import objects
 from evenstep.optim.objects import Description, ObjectGraph, Restoration
 from evenstep.optim.updater import NAME, Group, TorchUpdater
+
+log = logging.getLogger(__name__)
 
 _SHARE = "evenstep_share"
 """The key in a group for its rate over `optimizer.lr`, as the optimizer itself has set it."""
@@ -144,6 +147,8 @@ class CustomUpdater(TorchUpdater):
         self._build()
         self._as_built = objects.without_values(Description(self._graph).tree)
         self._is_checked = not checks
+        self._ignores_shares = False
+        """Whether the run began under a version that overwrote the optimizer's own rates."""
         self._key = hashlib.sha256(" ".join(sorted(tensors)).encode()).hexdigest()[:12]
         """Tells this rank's optimizer from those that update other parameters."""
 
@@ -163,10 +168,10 @@ class CustomUpdater(TorchUpdater):
     def step(self, lr: float, divisor: Tensor | None = None, skip: Tensor | None = None) -> None:
         groups = [(g, lr * self._factors[g[NAME]]) for g in self._optimizer.param_groups]
         for group, rate in groups:
-            group["lr"] = rate * group[_SHARE]
+            group["lr"] = rate if self._ignores_shares else rate * group[_SHARE]
         with nullcontext() if self._is_checked else self._target.refusing("in its first update"):
             self._optimizer.step()
-        for group, rate in groups:
+        for group, rate in () if self._ignores_shares else groups:
             if rate and (own := float(group["lr"])) != rate * group[_SHARE] and math.isfinite(own):
                 group[_SHARE] = own / rate
         if not self._is_checked:
@@ -195,6 +200,7 @@ class CustomUpdater(TorchUpdater):
             "changes": objects.changes(now.tree, self._as_built),
             "trained": {name: anchors[name] for name in anchors.keys() - self._tensors.keys()},
             "extras": self._extras(),
+            "ignores_shares": self._ignores_shares,
         }
         return {
             "kind": self._kind,
@@ -212,10 +218,17 @@ class CustomUpdater(TorchUpdater):
         is_plain = all(isinstance(x, Tensor | int | float | str | None) for x in tree_leaves(saved))
         return saved if is_torchs and is_plain else {}
 
-    def load_state(self, state: dict[str, Any]) -> None:
+    def load_state(self, state: dict[str, Any], resumes: bool = False) -> None:
         self._is_checked = True
         if "objects" not in state or state["kind"] != self._kind:
             super().load_state(state)
+            self._ignores_shares = resumes
+            if resumes and any(group[_SHARE] != 1 for group in self._optimizer.param_groups):
+                log.info(
+                    "Note: this run began without the rates that %s gives its groups, and goes "
+                    "on without them. fresh=true trains it anew with them.",
+                    self._kind,
+                )
             for group in self._optimizer.param_groups if self._target.lr else ():
                 if "initial_lr" in group:  # Left by a torch scheduler, which this run has ignored.
                     group[_SHARE] = group["initial_lr"] / self._target.lr
@@ -223,6 +236,7 @@ class CustomUpdater(TorchUpdater):
         saved, tensors = state["objects"], state["parameters"]
         is_same = self._key in saved and tensors.keys() == self._tensors.keys()
         own = saved[self._key] if is_same else reduce(_merged, saved.values())
+        self._ignores_shares = resumes and own.get("ignores_shares", False)
         retyped = {state["dtypes"][name]: self._tensors[name].dtype for name in tensors}
         if own["extras"]:
             self._optimizer.load_state_dict(self._optimizer.state_dict() | own["extras"])

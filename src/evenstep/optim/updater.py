@@ -99,7 +99,7 @@ class TorchUpdater:
             "extras": extras,
         }
 
-    def load_state(self, state: dict[str, Any]) -> None:
+    def load_state(self, state: dict[str, Any], resumes: bool = False) -> None:
         if state["kind"] != self._kind:
             raise UsageError(
                 f"init.load: the checkpoint holds the state of {state['kind']}, and this run uses "

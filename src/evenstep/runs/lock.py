@@ -84,7 +84,7 @@ def folder_of(settings: Settings, identifier: str) -> RunFolder:
 def raise_objections(objections: Sequence[str], folder: RunFolder) -> None:
     """Refuses a new run for these reasons. One that already holds work is never locked out."""
     if objections and not folder.holds_work():
-        raise UsageError("\n".join(objections))
+        raise UsageError("\n".join(dict.fromkeys(objections)))
 
 
 def unused_sibling(folder: RunFolder) -> RunFolder:

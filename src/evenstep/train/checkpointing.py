@@ -148,7 +148,7 @@ def restore(experiment: Experiment, engine: Engine, checkpoint: Checkpoint | Non
     source, init = experiment.origin, experiment.settings.init
     if checkpoint:
         engine.load_weights(checkpoint.weights())
-        engine.load_optimizer_state(checkpoint.optimizer(), with_weights=True)
+        engine.load_optimizer_state(checkpoint.optimizer(), with_weights=True, resumes=True)
     elif source and init.load != ("progress",):
         assert experiment.inheritance
         offered, matching = source.weights(), experiment.inheritance.matching

@@ -161,7 +161,11 @@ class Experiment:
         return model
 
     def build_engine(
-        self, world: World, in_eval_mode: bool = False, graphs: Path | None = None
+        self,
+        world: World,
+        in_eval_mode: bool = False,
+        graphs: Path | None = None,
+        is_new: bool = False,
     ) -> Engine:
         """Builds the model and its engine. What is compiled is written to the folder `graphs`."""
         settings, plan = self.settings, self.plan
@@ -173,6 +177,9 @@ class Experiment:
         targets = math.prod(self.data.spec.target_shape or ()) or 1
         usual_weight = plan.epoch.usual_batch * targets
         updaters = Updaters(settings.optimizer, model)
+        if is_new:
+            varies = settings.scheduler.name != "constant" or plan.warmup_steps > 0
+            updaters.check_follows_rate(varies or settings.peak_lr != settings.optimizer.lr)
         dims = ParallelDims(plan.layout, world, self.has_target_per_position)
         compiler = Compiler(settings.compile, self.data.varies_in_shape, graphs)
         return Engine(model, parts, self.task, updaters, settings, dims, compiler, usual_weight)

@@ -36,6 +36,13 @@ _THINGS = (
     "student|subject|ticket|transaction|user"
 )
 _ID_NAME = re.compile(rf"(.* )?(({_THINGS})?(id|no|nr|num|number)|idx|key|pk|uu?id|guid)|id .*|#")
+_NUMBER_NAME = re.compile(rf"(?!.*\b({_THINGS}) ).+ (num|number)")
+"""A name that may as well be a quantity's, such as `Weber number`."""
+_MEASURE_WORD = re.compile(
+    r"\b(atomic|mass|proton|neutron|quantum|reynolds|rayleigh|temp|temperature|pressure|depth"
+    r"|distance|length|angle|wavelength|frequency|voltage|speed|dose|size|degree)s?\b"
+)
+_CLASS_NAME = re.compile(r"(.* )?(labels?|class|category|species|intent|topic)( (id|idx|index))?")
 _KEY_NAME = re.compile(rf"{_THINGS}|index|rownames?|(.* )?(code|ref|sku|isbn|mrn|ssn|phone)")
 _PANDAS_INDEX = re.compile(r"unnamed 0( \d+)?|level 0|index level \d+")
 _VARIABLE_NAME = re.compile(r"[a-hj-mo-z]\d*|(x|f|feature) ?\d+")
@@ -176,6 +183,8 @@ def _are_quantities(name: str, numbers: NDArray[Any], sizes: NDArray[Any]) -> bo
         return bool(are_years or (barely_repeat and not is_numbered))
     if are_years or barely_repeat or _QUANTITY_WORD.search(_words(name)):
         return True
+    if numbers[0] in (0, 1) and numbers[-1] < 2 * count and _CLASS_NAME.fullmatch(_words(name)):
+        return False  # Classes may have a long tail, of which some have no row.
     if is_numbered:  # Counts start at 0 too, but thin out towards the top.
         return bool(sizes[-(count // 5) :].mean() < sizes.mean() / 5)
     return bool(count > _SOME_CLASSES or sizes.min() < 5)
@@ -193,12 +202,20 @@ def _is_id(name: str, values: NDArray[Any], is_first: bool) -> bool:
     distinct = len(set(given.tolist()))
     if _PANDAS_INDEX.fullmatch(words):
         return True
+    if is_named and is_numeric and (name == "NO" or _NUMBER_NAME.fullmatch(words)):  # NO is a gas.
+        widths = {len(str(int(value))) for value in given}
+        is_serial = counts_rows(np.sort(given)) or (len(widths) == 1 and min(widths) >= 5)
+        if not is_serial or _MEASURE_WORD.search(words):
+            return False
     if is_named:
         share = 0.5 if words.split()[-1] == "id" else 0.95
         return distinct > max(2, share * len(given))
     if not is_numeric or (name != "X" and _VARIABLE_NAME.fullmatch(words)):  # X is R's row names.
         return False
-    return counts_rows(np.sort(given)) and int(given.min()) not in _YEARS
+    if _MEASURE_WORD.search(words) or not counts_rows(np.sort(given)):
+        return False
+    start = int(given.min())  # Rows are numbered from 0 or 1, or from the likes of 101 and 5000.
+    return start in (0, 1, 101) or (start >= 1000 and start not in _YEARS)
 
 
 def _words(name: str) -> str:
