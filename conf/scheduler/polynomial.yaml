@@ -1,2 +1,2 @@
-# The share of the run that is left, raised to a power.
+# The share of the descent that is left, raised to a power.
 name: polynomial

@@ -121,10 +121,13 @@ class RandomTokens(Implemented):
     implementation = "evenstep.data.builtin:load_random_tokens"
 
     vocabulary: Annotated[PositiveInt, Field(ge=2)] = 32_000
+    """The number of different tokens."""
     context: PositiveInt = 1024
     """Tokens in a sample."""
     samples: PositiveInt = 1_000_000
+    """The number of training sequences."""
     val_samples: Count = 256
+    """The number of validation sequences."""
 
 
 class FileData(BuiltIn):
@@ -138,6 +141,7 @@ class FileData(BuiltIn):
     val_path: Annotated[Source | None, Unhashed] = None
     """Validation data of its own, in place of a holdout."""
     test_path: Annotated[Source | None, Unhashed] = None
+    """Test data, which is scored once, at the end."""
     holdout: Holdout | None = None
     """What is held out for validation: a share below 1, or a count. By default a tenth, and at
     most 10,000 samples."""

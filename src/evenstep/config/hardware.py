@@ -89,14 +89,19 @@ class Slurm(Hardware):
     """What a job asks of Slurm."""
 
     partition: OneLine | None = None
+    """Slurm's `--partition`."""
     account: OneLine | None = None
+    """Slurm's `--account`."""
     qos: OneLine | None = None
+    """Slurm's `--qos`."""
     time: WallTime | None = None
     """The limit of one allocation, such as `12h` or `1-00:00:00`. By default the partition's."""
     memory: str | None = None
     """For each node, such as `64G`."""
     constraint: OneLine | None = None
+    """Slurm's `--constraint`."""
     comment: OneLine | None = None
+    """Slurm's `--comment`."""
     setup: Several[str] = ()
     """Shell lines that run before the job, such as `module load cuda`."""
     sbatch: dict[str, bool | OneLine] = Field(default={})

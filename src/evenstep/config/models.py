@@ -66,6 +66,7 @@ class LinearModel(DenseModel):
     implementation = "evenstep.models.small:Linear"
 
     bias: bool = True
+    """Whether the linear layers have biases."""
 
 
 @MODELS.register("mlp")
@@ -77,7 +78,9 @@ class MLP(DenseModel):
     hidden: Several[PositiveInt] = (128,)
     """The width of each hidden layer."""
     activation: Literal["relu", "gelu", "silu", "tanh"] = "relu"
+    """The function between the layers."""
     dropout: BelowOne = 0.0
+    """The share of activations that dropout zeroes."""
 
 
 @MODELS.register("cnn")
@@ -91,6 +94,7 @@ class CNN(BuiltInModel):
     hidden: Several[PositiveInt] = (128,)
     """The widths of the dense layers that follow."""
     dropout: BelowOne = 0.0
+    """The share of activations that dropout zeroes."""
 
     def sizes(self, spec: "SampleSpec", has_classes: bool) -> tuple[Shape, Shape]:
         inputs, outputs = self.shapes(spec, has_classes)
@@ -124,11 +128,17 @@ class GPT(BuiltInModel):
     implementation = "evenstep.models.gpt:GPT"
 
     layers: PositiveInt = 4
+    """The number of blocks."""
     heads: PositiveInt = 4
+    """The attention heads in each block."""
     width: PositiveInt = 128
+    """The size of the embeddings."""
     dropout: BelowOne = 0.0
+    """The share of activations that dropout zeroes."""
     bias: bool = False
+    """Whether the linear layers have biases."""
     tie_embeddings: bool = True
+    """Whether the output layer shares the embeddings' weights."""
     positions: Literal["learned", "rotary"] = "learned"
     """`learned` or `rotary`."""
     norm: Literal["layer", "rms"] = "layer"
@@ -206,6 +216,7 @@ class HuggingFace(BuiltIn):
     lora_alpha: Positive | None = None
     """By default twice the rank."""
     lora_dropout: BelowOne = 0.0
+    """Dropout on the input of each LoRA adapter."""
     lora_modules: Several[str] = ()
     """The ends of the names of the layers to adapt. By default all linear ones but the head."""
 

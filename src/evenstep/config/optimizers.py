@@ -82,12 +82,13 @@ class Optimizer(Section):
 class BuiltInOptimizer(Optimizer, Implemented):
     """An optimizer that is built as `implementation(groups, lr=lr, **constructor_arguments)`.
 
-    A subclass sets `implementation` and `needs_whole_tensors`, and its fields are the arguments.
+    A subclass sets `implementation` and `needs_whole_tensors`. The arguments are its fields and
+    the inherited `weight_decay`.
     The implementation is a `torch.optim.Optimizer`: a library's, or one in `optim/algorithms.py`.
     """
 
     weight_decay: NonNegative = 0.0
-    """Decoupled in adamw, adafactor, lion and muon; added to the gradient in the others."""
+    """Decoupled from the gradient, except in sgd, adam, adagrad and rmsprop, which add it."""
 
     @property
     def arguments(self) -> dict[str, Any]:
@@ -132,8 +133,11 @@ class SGD(BuiltInOptimizer):
 
     lr: NonNegative = 0.1
     momentum: BelowOne = 0.0
+    """The share of the earlier updates that each one keeps."""
     dampening: BelowOne = 0.0
+    """The share of each gradient that the momentum leaves out."""
     nesterov: bool = False
+    """Whether to use Nesterov's momentum."""
 
     @model_validator(mode="after")
     def _check_momentum(self) -> Self:
@@ -155,8 +159,11 @@ class Adam(BuiltInOptimizer):
     is_decoupled: ClassVar[bool] = False
 
     betas: Betas = (0.9, 0.999)
+    """The decay rates of the two moving averages."""
     eps: NonNegative = 1e-8
+    """Keeps the divisor away from zero."""
     amsgrad: bool = False
+    """Whether to divide by the largest second moment so far."""
     bias_correction: bool = True
     """`false` leaves the moments as they are, as BERT's Adam does."""
 
@@ -188,8 +195,11 @@ class Adagrad(BuiltInOptimizer):
 
     lr: NonNegative = 1e-2
     lr_decay: NonNegative = 0.0
+    """Divides the rate by 1 plus this times the steps."""
     initial_accumulator_value: NonNegative = 0.0
+    """Where the sum of squared gradients starts."""
     eps: NonNegative = 1e-10
+    """Keeps the divisor away from zero."""
 
 
 @OPTIMIZERS.register("rmsprop")
@@ -200,9 +210,13 @@ class RMSprop(BuiltInOptimizer):
     needs_whole_tensors = False
 
     alpha: BelowOne = 0.99
+    """The decay rate of the average of squared gradients."""
     eps: NonNegative = 1e-8
+    """Keeps the divisor away from zero."""
     momentum: BelowOne = 0.0
+    """The share of the earlier updates that each one keeps."""
     centered: bool = False
+    """Whether to divide by the gradients' deviation instead."""
 
 
 @OPTIMIZERS.register("adafactor")
@@ -214,8 +228,11 @@ class Adafactor(BuiltInOptimizer):
 
     lr: NonNegative = 1e-2
     beta2_decay: Float = -0.8
+    """The power of the step that sets the second moments' decay."""
     eps: tuple[NonNegative | None, NonNegative] = (None, 1e-3)
+    """Floors for the second moments and for a tensor's scale, as in torch."""
     d: Positive = 1.0
+    """Clips the root mean square of an update."""
 
 
 @OPTIMIZERS.register("lion")
@@ -227,6 +244,7 @@ class Lion(BuiltInOptimizer):
 
     lr: NonNegative = 3e-4
     betas: Betas = (0.9, 0.99)
+    """The decay rates of the two moving averages."""
 
 
 @OPTIMIZERS.register("muon")
@@ -238,9 +256,13 @@ class Muon(BuiltInOptimizer):
 
     lr: NonNegative = 0.02
     momentum: BelowOne = 0.95
+    """The share of the earlier updates that each one keeps."""
     nesterov: bool = True
+    """Whether to use Nesterov's momentum."""
     ns_steps: PositiveInt = 5
+    """The Newton-Schulz iterations that orthogonalise an update."""
     adjust_lr_fn: Literal["original", "match_rms_adamw"] = "original"
+    """How a matrix's shape scales its rate, as in torch's Muon."""
     adamw_lr: Rate = written("15%")
     """AdamW's peak rate: a number, or a share of `optimizer.lr`."""
     adamw_for: Several[str] = ()
@@ -272,9 +294,13 @@ class ScheduleFreeAdamW(BuiltInOptimizer):
 
     lr: NonNegative = 2.5e-3
     betas: Betas = (0.9, 0.999)
+    """The decay rates of the two moving averages."""
     eps: NonNegative = 1e-8
+    """Keeps the divisor away from zero."""
     r: Power = 0.0
+    """The power of the step in the average's weights."""
     weight_lr_power: Power = 2.0
+    """The power of the rate in the average's weights."""
 
     @model_validator(mode="after")
     def _check_betas(self) -> Self:

@@ -76,7 +76,10 @@ class Scheduler(BuiltIn):
 
     @abstractmethod
     def rate(self, step: int, peak: float, plan: "Plan", plateau_drops: int) -> float:
-        """Returns the learning rate of update `step`, counted from 0, once the warm-up is over."""
+        """Returns the learning rate of update `step`, counted from 0, once the warm-up is over.
+
+        The logs count the updates that are done, and so show this rate at `step + 1`.
+        """
 
     @abstractmethod
     def lengths(self, timeline: Timeline) -> tuple[int, ...]:
@@ -106,7 +109,8 @@ class Decaying(Scheduler):
     """A schedule that falls from the peak towards `end_lr`."""
 
     end_lr: Rate = written(0.0)
-    """The lowest rate: a number, or a share of `optimizer.lr`."""
+    """The lowest rate: a number, or a share of `optimizer.lr`. A descent reaches it one step after
+    its last update."""
 
     def describe(self, peak: float, plan: "Plan") -> str:
         return f"{self.name} to {self.end_lr.given(peak):g}"
@@ -120,7 +124,7 @@ class Finite(Decaying):
 
     @abstractmethod
     def remaining(self, elapsed: int, length: int, plan: "Plan") -> float:
-        """Returns the share of the way from `end_lr` up to the peak at which the rate stands.
+        """Returns the height of the rate: 1 at the peak, and 0 at `end_lr`.
 
         `elapsed` counts the steps since the warm-up, and is less than the descent's `length`.
         """
@@ -196,6 +200,7 @@ class Polynomial(Finite):
     """The share of the descent that is left, raised to a power."""
 
     power: Positive = 2.0
+    """The exponent."""
 
     def remaining(self, elapsed: int, length: int, plan: "Plan") -> float:
         return math.pow(1 - elapsed / length, self.power)
@@ -233,6 +238,7 @@ class WarmupStableDecay(Finite):
     decay: Length = written("20%")
     """The length of the decay at the end."""
     shape: Shape = "cosine"
+    """The curve that the rate follows."""
 
     def remaining(self, elapsed: int, length: int, plan: "Plan") -> float:
         (decay,) = plan.schedule_steps
@@ -301,6 +307,7 @@ class Plateau(Decaying):
     """Drops by a factor whenever `eval.metric` stops improving, as `PlateauState` counts."""
 
     factor: Annotated[Positive, Field(lt=1)] = 0.1
+    """The factor of each drop."""
     patience: Count = 10
     """The rate drops after more than this many evaluations without a better `eval.metric`."""
     threshold: NonNegative = 1e-4
@@ -328,6 +335,7 @@ class Phase(Section):
     end_lr: Rate | None = None
     """By default the rate stays as it started."""
     shape: Shape = "linear"
+    """The curve that the rate follows."""
 
 
 @SCHEDULERS.register("phases")

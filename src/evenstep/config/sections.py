@@ -161,6 +161,7 @@ class Compile(Section):
     scope: Literal["none", "blocks", "model"] = "none"
     """What `torch.compile` is applied to: `none`, each of the `blocks`, or the whole `model`."""
     backend: OneLine = "inductor"
+    """The backend of `torch.compile`."""
     mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = (
         "default"
     )
@@ -339,9 +340,12 @@ class Wandb(Section):
     project: Annotated[str, AfterValidator(_check_project)] | None = None
     """By default `WANDB_PROJECT`, or else `evenstep`."""
     entity: str | None = None
+    """The W&B user or team."""
     group: str | None = None
+    """Groups runs in W&B. By default a sweep's name."""
     name: str | None = None
     """The name that W&B shows. By default the experiment's name and the run id."""
     tags: Several[Annotated[str, AfterValidator(_check_tag)]] = ()
+    """The run's tags in W&B."""
     timeout: Annotated[Positive, Field(le=86400)] = 30.0
     """The most seconds that a run waits for W&B at its end."""

@@ -69,6 +69,7 @@ class Regression(BuiltInTask):
     implementation = "evenstep.tasks.builtin:Regression"
 
     loss: Literal["mse", "mae", "huber"] = "mse"
+    """The loss to train on."""
 
     def arguments_for(self, spec: "SampleSpec") -> tuple[object, ...]:
         return self.loss, spec

@@ -7,6 +7,7 @@ import signal
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
+from math import ceil
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -117,8 +118,11 @@ class Loader:
     def _load_step(self, split: Split, batch: GlobalBatch) -> StepBatch:
         dataset: Any = batch.samples or split
         layout, size, rank = self.layout, len(batch.indices), self._data_rank
-        first, last, most = (-(-size * r // layout.data_parallel) for r in (rank, rank + 1, 1))
-        count = max(1, -(-(most if layout.in_lockstep else last - first) // layout.micro_batch))
+        first = ceil(size * rank / layout.data_parallel)
+        last = ceil(size * (rank + 1) / layout.data_parallel)
+        # In lockstep, every rank makes as many passes as the one with the largest share.
+        share = ceil(size / layout.data_parallel) if layout.in_lockstep else last - first
+        count = max(1, ceil(share / layout.micro_batch))
         # Even parts, since a short batch's last part could be one sample, which batch norm refuses.
         own = batch.indices[first:last]
         parts = np.array_split(own, count) if count > 1 else [own]

@@ -56,13 +56,18 @@ PendingResult = Callable[[], StepResult]
 """Waits for a step's result. To be called once on every rank, in the order of the steps."""
 
 
+_NORMS = 3
+"""One all-reduce carries the summed loss, its weight and the number of other metrics. From this
+place on, it has each rank's gradient norm."""
+
+
 class _Backward(NamedTuple):
     """What `backward` leaves for `update`, besides the gradients."""
 
     micro_batches: Sequence[MicroBatch]
     accumulator: MetricAccumulator
-    unit: float
-    """This over the step's weight turns the gradients into those of the mean loss."""
+    to_sum: float
+    """Multiplying by this gives the gradients of the summed loss."""
 
 
 class Engine:
@@ -104,10 +109,13 @@ class Engine:
         (has_norms,) = self.world.anyone(bool(self._training_norms()))
         self.has_stale_batch_norm = has_norms and self._has_evaluation_weights
         """Whether its running statistics are those of other weights than the evaluated ones."""
-        self._counted = [
+        self._normed_parameters = [
             param.parameter for param in self._model.param_shards.values() if param.is_first
         ]
-        self._limit, self._order = settings.train.clip_norm, float(settings.train.clip_norm_type)
+        self._clip_norm, self._norm_type = (
+            settings.train.clip_norm,
+            float(settings.train.clip_norm_type),
+        )
         self._loss_scale = LossScale(precision) if isinstance(precision, ScaledPrecision) else None
         must_wait = (
             not self._updater.is_fused or self._loss_scale or dims.layout.offloads_parameters
@@ -144,25 +152,25 @@ class Engine:
         A step without targets, or with numbers that are not finite, changes no weight.
         """
         assert self._backward, "update() needs a backward() before it"
-        (_, accumulator, unit), self._backward = self._backward, None
-        # One all-reduce carries the loss, its weight, whether there are other metrics, and a
-        # place for each rank's gradient norm.
+        (_, accumulator, to_sum), self._backward = self._backward, None
         loss = accumulator.totals.pop("loss", None)
         own = [*(loss or (0.0, 0.0)), len(accumulator.totals), *[0.0] * self.world.size]
-        own[3 + self.world.rank] = gradient_norm(self._counted, self._order)
+        own[_NORMS + self.world.rank] = gradient_norm(self._normed_parameters, self._norm_type)
         if self.runs_ahead:
-            fetch = self._update_on_device(own, unit, lr)
-            return lambda: self._result(accumulator, unit, *fetch())
+            fetch = self._update_without_waiting(own, to_sum, lr)
+            return lambda: self._result(accumulator, to_sum, *fetch())
 
         loss_sum, weight, has_extras, *norms = self.world.add_up([float(x) for x in own])
-        norm = _joint_norm(norms, self._order)
-        result = self._result(accumulator, unit, loss_sum, weight, has_extras, norm)
+        norm = _joint_norm(norms, self._norm_type)
+        result = self._result(accumulator, to_sum, loss_sum, weight, has_extras, norm)
         if weight and not result.overflowed and not result.divergence:
-            self._update_on_host(lr, unit / weight * _clip_factor(result.grad_norm, self._limit))
+            self._update_after_waiting(
+                lr, to_sum / weight * _clip_factor(result.grad_norm, self._clip_norm)
+            )
         self._trained.drop_gradients()
         return lambda: result
 
-    def _update_on_host(self, lr: float, factor: float) -> None:
+    def _update_after_waiting(self, lr: float, factor: float) -> None:
         """Steps the optimizer on the gradients times `factor`."""
         self._trained.take_gradients()
         if self._updater.is_fused and factor not in (0, 1):
@@ -172,8 +180,8 @@ class Engine:
             self._updater.step(lr)
         self._trained.copy_to_model()
 
-    def _update_on_device(
-        self, own: list[torch.Tensor | float], unit: float, lr: float
+    def _update_without_waiting(
+        self, own: list[torch.Tensor | float], to_sum: float, lr: float
     ) -> Callable[[], list[float]]:
         """Queues the update without waiting: the device clips, and skips if need be."""
         totals = torch.zeros(len(own), dtype=torch.float64, device=self.world.device)
@@ -182,22 +190,22 @@ class Engine:
                 totals[place].add_(value)
         if self.world.size > 1:
             dist.all_reduce(totals)
-        totals[3] = torch.linalg.vector_norm(totals[3:], self._order)
-        loss, weight, _, norm = totals[:4]
+        totals[_NORMS] = torch.linalg.vector_norm(totals[_NORMS:], self._norm_type)
+        loss, weight, _, norm = totals[: _NORMS + 1]
         self._trained.take_gradients()
-        self._updater.step(lr, *_divisor_and_skip(loss, weight, norm, unit, self._limit))
+        self._updater.step(lr, *_divisor_and_skip(loss, weight, norm, to_sum, self._clip_norm))
         self._trained.copy_to_model()
         self._trained.drop_gradients()
-        return fetch_later(totals[:4])
+        return fetch_later(totals[: _NORMS + 1])
 
-    def _result(self, accumulator: MetricAccumulator, unit: float, *totals: float) -> StepResult:
+    def _result(self, accumulator: MetricAccumulator, to_sum: float, *totals: float) -> StepResult:
         """Returns a step's result from its sums over all ranks."""
         loss_sum, weight, has_extras, norm = totals
         sums = merged(self.world.gather(accumulator.numbers())) if has_extras else {}
         if AUX_LOSS in sums:
             sums[AUX_LOSS][-1] = weight
         extras = {name: total / over if over else 0.0 for name, (total, over) in sums.items()}
-        loss, norm = (loss_sum / weight, norm * (unit / weight)) if weight else (0.0, 0.0)
+        loss, norm = (loss_sum / weight, norm * (to_sum / weight)) if weight else (0.0, 0.0)
         return self._check_finite(StepResult(loss, norm, extras=extras))
 
     def _check_finite(self, result: StepResult) -> StepResult:
@@ -222,9 +230,9 @@ class Engine:
     def summarize_step(self, statistics: Statistics) -> None:
         """Adds the inputs, weights and gradients to `statistics`, between backward and update."""
         assert self._backward
-        micro_batches, accumulator, unit = self._backward
+        micro_batches, accumulator, to_sum = self._backward
         (weight,) = self.world.add_up([accumulator.numbers().get("loss", [0.0])[-1]])
-        statistics.add_step(micro_batches, self._model.param_shards, unit / (weight or math.inf))
+        statistics.add_step(micro_batches, self._model.param_shards, to_sum / (weight or math.inf))
 
     # Evaluation.
 
@@ -365,10 +373,10 @@ def can_run_ahead(device: torch.device) -> bool:
 
 
 def _divisor_and_skip(
-    loss: Tensor, weight: Tensor, norm: Tensor, unit: float, limit: float | None
+    loss: Tensor, weight: Tensor, norm: Tensor, to_sum: float, limit: float | None
 ) -> tuple[Tensor, Tensor]:
     """Returns a fused optimizer's divisor for the gradients, and its flag to skip the update."""
-    to_mean = unit / weight
+    to_mean = to_sum / weight
     norm = norm * to_mean
     clipping = 1.0 if limit is None else (limit / (norm + CLIP_EPSILON)).clamp(max=1)
     is_usable = loss.isfinite() & norm.isfinite()  # Without weight, the norm is not.

@@ -55,12 +55,13 @@ class TrainedTensors:
         self.shards = {name: e.updated for name, e in self._entries.items() if e.updated}
         self.tensors = {name: shard.values for name, shard in self.shards.items()}
         self.saved_here = held_first(self.shards, dims.world)
-        self._detached = [e for e in self._entries.values() if not e.is_updated_in_place]
+        self._separate = [e for e in self._entries.values() if not e.is_updated_in_place]
         self._with_gradients = {*self.tensors.values(), *(p.parameter for p in params.values())}
         self.copy_from_model()
 
     def take_gradients(self) -> None:
-        for entry in self._detached:
+        """Hands the gradients to the tensors that are updated apart from the model's own."""
+        for entry in self._separate:
             parameter, updated = entry.param.parameter, entry.updated
             if updated and updated.values is parameter:
                 continue
@@ -75,13 +76,13 @@ class TrainedTensors:
             tensor.grad = None
 
     def copy_to_model(self) -> None:
-        if self._detached:
-            self._copy_detached()
+        if self._separate:
+            self._copy_separate()
 
     @torch.no_grad()
-    def _copy_detached(self) -> None:
+    def _copy_separate(self) -> None:
         under_way = []
-        for entry in self._detached:
+        for entry in self._separate:
             shard, updated = entry.param.shard, entry.updated
             if entry.is_assembled:
                 whole = shard.values.new_empty(shard.shape)

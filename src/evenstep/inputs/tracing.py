@@ -115,7 +115,7 @@ class Tracer:
         return seen
 
     @contextmanager
-    def recording(self, folder: Path, record: Inputs) -> Iterator[None]:
+    def recording(self, folder: Path, record: Inputs, is_main: bool) -> Iterator[None]:
         """Lets all ranks and data workers of the run in `folder` add to its record."""
         seen = Inputs()
         for kind, path, value in self.seen().entries():
@@ -128,7 +128,7 @@ class Tracer:
                 self._note(*entry)
             yield
         finally:
-            self._journal.close()
+            self._journal.close(removes_all=is_main)
             self.current, self._own_folder, self._journal = outer, "\0", None
 
     def collect(self) -> bool:
@@ -286,11 +286,11 @@ class _Journal:
         has_news, self._has_news = self._has_news, False
         return has_news
 
-    def close(self) -> None:
+    def close(self, removes_all: bool) -> None:
         for descriptor in self._descriptors.values():
             os.close(descriptor)
-        with suppress(OSError):
-            (self._folder / self._own).unlink()
+        for file in self._folder.glob(".inputs-*.partial") if removes_all else ():
+            file.unlink(missing_ok=True)
 
     def _open(self, name: str) -> int:
         if name not in self._descriptors:

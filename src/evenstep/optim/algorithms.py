@@ -19,9 +19,12 @@ from evenstep.errors import UsageError
 class PlainOptimizer(Optimizer):
     """A torch optimizer that does not import torch's compiler, which takes over a second.
 
-    torch imports it to hide these methods from it.
+    A subclass takes `(groups, lr, weight_decay, ...)`. Its `step` reads each of them from the
+    group, since `lr` is set anew at every step and biases get no decay. It skips a parameter whose
+    `grad` is None, and keeps its state in `self.state`. `Lion` is a short example.
     """
 
+    # Without the decorator that shields them from the compiler, and imports it to do so.
     add_param_group = unwrap(Optimizer.add_param_group)
     state_dict = unwrap(Optimizer.state_dict)
     load_state_dict = unwrap(Optimizer.load_state_dict)

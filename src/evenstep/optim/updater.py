@@ -59,6 +59,7 @@ class TorchUpdater:
         """Does nothing, since the built-in optimizers read no weight before their first step."""
 
     def step(self, lr: float, divisor: Tensor | None = None, skip: Tensor | None = None) -> None:
+        """Steps each group at its share of `lr`. Only if it `is_fused` may the rest be given."""
         for optimizer in self._optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = lr * self._factors[group[NAME]]

@@ -44,7 +44,7 @@ class Callback:
         """Runs before a step's batch is fetched."""
 
     def before_update(self, run: "Trainer") -> None:
-        """Runs when the gradients are whole, and not yet clipped."""
+        """Runs when the gradients are whole, but not yet clipped or corrected to the mean's."""
 
     def after_step(self, run: "Trainer") -> None:
         """Runs once a step, after its update. A GPU may still be working on that."""

@@ -113,7 +113,9 @@ class Run:
             try:
                 self._inherit(folder)
                 if self._experiment.has_targets:
-                    cleanup.enter_context(TRACER.recording(folder.path, record))
+                    cleanup.enter_context(
+                        TRACER.recording(folder.path, record, self._world.is_main)
+                    )
                 ending = self._train(folder)
             except UsageError as error:
                 self._refuse(error)

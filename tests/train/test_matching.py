@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.support.pretrained import REVIEWS, as_lines, write_tiny_models
-from tests.training.test_held_out import GPT, STILL, as_released, picture, save
+from tests.train.test_held_out import GPT, STILL, as_released, picture, save
 
 TABLE = "model=mlp data=table data.path=rows.csv data.target=animal"
 LEARN = "train.batch_size=30 train.duration=40 optimizer.lr=0.03"

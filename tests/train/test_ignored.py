@@ -80,10 +80,11 @@ def test_targets_that_only_look_like_the_inputs_are_accepted(lab, arguments):
 @pytest.mark.parametrize("name", ["Lit", "made"])
 def test_a_run_that_was_begun_before_these_refusals_goes_on(lab, name):
     def without_objections():
-        from evenstep import models as foreign
-        from evenstep.data import splits as tokens
+        from evenstep import models
+        from evenstep.train import experiment, run
 
-        tokens.token_objections = foreign.foreign_objections = lambda *_: iter(())
+        experiment.token_objections = lambda *_: iter(())
+        models.foreign_objections = run.foreign_objections = lambda *_: iter(())
 
     command = f"{MINE} model._target_=nets.{name}"
     lab.train(command, "train.stop_after=1", before=without_objections)
