@@ -53,7 +53,7 @@ _SECONDS_TO_HASH = 1.0
 _SECONDS_TO_TRY = 0.2
 _MOST_ITEMS = 100_000
 _MOST_BYTES = 2**28
-_BYTES_AT_ONCE = 2**24
+_BYTES_AT_ONCE = 2**19
 _MOST_STREAMED_ROWS = 10_000_000
 
 
@@ -306,7 +306,7 @@ class _Filtered(Stream):
 # The record of the trained samples.
 
 
-_FILE = "seen.npz"
+SEEN_FILE = "seen.npz"
 _MOST_CELLS = 2**20
 _STOCK_PHRASE = 4
 """A passage that occurs this often, such as a system prompt, tells no text from another."""
@@ -385,13 +385,16 @@ class Seen:
             name: list(value) if name in groups else value for name, value in vars(self).items()
         }
         arrays = (array for group in groups.values() for array in group.values())
-        np.savez(folder / _FILE, *arrays, index=json.dumps(index))
+        np.savez(folder / SEEN_FILE, *arrays, index=json.dumps(index))
 
     @classmethod
     def load(cls, folder: Path) -> Self | None:
         """Returns the record in `folder`, or None if there is no intact one."""
         try:
-            with (folder / _FILE).open("rb") as file, np.load(file, allow_pickle=False) as saved:
+            with (
+                (folder / SEEN_FILE).open("rb") as file,
+                np.load(file, allow_pickle=False) as saved,
+            ):
                 arrays = (saved[f"arr_{number}"] for number in range(len(saved) - 1))
                 values: Any = {
                     name: {key: next(arrays) for key in value} if isinstance(value, list) else value

@@ -1,5 +1,6 @@
 """What a run takes over with another's weights: their meaning, and what they were trained on."""
 
+import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -10,13 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from evenstep import __version__
+from evenstep.cache import cached
 from evenstep.checkpoint.store import run_folder_of
-from evenstep.config.data import HUB, FileData
+from evenstep.config.data import HUB, BuiltInData, FileData
 from evenstep.config.fields import Section, Target, is_url
 from evenstep.config.settings import Settings, kind_of
 from evenstep.data import images, load_data, table
 from evenstep.data.codec import Codec, LoadOptions, Meaning, following_labels
 from evenstep.data.seen import (
+    SEEN_FILE,
     AllSamples,
     Members,
     Seen,
@@ -241,11 +245,25 @@ class Inheritance:
     matching: Matching = field(default_factory=Matching)
     remarks: tuple[str, ...] = ()
 
-    def seen(self) -> Seen | None:
-        """Returns what this run's weights will have been trained on."""
-        if self.recorded or not self.earlier:
-            return self.recorded
-        return self.earlier.extended(self.samples, self.samples.members | self.changed)
+    def save_seen(self, folder: Path) -> None:
+        """Writes the record of what this run's weights will have been trained on."""
+        samples, earlier = self.samples, self.earlier
+        if self.recorded:
+            self.recorded.save(folder)
+        if self.recorded or not earlier:
+            return
+
+        def save(to: Path) -> None:
+            earlier.extended(samples, samples.members | self.changed).save(to)
+
+        # All runs on a built-in data set have the same record, unless they inherit one.
+        if isinstance(samples.settings, BuiltInData) and not self.changed:
+            with suppress(UsageError):  # Such a run needs no cache.
+                key = [__version__, samples.settings.name, samples.data.fingerprint]
+                shared = cached("seen", key, save)[0]
+                shutil.copyfile(shared / SEEN_FILE, folder / SEEN_FILE)
+                return
+        save(folder)
 
     def notes(self) -> Iterator[str]:
         yield from (*self.remarks, *self.matching.notes)

@@ -38,8 +38,8 @@ def write_preprocessing(folder: Path, experiment: "Experiment") -> None:
         if data.codec:
             data.codec.save(draft)
         model.save(draft)
-        if experiment.inheritance and (seen := experiment.inheritance.seen()):
-            seen.save(draft)
+        if experiment.inheritance:
+            experiment.inheritance.save_seen(draft)
         # The user may keep files here too. They are linked, since a failure removes the draft.
         link_into(draft, [file for file in folder.glob("*") if not (draft / file.name).exists()])
         remove(folder)
