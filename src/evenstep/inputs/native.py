@@ -7,8 +7,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-import wrapt
-
 READ, WRITE = "evenstep.read", "evenstep.write"
 
 OPENERS: dict[str, dict[str, int]] = {
@@ -49,6 +47,8 @@ _WRITING_MODES = ("w", "w+", "w-", "x", "a")
 
 def announce_native_opens() -> None:
     """Makes those functions raise `READ` or `WRITE`, in modules that are or will be imported."""
+    import wrapt
+
     for event, table in ((READ, OPENERS), (WRITE, _WRITERS)):
         for module, functions in table.items():
             wrapt.register_post_import_hook(functools.partial(_patch, event, functions), module)
@@ -65,6 +65,8 @@ def _patch(event: str, functions: dict[str, int], module: object) -> None:
 
 
 def _announcing(function: Callable[..., Any], event: str, place: int) -> Any:
+    import wrapt
+
     def announce(*args: Any, **kwargs: Any) -> Any:
         path, *others = [*args[place:], *kwargs.values()] or [None]
         is_writing = any(isinstance(other, str) and other in _WRITING_MODES for other in others)
