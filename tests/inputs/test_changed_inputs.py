@@ -519,11 +519,15 @@ def test_a_sweep_reads_a_shared_input_once_to_check_it(lab):
     assert (said.count("READ"), "4 done" in said) == (1, True)
 
 
-def test_a_damaged_record_is_named(lab):
+def test_a_damaged_record_is_named_and_made_anew(lab):
     write_code(lab, "Own = Plain")
-    lab.evenstep("run", MODEL)
+    command, teacher = f"{MODEL} +model.teacher=teacher.bin", lab.write("teacher.bin", "1")
+    lab.evenstep("run", command)
     (lab.runs()[0].path / "inputs.json").write_text("{")
-    assert "inputs.json is damaged" in lab.refused("run", MODEL)
+    assert not is_new_run(lab, command)
+    assert lab.said.count("inputs.json is damaged") == 1
+    teacher.write_text("2")
+    assert is_new_run(lab, command)
 
 
 def test_a_search_on_changed_files_draws_as_a_new_search_would(lab):

@@ -32,6 +32,10 @@ Kind = Literal["files", "folders", "listings", "modules", "written"]
 KINDS: tuple[Kind, ...] = ("files", "folders", "listings", "modules", "written")
 
 
+class DamagedRecordError(UsageError):
+    """An inputs.json that cannot be parsed."""
+
+
 @dataclass
 class Inputs:
     """The inputs of a run. Each table of a `Kind` is keyed by absolute path."""
@@ -117,18 +121,17 @@ class Inputs:
             files = {f"{at}{os.sep}{n}": v for at, names in folders for n, v in names.items()}
             return cls(tree["key"], values=dict(tree["values"]), files=files, **read)
         except (ValueError, KeyError, TypeError, AttributeError):
-            raise UsageError(
-                f"{file} is damaged, so what the run read cannot be checked. Put back an intact "
-                "copy, or remove it if none of that has changed."
+            raise DamagedRecordError(
+                f"{file} is damaged, so only what the run reads from now on can be checked. If "
+                "files that it read have changed, add fresh=true."
             ) from None
 
     @classmethod
-    def key_in(cls, file: Path) -> str | None:
-        return cls.loads(file.read_bytes(), file, head_only=True).key if file.exists() else None
-
-    @classmethod
-    def read(cls, file: Path) -> Self | None:
-        return cls.loads(file.read_bytes(), file) if file.exists() else None
+    def read(cls, file: Path, head_only: bool = False) -> Self | None:
+        """Returns the record in a file, or None if that is missing or damaged."""
+        with suppress(FileNotFoundError, DamagedRecordError):
+            return cls.loads(file.read_bytes(), file, head_only)
+        return None
 
 
 # Digests of files and folders

@@ -20,6 +20,7 @@ from evenstep.engine.engine import Engine
 from evenstep.engine.statistics import Statistics
 from evenstep.errors import UsageError
 from evenstep.inputs.changes import Checker, in_words
+from evenstep.inputs.record import Inputs
 from evenstep.inputs.tracing import TRACER
 from evenstep.parallel.world import World
 from evenstep.runs.folder import Reopened
@@ -117,7 +118,7 @@ def score(settings: Settings, run: Reopened, sources: list[Path], world: World) 
     _check_meanings(experiment.data, saved or Preprocessing.read(run.folder.preprocessing))
     experiment = replace(experiment, data=_held_out(experiment, run))
     splits = [split for split in experiment.data.splits if split != "train"]
-    if run.folder.inputs.exists():
+    if Inputs.read(run.folder.inputs):
         # What the data holds may differ on purpose, and has its own warning.
         now = replace(experiment.inputs, values={})
         if changed := Checker(TRACER.search_path).changes(run.folder.inputs, now):

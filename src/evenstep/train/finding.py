@@ -1,6 +1,7 @@
 """Finds the run that a command means: the stored one whose inputs are unchanged, or a new one."""
 
 import hashlib
+import logging
 import shlex
 from collections import defaultdict
 from contextlib import suppress
@@ -17,7 +18,7 @@ from evenstep.config.settings import Settings
 from evenstep.config.wording import as_override
 from evenstep.errors import UsageError, listing
 from evenstep.inputs.changes import SECRET, Change, Checker, changed_values, digest_of, in_words
-from evenstep.inputs.record import Inputs
+from evenstep.inputs.record import DamagedRecordError, Inputs
 from evenstep.inputs.tracing import TRACER
 from evenstep.remote.store import Copies
 from evenstep.runs.folder import RunFolder, shown
@@ -27,6 +28,8 @@ from evenstep.runs.status import Version
 from evenstep.train.experiment import Experiment
 from evenstep.train.inputs import ENCODING, encoding_of, first_record, write_record
 from evenstep.train.preprocessing import Preprocessing
+
+log = logging.getLogger(__name__)
 
 _CONTENTS = {
     "data": "the data has changed",
@@ -77,7 +80,7 @@ class Finder:
 
     def __init__(self) -> None:
         self._checker, self._neighbours = Checker(TRACER.search_path), cache(_Neighbours)
-        self._copies = Copies()
+        self._copies, self._damaged = Copies(), set[RunFolder]()
         self._handed_out: dict[str, dict[str, str]] = {}
         """The values of each new run, since two jobs of a sweep may differ in nothing else."""
 
@@ -175,7 +178,7 @@ class Finder:
         for folder in () if experiment.settings.fresh else found.stored:
             result = folder.read_result()
             changes = self.changes(experiment, folder, result, is_ours=True)
-            lacks_record = result and result.legs and not folder.inputs.exists()
+            lacks_record = result and result.legs and not self._has_record(folder)
             is_due = changes or found.is_superseded or (lacks_record and has_inputs(experiment))
             if is_due and (not changes or _are_accepted(changes, experiment.settings)):
                 if changes and (checkpoint := CheckpointStore(folder.checkpoints).newest()):
@@ -200,7 +203,7 @@ class Finder:
         lock = Lock(folder.lock, "The run")
         try:
             result = folder.read_result()
-            if result and (edits or not folder.inputs.exists()) and has_inputs(experiment):
+            if result and (edits or not self._has_record(folder)) and has_inputs(experiment):
                 write_record(experiment.settings, folder, self.record_for(experiment, folder))
             if result and edits:
                 result.settings_id = settings_id(experiment.settings)
@@ -218,9 +221,16 @@ class Finder:
         parent = folder_of(experiment.settings, result.run_id).path.parent
         return self._neighbours(parent).with_settings(experiment)[0].result.run_id != result.run_id
 
+    def _has_record(self, folder: RunFolder) -> bool:
+        return folder not in self._damaged and folder.inputs.exists()
+
     def _recorded_changes(self, experiment: Experiment, folder: RunFolder) -> list[Change]:
-        if folder.inputs.exists():
-            return self._checker.changes(folder.inputs, experiment.inputs)
+        if self._has_record(folder):
+            try:
+                return self._checker.changes(folder.inputs, experiment.inputs)
+            except DamagedRecordError as error:
+                log.warning("%s", error)
+                self._damaged.add(folder)
         # Without a record, the encoding can still be told from what `predict` uses.
         with suppress(UsageError):
             if experiment.data.codec and (codec := Preprocessing.read(folder.preprocessing).codec):
@@ -320,7 +330,7 @@ def _other_settings(
         is_first_version = result.run_id == hash_of(deciding, result.fingerprints)
         if is_first_version or result.settings_id == hash_of(deciding):
             return []
-    elif experiment.key in (folder.owner(), Inputs.key_in(folder.inputs)):
+    elif experiment.key in (folder.owner(), (Inputs.read(folder.inputs, True) or Inputs()).key):
         return []
     phrases = []
     with suppress(UsageError):
