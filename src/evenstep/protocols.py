@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
-from torch import Tensor
+from torch import Tensor, nn
 
 IGNORED_TARGET = -100
 
@@ -21,10 +21,37 @@ class Total(NamedTuple):
 class MicroBatch(NamedTuple):
     """The samples that one rank puts through the model in one pass."""
 
-    input: Any
-    target: Any
+    data: Any
+    """Whatever the samples collate to: a tuple, a dict or a tensor."""
     size: int
     """Samples that count. 0 marks a dummy batch, which lets an idle rank join the collectives."""
+    start: int = 0
+    """The place of its first sample in the global batch, or in the split."""
+
+    @property
+    def input(self) -> Any:
+        return input_of(self.data)
+
+    @property
+    def target(self) -> Any:
+        return target_of(self.data)
+
+
+def input_of(batch: Any) -> Any:
+    """Returns what the model is called on by default: a tuple's first item, or the whole batch."""
+    return batch[0] if isinstance(batch, tuple) else batch
+
+
+def call(model: nn.Module, inputs: Any) -> Any:
+    """Calls the model on an input. A mapping becomes keyword arguments."""
+    return model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
+
+
+def target_of(batch: Any) -> Any:
+    """Returns a tuple's second item, a dict's `labels` or `target`, or else None."""
+    if isinstance(batch, tuple):
+        return batch[1] if len(batch) > 1 else None
+    return batch.get("labels", batch.get("target")) if isinstance(batch, Mapping) else None
 
 
 Region = tuple[slice, ...]
@@ -84,6 +111,8 @@ class SampleSpec:
     target_is_integer: bool
     count_classes: Callable[[], int]
     """Returns the number of classes, for which it may have to read every target."""
+    is_pair: bool = True
+    """Whether a batch is `(input, target)`, as every task needs but a user's own `Task`."""
     is_collated: bool = False
     """Whether the data collates its own batches, whose shapes may then differ."""
     labels: tuple[str, ...] | None = None

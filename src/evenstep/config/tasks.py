@@ -23,6 +23,16 @@ if TYPE_CHECKING:
 TASKS = Registry[Section]()
 
 
+def check_pairs(setting: str, spec: "SampleSpec") -> None:
+    """Refuses data of another structure, for a task whose loss takes `(output, target)`."""
+    if not spec.is_pair:
+        raise UsageError(
+            f"{setting} needs samples that are a pair (input, target). Several inputs go into a "
+            "dict, which the model receives as keyword arguments. For samples of any other form, "
+            "write an evenstep.Task."
+        )
+
+
 class BuiltInTask(Implemented):
     """A task that is built as `implementation(*arguments_for(spec))`."""
 
@@ -32,6 +42,7 @@ class BuiltInTask(Implemented):
 
     def check_data(self, spec: "SampleSpec") -> None:
         """Refuses data whose targets do not suit the task."""
+        check_pairs(f"task={self.name}", spec)
         if spec.target_shape is None:
             raise UsageError(
                 f"task={self.name} needs a number or one tensor as each sample's target. "

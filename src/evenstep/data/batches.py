@@ -1,6 +1,6 @@
 """Takes samples from a data set by index, and collates them into micro-batches."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol, Self, runtime_checkable
 
@@ -12,6 +12,7 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset, default_colla
 
 from evenstep.data.digests import Digested
 from evenstep.errors import UsageError
+from evenstep.protocols import input_of
 from evenstep.seeding import derive_seed, seed_host
 
 
@@ -119,23 +120,21 @@ def load_sample(dataset: Indexed, index: int, seed: int) -> Any:
     return dataset[index]
 
 
-def load_batch(dataset: Indexed, indices: Indices, seed: int) -> tuple[Any, Any]:
-    """Returns the inputs and the targets of the samples at `indices`."""
+def load_batch(dataset: Indexed, indices: Indices, seed: int) -> Any:
+    """Returns the samples at `indices`, collated."""
     return load_measured(dataset, indices, seed)[0]
 
 
-def load_measured(
-    dataset: Indexed, indices: Indices, seed: int
-) -> tuple[tuple[Any, Any], int | None]:
+def load_measured(dataset: Indexed, indices: Indices, seed: int) -> tuple[Any, int | None]:
     """Returns a batch, and the number of tokens in each of its samples if all have the same."""
     if is_in_memory(dataset):
-        return _pair(_take(dataset, indices)), None
+        return _as_batch(_take(dataset, indices)), None
     if isinstance(dataset, Deterministic):
         samples = [dataset[index] for index in indices.tolist()]
     else:
         samples = [load_sample(dataset, index, seed) for index in indices.tolist()]
     batch = collate(dataset, samples)
-    length = token_count(batch[0])
+    length = token_count(input_of(batch))
     is_even = length and len({filled_length(sample, length) for sample in samples}) == 1
     return batch, length if is_even else None
 
@@ -168,12 +167,12 @@ def _take(dataset: Any, indices: Indices) -> object:
     return [rows_of(tensor, indices) for tensor in dataset.tensors]
 
 
-def collate(dataset: object, samples: list[Any]) -> tuple[Any, Any]:
-    """Returns samples as (inputs, targets), by the data set's `collate_fn` or by torch's."""
+def collate(dataset: object, samples: list[Any]) -> Any:
+    """Returns samples as one batch, by the data set's `collate_fn` or by torch's."""
     if own_collate := own_attribute(dataset, "collate_fn"):
-        return _pair(own_collate(samples))
+        return _as_batch(own_collate(samples))
     try:
-        return _pair(default_collate(samples))
+        return _as_batch(default_collate(samples))
     except (RuntimeError, TypeError) as error:
         raise UsageError(
             f"data: the samples cannot be stacked into a batch ({error}). Return tensors of one "
@@ -181,11 +180,6 @@ def collate(dataset: object, samples: list[Any]) -> tuple[Any, Any]:
         ) from None
 
 
-def _pair(batch: object) -> tuple[Any, Any]:
-    if not isinstance(batch, Sequence) or len(batch) != 2:
-        found = f"{len(batch)} values" if isinstance(batch, Sequence) else type(batch).__name__
-        raise UsageError(
-            f"data: a sample must be a pair (input, target), and this data gives {found}. "
-            "Several inputs go into a dict, which the model receives as keyword arguments."
-        )
-    return batch[0], batch[1]
+def _as_batch(collated: Any) -> Any:
+    """Returns a list as a tuple, since torch collates tuples to lists."""
+    return tuple(collated) if isinstance(collated, list) else collated

@@ -4,6 +4,7 @@ import itertools
 import logging
 import pickle
 import signal
+import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -15,6 +16,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from evenstep.config.layout import Layout
+from evenstep.config.parallel import Replicated
 from evenstep.data.batches import Indexed, Indices, Samples, load_batch, load_measured, on_device
 from evenstep.data.sampler import Cursor, GlobalBatch
 from evenstep.data.splits import Split
@@ -47,6 +49,8 @@ class StepBatch:
     """The position after this step. It travels with the batch, so prefetching cannot move it."""
     lengths: frozenset[int | None]
     """The token counts of this rank's samples, with None where they differ or are unknown."""
+    source: GlobalBatch | None = None
+    """The global batch, from which `Loader.whole` loads all ranks' samples."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +73,8 @@ class Loader:
     prefetch: int | None = None
     gpu: torch.device | None = None
     """Where to keep training data that is small enough."""
+    keeps_sources: bool = False
+    """Whether `whole` may be called. A worker then has to send a stream's samples too."""
 
     def training(self, dataset: Split, batches: Iterable[GlobalBatch]) -> Generator[StepBatch]:
         """Yields this rank's share of each global batch."""
@@ -76,6 +82,15 @@ class Loader:
             room = _RESIDENT_SHARE * torch.cuda.get_device_properties(self.gpu).total_memory
             dataset = on_device(dataset, self.gpu, int(room))
         return self._load(dataset, partial(self._load_step, dataset), batches)
+
+    def whole(self, dataset: Split, batch: StepBatch) -> MicroBatch:
+        """Returns a step's global batch in one piece, as a single device gets it."""
+        assert batch.source
+        return self.unsplit()._load_step(dataset, batch.source).micro_batches[0]
+
+    def unsplit(self) -> "Loader":
+        """Returns a loader that gives each global batch, and each split, as one micro-batch."""
+        return Loader(Layout(Replicated(name="ddp"), 1, 1, sys.maxsize, sys.maxsize, 1), 0, 0)
 
     def evaluation(
         self, dataset: Split, split: str, most: int | None, turn: int = 0
@@ -93,10 +108,8 @@ class Loader:
         size = min(total, most or total)
         offset, stride = self._data_rank * micro, self.layout.data_parallel * micro
         starts = range(offset, size + offset * self.layout.in_lockstep, stride)
-        requests = (
-            (first + np.arange(start, min(start + micro, size))) % total for start in starts
-        )
-        load = partial(_load_micro_batch, dataset, seed=seed, spare=np.arange(1))
+        requests = (np.arange(start, min(start + micro, size)) for start in starts)
+        load = partial(_load_places, dataset, first, seed)
         return self._load(dataset, load, requests)
 
     def _evaluation_stream(
@@ -106,10 +119,13 @@ class Loader:
         samples: Iterator[Any] = itertools.islice(read_rotated(stream, Reading(seed), first), most)
         if most is None and stream.size is None:
             samples = _warning_if_long(samples)
+        before = 0
         while some := list(itertools.islice(samples, micro * self.layout.data_parallel)):
             own = np.arange(len(some))[self._data_rank * micro :][:micro]
             if len(own) or self.layout.in_lockstep:
-                yield _load_micro_batch(Samples.of(stream, some), own, 0, spare=np.arange(1))
+                batch = _load_places(Samples.of(stream, some), 0, 0, own)
+                yield batch._replace(start=before + batch.start)
+            before += len(some)
 
     @cached_property
     def _data_rank(self) -> int:
@@ -128,8 +144,10 @@ class Loader:
         parts = np.array_split(own, count) if count > 1 else [own]
         spare = batch.indices[: layout.micro_batch]
         loaded = [load_measured(dataset, p if len(p) else spare, batch.seed) for p in parts]
-        micro_batches = [MicroBatch(*x[0], len(p)) for x, p in zip(loaded, parts, strict=True)]
-        return StepBatch(micro_batches, size, batch.end, frozenset(x[1] for x in loaded))
+        starts = itertools.accumulate(map(len, parts), initial=first)
+        micro_batches = list(map(MicroBatch, (x[0] for x in loaded), map(len, parts), starts))
+        lengths, source = frozenset(x[1] for x in loaded), batch if self.keeps_sources else None
+        return StepBatch(micro_batches, size, batch.end, lengths, source)
 
     def _load(
         self, dataset: Split, load: Callable[[Request], Result], requests: Iterable[Request]
@@ -173,9 +191,12 @@ def _warning_if_long(samples: Iterator[Any]) -> Iterator[Any]:
         yield sample
 
 
-def _load_micro_batch(dataset: Indexed, indices: Indices, seed: int, spare: Indices) -> MicroBatch:
-    """Loads the samples at `indices`, or with none, a dummy batch made of the `spare` ones."""
-    return MicroBatch(*load_batch(dataset, indices if len(indices) else spare, seed), len(indices))
+def _load_places(dataset: Indexed, first: int, seed: int, places: Indices) -> MicroBatch:
+    """Loads the samples at these places after the `first`, or with none, a dummy batch."""
+    if not len(places):
+        return MicroBatch(load_batch(dataset, np.arange(1), seed), 0)
+    batch = load_batch(dataset, (first + places) % len(dataset), seed)
+    return MicroBatch(batch, len(places), int(places[0]))
 
 
 @dataclass

@@ -31,7 +31,7 @@ from evenstep.data.codec import Loaded, Targets
 from evenstep.data.fingerprint import digest_of, fingerprint
 from evenstep.data.streams import OwnStream, Reading, Stream, require_samples
 from evenstep.errors import UsageError
-from evenstep.protocols import IGNORED_TARGET, MicroBatch, SampleSpec
+from evenstep.protocols import IGNORED_TARGET, MicroBatch, SampleSpec, input_of, target_of
 
 log = logging.getLogger(__name__)
 
@@ -68,20 +68,21 @@ class Data:
             digest.update(fingerprint(holder, sizes[split], seen))
         self.fingerprint = digest.hexdigest()[:16]
 
-        lengths = {token_count(inputs) for inputs, _ in examples}
+        lengths = {token_count(input_of(example)) for example in examples}
         is_even = len(lengths) == 1 and not own_attribute(train, "varies_in_length")
         self.size = DataSize(**sizes, tokens_per_sample=lengths.pop() if is_even else None)
 
         self.varies_in_shape = not is_even or own_attribute(train, "collate_fn") is not None
         self.known_classes: int | None = None
         """The number of classes, once a model has asked for it."""
-        inputs, targets = examples[0]
+        inputs, targets = input_of(examples[0]), target_of(examples[0])
         self.spec = SampleSpec(
             input_shape=_sample_shape(inputs),
             input_is_tokens=token_count(inputs) is not None,
             target_shape=_sample_shape(targets),
             target_is_integer=isinstance(targets, Tensor) and not targets.is_floating_point(),
             count_classes=self._count_classes_once,
+            is_pair=isinstance(examples[0], tuple) and len(examples[0]) == 2,
             is_collated=own_attribute(train, "collate_fn") is not None,
             labels=self.targets.labels,
             target_scale=self.targets.scale,
@@ -94,10 +95,10 @@ class Data:
         if isinstance(train, Stream):
             some = itertools.cycle(itertools.islice(train.read(Reading()), skip + count))
             return MicroBatch(
-                *collate(train, list(itertools.islice(some, skip, skip + count))), count
+                collate(train, list(itertools.islice(some, skip, skip + count))), count
             )
         indices = np.arange(skip, skip + count) % len(train)
-        return MicroBatch(*load_batch(train, indices, seed=0), count)
+        return MicroBatch(load_batch(train, indices, seed=0), count)
 
     def _count_classes_once(self) -> int:
         self.known_classes = self.known_classes or self._count_classes()
@@ -111,7 +112,8 @@ class Data:
         if (self.size.train or 0) > _LONG_SCAN:
             log.info("Reading all targets. A num_classes attribute on the data set saves this.")
         largest = 0
-        for inputs, targets in itertools.chain(*map(_scan, self.splits.values())):
+        for batch in itertools.chain(*map(_scan, self.splits.values())):
+            inputs, targets = input_of(batch), target_of(batch)
             is_text = self.spec.input_is_tokens and inputs.shape == targets.shape
             largest = max(largest, int(targets.max()), int(inputs.max()) if is_text else 0)
         return largest + 1
@@ -121,7 +123,7 @@ def size_of(dataset: Split) -> int | None:
     return dataset.size if isinstance(dataset, Stream) else len(dataset)
 
 
-def _scan(dataset: Split) -> Iterator[tuple[Any, Any]]:
+def _scan(dataset: Split) -> Iterator[Any]:
     if not isinstance(dataset, Stream):
         for start in range(0, len(dataset), _SCAN_BATCH):
             indices = np.arange(start, min(start + _SCAN_BATCH, len(dataset)))
@@ -233,7 +235,7 @@ def _is_ragged(data: Data) -> bool:
         found = set()
         for sample in samples:
             filled = filled_length(sample, length)
-            found.add((filled, token_count(collate(train, [sample])[0])))
+            found.add((filled, token_count(input_of(collate(train, [sample])))))
             if len(found) > 1:
                 break
         _ragged[data] = len(found) > 1

@@ -239,7 +239,7 @@ class Engine:
     def evaluate(self, batches: Iterable[MicroBatch]) -> dict[str, float]:
         """Returns the task's metrics over all ranks' batches, and their `count` of samples."""
         self._seed("evaluation")
-        with self._evaluation_weights(), _eval_mode(self._model.module):
+        with self._evaluation_weights(), _eval_mode(self._model.module), _eval_mode(self._task):
             accumulator = self._forward(batches)
         counts, shares = zip(
             *self.world.gather((accumulator.count, accumulator.numbers())), strict=True

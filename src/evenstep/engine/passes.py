@@ -103,7 +103,7 @@ class ForwardContext:
     def _loss(self, output: Any, batch: MicroBatch) -> Tensor:
         if self.dims.tensor and not self.task.takes_parts:
             output = map_tensors(output, _gathered)
-        loss, weight = self.task.loss(output, self._target_of(batch))
+        loss, weight = self.task.loss(output, (None, self._target_of(batch)))
         loss = _gathered(loss)
         if batch.size and self._counts_loss:
             self.accumulator.add("loss", Total(loss, weight))
@@ -116,7 +116,9 @@ class ForwardContext:
             output = map_tensors(output, _gathered)
         if batch.size and self._counts_loss:
             self.accumulator.count += batch.size if self.dims.place.context == 0 else 0
-            for name, total in self.task.measure(output, self._target_of(batch)).items():
+            pair = None, self._target_of(batch)
+            self.accumulator.add("loss", self.task.loss(output, pair))
+            for name, total in self.task.metrics(output, pair).items():
                 self.accumulator.add(name, total)
         return torch.zeros((), device=self.dims.world.device)
 

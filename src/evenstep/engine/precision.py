@@ -89,11 +89,6 @@ def _copying_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def call(model: nn.Module, inputs: Any) -> Any:
-    """Calls the model on an input. A mapping becomes keyword arguments."""
-    return model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
-
-
 def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
     """Returns a batch or an output of any structure, with `change` applied to each tensor."""
     if isinstance(value, Tensor):

@@ -31,10 +31,10 @@ _CALLERS_OF_TARGETS = {
     "evenstep.data.batches",
     "evenstep.data",
     "evenstep.data.streams",
-    "evenstep.engine.precision",
     "evenstep.models",
     "evenstep.optim.build",
     "evenstep.optim.custom",
+    "evenstep.protocols",
     "evenstep.tasks.custom",
 }
 """A target may be a library's class, and then no frame of the user's lies below these."""

@@ -14,13 +14,13 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import flop_registry
 
 from evenstep.config.parallel import Parallel, Sharded
-from evenstep.engine.precision import Numerics, call
+from evenstep.engine.precision import Numerics
 from evenstep.memory.estimate import ActivationBytes, Footprint, Segment, Weight
 from evenstep.memory.fake import faking, make_fake
 from evenstep.parallel.activations import COSTLY, blocks_or_layers
 from evenstep.parallel.parallelize import allocate
 from evenstep.parallel.plan import Modules, Parts, find_parts, parameters_of
-from evenstep.protocols import MicroBatch
+from evenstep.protocols import MicroBatch, call
 from evenstep.tasks.base import Task
 from evenstep.torch_private import (
     CPU_ATTENTION,
@@ -75,7 +75,7 @@ class FootprintTracer:
         with recorder, _FlashAttention(dtype) if self.for_gpu else nullcontext():
             with self.numerics.autocast():
                 output = call(model, self.numerics.place_input(batch.input))
-            loss = self.task.loss(output, self.numerics.place_target(batch.target)).sum
+            loss = self.task.loss(output, (None, self.numerics.place_target(batch.target))).sum
             del output
             recorder.end_forward()
             loss.backward()

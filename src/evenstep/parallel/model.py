@@ -13,12 +13,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from evenstep.config.parallel import Replicated, Sharded
 from evenstep.engine.passes import ForwardContext, MetricAccumulator
-from evenstep.engine.precision import call
 from evenstep.errors import UsageError, listing
 from evenstep.parallel.collectives import GradientSums
 from evenstep.parallel.dims import ParallelDims, ParamShard, held_first, is_dtensor, shard_of
 from evenstep.parallel.surgery import bare_name
-from evenstep.protocols import MicroBatch, Shard, Stored
+from evenstep.protocols import MicroBatch, Shard, Stored, call
 from evenstep.seeding import preserving_randomness
 
 if TYPE_CHECKING:

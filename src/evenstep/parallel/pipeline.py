@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from torch.distributed import pipelining
 
 from evenstep.engine.passes import ForwardContext
-from evenstep.engine.precision import call, map_tensors
+from evenstep.engine.precision import map_tensors
 from evenstep.errors import UsageError
 from evenstep.parallel.dims import ParallelDims
 from evenstep.parallel.plan import Modules
-from evenstep.protocols import MicroBatch
+from evenstep.protocols import MicroBatch, call
 from evenstep.torch_private import tree_leaves
 
 

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from evenstep.config.layout import Amount, Layout, Limits, check_degrees, sequence_of
 from evenstep.config.parallel import Parallel, Sharded, ShardingPlan
 from evenstep.config.settings import validate_as
-from evenstep.engine.precision import call
 from evenstep.errors import UsageError, listing
 from evenstep.parallel import batch_norm
 from evenstep.parallel.surgery import bare_name, first_names
+from evenstep.protocols import call
 from evenstep.torch_private import COMPILED_CHILD, tree_leaves, version_of
 
 Modules = dict[str, nn.Module]

@@ -3,15 +3,15 @@
 from evenstep.config import tasks
 from evenstep.config.fields import Section
 from evenstep.protocols import SampleSpec
-from evenstep.tasks.base import Task
+from evenstep.tasks.base import PairTask
 from evenstep.tasks.custom import CustomTask
 
 
-def build_task(settings: Section, spec: SampleSpec) -> Task:
+def build_task(settings: Section, spec: SampleSpec) -> PairTask:
     """Returns the task that the settings choose, or refuses one that does not suit the data."""
     if isinstance(settings, tasks.CustomTask):
         return CustomTask(settings)
     assert isinstance(settings, tasks.BuiltInTask)
     settings.check_data(spec)
-    task: Task = settings.import_implementation()(*settings.arguments_for(spec))
+    task: PairTask = settings.import_implementation()(*settings.arguments_for(spec))
     return task

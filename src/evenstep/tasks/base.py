@@ -1,35 +1,68 @@
-"""`Task`, the base class of the built-in tasks and of `task=custom`."""
+"""`Task`, the base class of the built-in tasks and of users' own."""
 
-from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from evenstep.protocols import Total
+from torch import nn
+
+from evenstep.errors import UsageError
+from evenstep.protocols import call, input_of
 
 if TYPE_CHECKING:
-    from evenstep.train.trainer import Step
+    from evenstep.train.step import Step
 
 
-class Task(ABC):
-    """What a step computes, and how a model is scored. It knows nothing of ranks or precision."""
+class Task(nn.Module):
+    """What a step computes, and how a model is scored. It knows nothing of ranks or precision.
 
-    metric_names: tuple[str, ...] | None = None
-    """The names that `summarize` gives. None if only measuring a batch reveals them."""
-    takes_parts = False
-    """Whether the loss can be taken on some of the positions, and on logits split by class."""
+    Every method is optional. Its buffers are saved, and its parameters are trained. A loss or a
+    metric returns a value for each sample or target, a pair `(sum, weight)`, or a scalar, which is
+    a function of the whole global batch or the whole split.
+    """
+
+    def forward(self, model: nn.Module, batch: Any) -> Any:
+        """Returns a micro-batch's output."""
+        return call(model, input_of(batch))
+
+    def loss(self, output: Any, batch: Any) -> Any:
+        """Returns the loss. By default, that is what the model or `forward` has computed."""
+        found = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+        if found is None and not overrides(self, "forward"):
+            raise UsageError(
+                f"{type(self).__name__} has no loss. Give it a method loss(output, batch), or "
+                "pass a function of (model, batch) to step.backward."
+            )
+        return output if found is None else found
+
+    def metrics(self, output: Any, batch: Any) -> Mapping[str, Any]:
+        """Returns the metrics of evaluation, by their names."""
+        return {}
 
     def step(self, step: "Step") -> None:
         """Trains on one global batch."""
         step.backward()
         step.update()
 
-    @abstractmethod
-    def loss(self, output: Any, target: Any) -> Total:
-        """Returns a micro-batch's summed loss, and the weight that it is a sum over."""
 
-    def measure(self, output: Any, target: Any) -> dict[str, Total]:
-        """Returns a micro-batch's sums for evaluation: the loss, and what `summarize` needs."""
-        return {"loss": self.loss(output, target)}
+class PairTask(Task):
+    """A task on `(input, target)` pairs that only brings a loss and metrics, as the built-in do."""
+
+    metric_names: tuple[str, ...] | None = None
+    """The names that `summarize` gives. None if only scoring a batch reveals them."""
+    adds_up = False
+    """Whether `loss` and `metrics` are known to give `Total`s that add up over any parts."""
+    takes_parts = False
+    """Whether the loss can be taken on some of the positions, and on logits split by class."""
+
+    def split_metrics(self) -> Mapping[str, Callable[[Any, Any], Any]]:
+        """Returns functions of `(output, target)` that need the whole split, such as AUC."""
+        return {}
 
     def summarize(self, means: dict[str, Any]) -> dict[str, float]:
-        """Returns a split's metrics, from the means of what `measure` gave."""
+        """Returns a split's metrics, from the means of its loss and `metrics`, or of vectors."""
         return means
+
+
+def overrides(task: Task, method: str) -> bool:
+    """Whether a task has its own version of one of `Task`'s methods."""
+    return getattr(type(task), method) is not getattr(Task, method)

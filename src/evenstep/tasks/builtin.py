@@ -12,7 +12,7 @@ from torch.nn.functional import cross_entropy
 
 from evenstep.errors import UsageError
 from evenstep.protocols import IGNORED_TARGET, SampleSpec, Total
-from evenstep.tasks.base import Task
+from evenstep.tasks.base import PairTask
 
 
 def prediction_in(output: object) -> Tensor:
@@ -30,32 +30,33 @@ def prediction_in(output: object) -> Tensor:
     return found if found.dtype in (torch.float32, torch.float64) else found.float()
 
 
-class Classification(Task):
+class Classification(PairTask):
     """Cross-entropy of logits `[..., classes]` and integer targets `[...]` that weigh the same."""
 
+    adds_up = True
     _more_metrics = ("f1",)
 
     def __init__(self, top_k: Sequence[int] = (), smoothing: float = 0.0) -> None:
+        super().__init__()
         self._smoothing = smoothing
         self.takes_parts = not smoothing  # torch cannot smooth logits that are split by class.
         self._top_k = {f"top{k}_accuracy": k for k in top_k}
         self.metric_names = ("loss", "accuracy", *self._top_k, *self._more_metrics)
 
-    def loss(self, output: Any, target: Any) -> Total:
-        return _cross_entropy(*_flatten(output, target), self._smoothing)
+    def loss(self, output: Any, batch: Any) -> Total:
+        return _cross_entropy(*_flatten(output, batch[1]), self._smoothing * self.training)
 
-    def measure(self, output: Any, target: Any) -> dict[str, Total]:
-        logits, targets = _flatten(output, target)
-        loss, predicted = _cross_entropy(logits, targets), logits.argmax(-1)
+    def metrics(self, output: Any, batch: Any) -> dict[str, Total]:
+        logits, targets = _flatten(output, batch[1])
+        predicted, counted = logits.argmax(-1), targets != IGNORED_TARGET
         sums = {"accuracy": (predicted == targets).sum()}
         for name, k in self._top_k.items():
             likeliest = logits.topk(min(k, logits.shape[-1])).indices
             sums[name] = (likeliest == targets[:, None]).sum()
         if "f1" in self._more_metrics:
-            counted = targets != IGNORED_TARGET
             groups = targets[predicted == targets], predicted[counted], targets[counted]
             sums["f1"] = torch.cat([group.bincount(minlength=logits.shape[-1]) for group in groups])
-        return {"loss": loss} | {name: Total(total, loss.weight) for name, total in sums.items()}
+        return {name: Total(total, counted.sum()) for name, total in sums.items()}
 
     def summarize(self, means: dict[str, Any]) -> dict[str, float]:
         """F1 is the mean over the classes that occur as a target or as a prediction."""
@@ -103,28 +104,29 @@ def _cross_entropy(logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> T
 _LOSSES = {"mse": functional.mse_loss, "mae": functional.l1_loss, "huber": functional.huber_loss}
 
 
-class Regression(Task):
+class Regression(PairTask):
     """Squared, absolute or Huber error, in which every element of the target weighs the same."""
 
+    adds_up = True
     metric_names = ("loss", "mae", "rmse", "r2")
 
     def __init__(self, loss: str, spec: SampleSpec) -> None:
+        super().__init__()
         self._loss, self._scale = loss, spec.target_scale or (1.0,)
         has_columns = len(spec.target_shape or ()) == 1 and not spec.is_collated
         self._columns = math.prod(spec.target_shape or ()) if has_columns else 1
 
-    def loss(self, output: Any, target: Any) -> Total:
-        return _total(self._loss, *_align(output, target))
+    def loss(self, output: Any, batch: Any) -> Total:
+        return _total(self._loss, *_align(output, batch[1]))
 
-    def measure(self, output: Any, target: Any) -> dict[str, Total]:
+    def metrics(self, output: Any, batch: Any) -> dict[str, Total]:
         """Errors are in the user's units, also where the loss is on scaled targets."""
-        pair = _align(output, target)
+        pair = _align(output, batch[1])
         scale = pair[0].new_tensor(self._scale, dtype=torch.float64)
         predicted, actual = (x.double().reshape(-1, self._columns) * scale for x in pair)
         errors = predicted - actual
         values = {"mae": errors.abs(), "mse": errors**2, "mean": actual, "square": actual**2}
-        totals = {name: Total(x.sum(0), len(x)) for name, x in values.items()}
-        return {"loss": _total(self._loss, *pair), **totals}
+        return {name: Total(x.sum(0), len(x)) for name, x in values.items()}
 
     def summarize(self, means: dict[str, Any]) -> dict[str, float]:
         """R² is the mean over the target's columns. A constant one scores 1 if exact, or else 0."""

@@ -11,17 +11,18 @@ from evenstep.config import tasks
 from evenstep.config.targets import bind, locate
 from evenstep.errors import UsageError
 from evenstep.protocols import Total
-from evenstep.tasks.base import Task
+from evenstep.tasks.base import PairTask
 from evenstep.torch_private import tree_leaves
 
 
-class CustomTask(Task):
+class CustomTask(PairTask):
     """The task of a user's loss and metrics, each of which is called with `(output, target)`.
 
     They return one value for each target, or a pair of a sum and its weight.
     """
 
     def __init__(self, settings: tasks.CustomTask) -> None:
+        super().__init__()
         self._setting = f"task._target_={settings.target}"
         is_class = inspect.isclass(locate("task._target_", settings.target))
         bound = bind("task", settings, supplied=0 if is_class else 2)
@@ -41,8 +42,8 @@ class CustomTask(Task):
             for name, dotted in settings.metrics.items()
         }
 
-    def loss(self, output: Any, target: Any) -> Total:
-        output = _widen(output)
+    def loss(self, output: Any, batch: Any) -> Total:
+        output, target = _widen(output), batch[1]
         if self._module is not None:
             self._prepare_module(self._module, output)
         return _total(self._setting, self._loss(output, target))
@@ -54,15 +55,14 @@ class CustomTask(Task):
         if (like := next(floats, None)) is not None:
             module.to(like.device, torch.promote_types(like.dtype, torch.float32))
 
-    def measure(self, output: Any, target: Any) -> dict[str, Total]:
-        loss, output = self.loss(output, target), _widen(output)
+    def metrics(self, output: Any, batch: Any) -> dict[str, Total]:
+        output, target = _widen(output), batch[1]
         values = {name: metric(output, target) for name, metric in self._metrics.items()}
         if self._own_metrics:
             values |= self._own_metrics(output, target)
         if reserved := values.keys() & {"loss", "count"}:
             raise UsageError(f"The metric name {reserved.pop()} is taken. Choose another.")
-        totals = {name: _total(f"The metric {name}", value) for name, value in values.items()}
-        return {"loss": loss, **totals}
+        return {name: _total(f"The metric {name}", value) for name, value in values.items()}
 
 
 def _widen(output: Any) -> Any:

@@ -16,7 +16,7 @@ from evenstep.errors import UsageError
 from evenstep.memory.devices import host_memory
 from evenstep.protocols import Stored
 from evenstep.tracking.logs import timed
-from evenstep.train.callbacks import Hooks
+from evenstep.train.callbacks.base import Hooks
 from evenstep.train.experiment import Experiment
 from evenstep.train.state import TrainState
 

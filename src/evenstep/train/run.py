@@ -39,16 +39,16 @@ from evenstep.tracking.logs import (
 )
 from evenstep.tracking.tensorboard import TensorBoardLogger
 from evenstep.tracking.wandb import WandbLogger
-from evenstep.train.callbacks import (
-    Callback,
-    EarlyStopping,
+from evenstep.train.callbacks.base import Callback
+from evenstep.train.callbacks.inspection import Inspector
+from evenstep.train.callbacks.loggers import (
     LogToConsole,
     LogToTensorBoard,
     LogToWandb,
-    ReduceOnPlateau,
     RunRecord,
     Upload,
 )
+from evenstep.train.callbacks.steering import EarlyStopping, ReduceOnPlateau
 from evenstep.train.checkpointing import restore, starting_state
 from evenstep.train.directory import RunDirectory, begin_attempt
 from evenstep.train.evaluation import calibrate, check_custom_metrics
@@ -56,7 +56,6 @@ from evenstep.train.experiment import Experiment, Preparer
 from evenstep.train.failures import report_failure
 from evenstep.train.finding import Finder
 from evenstep.train.inheritance import inherit
-from evenstep.train.inspection import Inspector
 from evenstep.train.memory import fitted
 from evenstep.train.preprocessing import write_preprocessing
 from evenstep.train.state import TrainState

@@ -18,14 +18,14 @@ from evenstep.data.streams import Stream
 from evenstep.engine.engine import Engine, PendingResult
 from evenstep.errors import UsageError
 from evenstep.optim.schedules import Schedule
-from evenstep.protocols import MicroBatch
 from evenstep.runs.metrics import Row
 from evenstep.runs.result import AT_RUNG, DRY_RUN, Ending, Status
-from evenstep.train.callbacks import Callback, Hooks
+from evenstep.train.callbacks.base import Callback, Hooks
 from evenstep.train.checkpointing import Checkpointer
 from evenstep.train.evaluation import evaluate, recompute_batch_norm
 from evenstep.train.experiment import Experiment
 from evenstep.train.state import TrainState, as_cost
+from evenstep.train.step import Step
 
 log = logging.getLogger(__name__)
 
@@ -134,8 +134,7 @@ class Trainer:
         lr = self.schedule.rate(state.step, state.plateau.drops)
         self.hooks.before_step()
         batch = next(batches)
-        step = Step(self, batch.micro_batches, lr)
-        self.experiment.task.step(step)
+        result = Step(self, batch, lr).take()
 
         length = self._tokens_per_sample(batch)
         state.advance(batch.global_size, length, batch.end, time.perf_counter() - started)
@@ -144,7 +143,7 @@ class Trainer:
         self.is_at_end = self.plan.is_over(state.step, state.cursor.epoch, state.samples)
         self.logs_this_step = self.is_at_end or self._log_timer.is_due(state)
         self.hooks.after_step()
-        self._queued.append(_QueuedStep(step.result, row, self.logs_this_step))
+        self._queued.append(_QueuedStep(result, row, self.logs_this_step))
 
     def read_results(self, but_the_last: bool = False) -> Ending | None:
         """Waits for the queued steps and reports them. If one has diverged, the run ends there."""
@@ -214,9 +213,7 @@ class Trainer:
     def dry_run(self, batches: Iterator[StepBatch]) -> Ending:
         """Takes one step at a learning rate of 0, which is neither counted nor logged."""
         self.hooks.before_step()
-        step = Step(self, next(batches).micro_batches, lr=0)
-        self.experiment.task.step(step)
-        step.result()
+        Step(self, next(batches), lr=0).take()()
         self.hooks.after_step()
         return Ending(Status.PAUSED, DRY_RUN)
 
@@ -291,29 +288,6 @@ class Trainer:
         if budget and is_stream and state.start:  # Only the start of a stream was checked.
             raise UsageError(ragged_message(budget))
         return None
-
-
-class Step:
-    """One global batch, as `Task.step` gets it. It hides accumulation, ranks and precision."""
-
-    result: PendingResult
-    """Set by `update`."""
-
-    def __init__(self, trainer: Trainer, micro_batches: Sequence[MicroBatch], lr: float) -> None:
-        self.number = trainer.state.step
-        """The steps done before this one."""
-        self._engine, self._hooks = trainer.engine, trainer.hooks
-        self._micro_batches, self._lr = micro_batches, lr
-        self._engine.begin_step(self.number)
-
-    def backward(self) -> None:
-        """Computes the gradient of the loss over the whole global batch."""
-        self._engine.backward(self._micro_batches)
-
-    def update(self) -> None:
-        """Clips the gradients, steps the optimizer at the scheduled rate, and clears them."""
-        self._hooks.before_update()
-        self.result = self._engine.update(self._lr)
 
 
 class _QueuedStep(NamedTuple):

@@ -15,7 +15,7 @@ from evenstep.parallel.world import World
 from evenstep.runs.files import strict_json, write_text
 from evenstep.runs.folder import shown
 from evenstep.runs.metrics import MetricsFile
-from evenstep.train.callbacks import Callback
+from evenstep.train.callbacks.base import Callback
 from evenstep.train.experiment import Experiment
 from evenstep.train.state import TrainState
 from evenstep.train.trainer import Trainer

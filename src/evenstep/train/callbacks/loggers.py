@@ -1,16 +1,10 @@
-"""`Callback`, and the built-in ones: early stopping, the plateau, the loggers and uploads.
-
-The callback behind `inspect.*` is in inspection.py. `Run` chooses which of them a run has.
-"""
+"""The callbacks that write and send, on the main rank alone: the record, loggers and uploads."""
 
 import logging
-import math
-from collections.abc import Callable, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from evenstep.checkpoint.store import CheckpointStore
-from evenstep.config.schedulers import Plateau
 from evenstep.memory.devices import peak_flops, peak_memory
 from evenstep.remote.remotes import Remotes
 from evenstep.runs.files import replacing, sha256
@@ -21,6 +15,7 @@ from evenstep.tracking.display import Display, Meters
 from evenstep.tracking.logs import FILE_ONLY
 from evenstep.tracking.tensorboard import TensorBoardLogger
 from evenstep.tracking.wandb import WandbLogger
+from evenstep.train.callbacks.base import Callback
 from evenstep.train.experiment import Experiment
 from evenstep.train.memory import flops_per_sample
 from evenstep.train.state import TrainState
@@ -29,113 +24,6 @@ if TYPE_CHECKING:
     from evenstep.train.trainer import Trainer
 
 log = logging.getLogger(__name__)
-
-
-class Callback:
-    """Watches or steers a run. Every hook is optional, and one that is left out costs nothing.
-
-    What a callback must remember through a resume is in `run.state`, which each checkpoint holds.
-    """
-
-    def on_start(self, run: "Trainer") -> None:
-        """Runs at each attempt, once the model is restored."""
-
-    def before_step(self, run: "Trainer") -> None:
-        """Runs before a step's batch is fetched."""
-
-    def before_update(self, run: "Trainer") -> None:
-        """Runs when the gradients are whole, but not yet clipped or corrected to the mean's."""
-
-    def after_step(self, run: "Trainer") -> None:
-        """Runs once a step, after its update. A GPU may still be working on that."""
-
-    def after_result(self, run: "Trainer", row: Row, is_logged: bool) -> None:
-        """Runs when a step's loss has been read, which on a GPU is one step later."""
-
-    def after_eval(self, run: "Trainer", metrics: Row) -> None:
-        """Runs after each validation, and after the test."""
-
-    def before_save(self, run: "Trainer") -> None:
-        """Runs before a checkpoint is committed, to write what must reach the disk before it."""
-
-    def after_save(self, run: "Trainer", saved: TrainState) -> None:
-        """Runs on the main rank after the commit. By then training may be further than `saved`."""
-
-    def on_end(self, run: "Trainer") -> None:
-        """Runs when the run finishes, and not when it pauses, diverges or fails."""
-
-    def on_exit(self, ending: Ending | None) -> None:
-        """Runs last, however the attempt ends. Without an `ending`, the run is being discarded."""
-
-
-class Hooks:
-    """Calls each hook on the callbacks that have it, in their order."""
-
-    def __init__(self, callbacks: Sequence[Callback], run: "Trainer") -> None:
-        def hook(name: str) -> Callable[..., None]:
-            default = getattr(Callback, name)
-            own = [getattr(c, name) for c in callbacks if getattr(type(c), name) is not default]
-
-            def call(*arguments: Any) -> None:
-                for method in own:
-                    method(run, *arguments)
-
-            return call
-
-        self.on_start = hook("on_start")
-        self.before_step = hook("before_step")
-        self.before_update = hook("before_update")
-        self.after_step = hook("after_step")
-        self.after_result = hook("after_result")
-        self.after_eval = hook("after_eval")
-        self.before_save = hook("before_save")
-        self.after_save = hook("after_save")
-        self.on_end = hook("on_end")
-
-
-# Callbacks that steer the run, on every rank.
-
-
-class EarlyStopping(Callback):
-    """Counts the validations without improvement, and stops the run after `eval.patience`."""
-
-    def on_start(self, run: "Trainer") -> None:
-        self._stop_if_out_of_patience(run)
-
-    def after_step(self, run: "Trainer") -> None:
-        # A run's last step is always logged, and the validation that comes next may end this one.
-        is_last_chance = run.state.stale_validations + 1 == run.settings.eval.patience
-        if is_last_chance and run.is_regular_validation():
-            run.logs_this_step = True
-
-    def after_eval(self, run: "Trainer", metrics: Row) -> None:
-        state = run.state
-        if (cost := run.cost_of(metrics)) is None:
-            return
-        if cost < (math.inf if state.bar is None else state.bar):
-            state.bar, state.stale_validations = cost - run.settings.eval.min_delta, 0
-        else:
-            state.stale_validations += 1
-        self._stop_if_out_of_patience(run)
-
-    def _stop_if_out_of_patience(self, run: "Trainer") -> None:
-        settings = run.settings.eval
-        if run.state.stale_validations == settings.patience:
-            run.stop(f"no better {settings.metric} within eval.patience={settings.patience}")
-
-
-class ReduceOnPlateau(Callback):
-    """Counts the drops of the learning rate that `scheduler=plateau` then applies."""
-
-    def __init__(self, settings: Plateau) -> None:
-        self._settings = settings
-
-    def after_eval(self, run: "Trainer", metrics: Row) -> None:
-        if (cost := run.cost_of(metrics)) is not None:
-            run.state.plateau.observe(cost, self._settings)
-
-
-# Callbacks that write and send, on the main rank alone.
 
 
 class RunRecord(Callback):

@@ -1,0 +1,1 @@
+"""`Callback`, and the built-in ones. `Run` chooses which of them a run has."""
