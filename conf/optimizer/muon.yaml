@@ -1,2 +1,2 @@
-# Muon for the matrices, and AdamW for embeddings and everything else.
+# Muon for the hidden layers' weights, and AdamW for embeddings, the head and everything else.
 name: muon

@@ -57,6 +57,7 @@ def test_the_ids_of_all_kinds_never_change():
     for key in golden:
         group, kind = key.split("=")
         node = {"name": kind, **({"phases": [{}]} if kind == "phases" else {})}
+        node |= {"split": "matrices"} if kind == "muon" else {}  # What its stored runs had.
         found[key] = id_of(**{group: node}, eval__every=5)
     assert found == golden
 

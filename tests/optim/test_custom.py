@@ -8,6 +8,7 @@ from torch import optim
 
 from evenstep.config.optimizers import CustomOptimizer
 from evenstep.optim.build import Updaters
+from evenstep.optim.trials import last_update
 from evenstep.optim.updater import TorchUpdater
 from evenstep.runs.files import sha256
 from tests.support import optimizers, toys
@@ -134,7 +135,7 @@ def test_going_on_takes_the_attributes_that_changed_and_the_new_arguments(lab):
     [
         (own("Counting"), "keeps itertools.count in steps"),
         (own("Functional"), "in state.embedding.weight.rule"),
-        (own("NeedsClosure"), "without a closure"),
+        (own("OwnBackward"), "the closure computes the gradients"),
         (own("forgetful"), "leaves head.bias"),
         (own("with_idle_scheduler"), "nothing steps"),
         (own("flattening") + " optimizer.groups=[{match:head,lr:10%}]", "lose the lr"),
@@ -187,7 +188,7 @@ def updaters_for(name, model):
 @pytest.mark.parametrize("name", ["Lookahead", "Shampoo", "Attributes", "with_stepped_scheduler"])
 def test_an_optimizer_that_follows_its_rate_may_be_scheduled(name):
     updaters = updaters_for(name, torch.nn.Linear(2, 2))
-    assert updaters._trial_update(0.5)["weight"].all()  # A trial that fails would pass too.
+    assert last_update(updaters._targets[None], 0.5)["weight"].all()  # A failure would pass too.
     updaters.check_follows_rate(is_scheduled=True)
 
 
@@ -202,6 +203,7 @@ def test_a_run_that_began_without_the_targets_rates_goes_on_so(caplog, resumes, 
         updater.load_state(state, resumes)
         state = updater.state()
     before, model.bias.grad = model.bias.item(), torch.ones(1)
-    updater.step(0.1)
+    updater.set_rate(0.1)
+    updater.step()
     assert before - model.bias.item() == pytest.approx(rate, abs=1e-6)
     assert caplog.text.count("fresh=true") == resumes

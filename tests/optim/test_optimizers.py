@@ -86,10 +86,10 @@ def test_muon_takes_torchs_step_up_to_its_bf16_rounding(shape, nesterov, rule):
     assert (weights[0] - weights[1]).norm() < 0.03 * weights[1].norm()
 
 
-def test_muon_leaves_embeddings_vectors_and_named_matrices_to_adamw(lab):
+def test_muon_leaves_embeddings_vectors_and_the_head_to_adamw(lab):
     run = lab.train(
         EXACT,
-        "optimizer=muon optimizer.adamw_lr=0.004 optimizer.adamw_for=[head] optimizer.eps=1e-3",
+        "optimizer=muon optimizer.adamw_lr=0.004 optimizer.eps=1e-3",
         "optimizer.betas=[0.5,0.6] optimizer.momentum=0.7 optimizer.ns_steps=3 hardware.devices=2",
     )
 
@@ -146,7 +146,6 @@ def test_a_target_needs_no_choice_of_group(lab):
             "optimizer._target_=torch.optim.SGD optimizer.groups=[{match:head,eps:1}]",
             "groups.0.eps",
         ),
-        ("optimizer=custom optimizer._target_=torch.optim.LBFGS", "LBFGS"),
     ],
 )
 def test_mistakes(lab, arguments, expected):

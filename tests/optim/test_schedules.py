@@ -5,6 +5,7 @@ import pytest
 import torch
 from transformers import optimization as hf
 
+from evenstep.errors import UsageError
 from evenstep.optim.schedules import PlateauState, Schedule
 from tests.support import toys
 from tests.support.settings import make_settings, plan_for
@@ -148,3 +149,70 @@ def test_a_horizon_stretches_the_schedule_or_ends_it_early(name):
 def test_an_inverse_square_root_can_start_flat_as_t5s_does():
     expected = [PEAK * math.sqrt(9 / max(step, 9)) for step in range(STEPS)]
     assert rates(name="inverse_sqrt", timescale=9, hold=9) == pytest.approx(expected, rel=1e-12)
+
+
+def stairs(step, steps, every=10, horizon=0):
+    return torch.tensor(0.5) ** (step // every) + horizon
+
+
+def own(function, **options):
+    return {"_target_": f"{__name__}.{function}", **options}
+
+
+def test_an_own_function_scales_the_peak_also_during_the_warm_up():
+    expected = [PEAK * (0.5 ** (t // 4) + 1) * min(1, t / 6) for t in range(STEPS)]
+    assert rates(**own("stairs", every=4, horizon=1, warmup=6)) == pytest.approx(expected)
+
+
+def forgets_to_return(step, steps):
+    pass
+
+
+def ends_below_zero(step, steps):
+    return 1 - step / 98
+
+
+def takes_only_the_step(step):
+    return 1
+
+
+def draws(step, steps):
+    return random.random()
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "expected"),
+    [
+        (own("forgets_to_return"), "returns None for step 0"),
+        (own("ends_below_zero"), "for step 99"),
+        (own("takes_only_the_step"), "called as f(step, steps)"),
+        (own("draws"), "a resumed run would differ"),
+        (own("stairs", every=0), "test_schedules.py:"),
+        (own("stairs", evry=3), "Did you mean every?"),
+        ({"_target_": "torch.optim.lr_scheduler.StepLR"}, "called as f(step, steps)"),
+    ],
+)
+def test_mistakes_in_an_own_function_show_before_the_run(scheduler, expected):
+    with pytest.raises(UsageError) as error:
+        schedule(**scheduler).check()
+    assert expected in str(error.value)
+
+
+def test_an_own_function_is_part_of_the_run_and_may_do_without_its_length(lab):
+    command = f"{toys.SEQUENCES} +scheduler._target_=mine.share"
+    stream = "data._target_=mine.stream train.duration=1epoch"
+    source = (
+        "import torch\nfrom tests.support import toys\n"
+        "class Rows(torch.utils.data.IterableDataset):\n"
+        "    def __iter__(self): return iter(toys.sequences()['train'])\n"
+        "def stream(): return {'train': Rows()}\n"
+        "def share(step, steps): return "
+    )
+    lab.write("mine.py", source + "1 - step / steps")
+    first = lab.plan(command)["run_id"]
+    assert "steps is None" in lab.refused("run", command, stream)
+    lab.write("mine.py", source + "1 / (1 + step) ** 1.0")
+    assert lab.plan(command)["run_id"] != first
+    rates = lab.train(command, stream).series("train/lr")
+    assert rates == pytest.approx([1e-3 / n for n in (1, 2, 3, 4)])
+    assert "schedule   mine.share" in lab.last.out

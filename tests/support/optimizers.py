@@ -190,9 +190,91 @@ class Functional(_Stepwise):
         return state.setdefault("rule", lambda: parameter.grad)()
 
 
-class NeedsClosure(optim.SGD):
+class OwnBackward(optim.SGD):
     def step(self, closure=None):
+        closure().backward()
+
+
+class SAM(optim.Optimizer):
+    """Sharpness-aware minimisation, which finds the first gradient in place."""
+
+    def __init__(self, groups, lr, rho=0.05):
+        self.base, self.rho = optim.SGD(groups, lr, momentum=0.9), rho
+        super().__init__(self.base.param_groups, self.base.defaults)
+
+    @torch.no_grad()
+    def first_step(self):
+        tensors = [p for group in self.param_groups for p in group["params"]]
+        norm = torch.stack([p.grad.norm() for p in tensors]).norm()
+        for parameter in tensors:
+            self.state[parameter]["start"] = parameter.data.clone()
+            parameter.add_(self.rho * parameter.grad / (norm + 1e-12))
+        self.zero_grad()
+
+    def second_step(self):
+        for parameter, state in self.state.items():
+            parameter.data = state["start"]  # Other memory, as in the best-known version.
+        self.base.step()
+
+    def step(self, closure=None):
+        self.first_step()
         closure()
+        self.second_step()
+
+
+class TwoStepSAM(SAM):
+    def step(self):
+        raise NotImplementedError
+
+
+class OptionalSAM(SAM):
+    def step(self, closure=None):
+        return super().step(closure) if closure else self.base.step()
+
+
+class Curvature(optim.SGD):
+    """Divides by the Hessian's row sums, as Sophia does by an estimate of its diagonal."""
+
+    def step(self):
+        tensors = [p for group in self.param_groups for p in group["params"]]
+        rows = torch.autograd.grad(sum(p.grad.sum() for p in tensors), tensors)
+        for parameter, row in zip(tensors, rows, strict=True):
+            parameter.grad = parameter.grad.detach() / (1 + row.abs())
+        super().step()
+
+
+class GlobalClip(optim.Adam):
+    """Couples the parameters only while the gradient is large, as LAMB does."""
+
+    def step(self):
+        torch.nn.utils.clip_grad_norm_([p for g in self.param_groups for p in g["params"]], 50)
+        super().step()
+
+
+class Patient(optim.SGD):
+    """Gathers a sum over all parameters, which it uses only after many steps, as Prodigy does."""
+
+    total = calls = 0
+
+    def step(self):
+        tensors = [p for group in self.param_groups for p in group["params"]]
+        self.total += sum(p.grad.abs().sum().item() for p in tensors)
+        self.calls += 1
+        for parameter in tensors if self.calls > 100 else ():
+            parameter.grad /= self.total
+        super().step()
+
+
+class Langevin(_Stepwise):
+    def direction(self, parameter, state, group):
+        return parameter.grad + 0.01 * torch.randn_like(parameter)
+
+
+class Signed(_Stepwise):
+    """Reads a key of a group that is none of its arguments, as GaLore does `rank`."""
+
+    def direction(self, parameter, state, group):
+        return parameter.grad.sign() if group.get("use_sign") else parameter.grad
 
 
 class Wrapping(optim.Optimizer):

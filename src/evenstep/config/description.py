@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from evenstep.config.fields import Unit
 from evenstep.config.layout import Layout
 from evenstep.config.models import HuggingFace
-from evenstep.config.optimizers import CustomOptimizer
+from evenstep.config.optimizers import Muon
 from evenstep.config.plan import Interval, Plan
 from evenstep.config.settings import Settings
 from evenstep.config.wording import clock, counted, kind_name
@@ -119,8 +119,16 @@ def _batch(plan: Plan) -> str:
 
 
 def _optimizer(settings: Settings) -> str:
-    clip = settings.train.clip_norm
-    parts = [kind_name(settings.optimizer), f"peak rate {settings.peak_lr:g}"]
+    clip, optimizer = settings.train.clip_norm, settings.optimizer
+    scale = settings.peak_lr / (optimizer.lr or 1)
+    parts = [kind_name(optimizer), f"peak rate {settings.peak_lr:g}"]
+    if isinstance(optimizer, Muon):
+        parts[0] += " for " + ("hidden layers" if optimizer.split == "hidden" else "all matrices")
+        parts.append(f"adamw at {optimizer.adamw_lr.given(optimizer.lr) * scale:g} for the rest")
+    for index, own in optimizer.optimizers().items():
+        if index is not None:
+            patterns = " and ".join(optimizer.groups[index].match)
+            parts.append(f"{kind_name(own)} at {own.lr * scale:g} for {patterns}")
     return ", ".join([*parts, *([f"clipped at {clip:g}"] if clip else []), settings.precision.name])
 
 
@@ -163,12 +171,6 @@ def cautions(settings: Settings, plan: Plan) -> Iterator[str]:
         yield from _outlasting(settings, plan, plan.steps)
     if not plan.data.has_val and (settings.eval.every or settings.eval.at_start):
         yield "The data has no val split, so eval.every and eval.at_start have nothing to evaluate."
-    if isinstance(settings.optimizer, CustomOptimizer) and _splits_optimizer(plan.layout):
-        yield (
-            f"On this layout each device's {settings.optimizer.target} sees only some of the "
-            "parameters, each of them whole. If its update of one depends on the others, the "
-            "result changes; `evenstep check` shows whether it does."
-        )
 
 
 def _outlasting(settings: Settings, plan: Plan, steps: int) -> Iterator[str]:
@@ -182,7 +184,3 @@ def _outlasting(settings: Settings, plan: Plan, steps: int) -> Iterator[str]:
         yield f"inspect.profile starts after {run}, so nothing is profiled."
     if settings.validation_steers and (plan.eval_every.steps or 0) >= steps:
         yield f"eval.every={settings.eval.every} outlasts {run}, so no validation can steer it."
-
-
-def _splits_optimizer(layout: Layout) -> bool:
-    return layout.ranks > 1 and (layout.parallel.name != "ddp" or layout.parallel.needs_plan)

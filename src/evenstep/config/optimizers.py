@@ -3,6 +3,8 @@
 To add one, register a subclass of `BuiltInOptimizer` and write `conf/optimizer/<name>.yaml`.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import ConfigDict, Field, ValidationError, model_validator
@@ -29,9 +31,14 @@ OPTIMIZERS = Registry["Optimizer"]()
 Betas = tuple[BelowOne, BelowOne]
 Power = Annotated[NonNegative, Field(le=10)]
 
+_ANOTHER = "To give the group another optimizer, add its name or _target_."
+
 
 class ParameterGroup(Section):
-    """An entry of `optimizer.groups`. Other keys are the optimizer's arguments for this group."""
+    """An entry of `optimizer.groups`. Other keys are the optimizer's arguments for this group.
+
+    With a `name` or a `_target_`, they are those of another optimizer, which updates this group.
+    """
 
     model_config = ConfigDict(extra="allow")
 
@@ -43,6 +50,13 @@ class ParameterGroup(Section):
     @property
     def arguments(self) -> dict[str, Any]:
         return dict(self.model_extra or {})
+
+    @property
+    def kind(self) -> str | None:
+        """The name of the group's own optimizer, if it has one."""
+        if "_target_" in self.arguments:
+            return "custom"
+        return str(self.arguments["name"]) if "name" in self.arguments else None
 
 
 class Optimizer(Section):
@@ -59,7 +73,8 @@ class Optimizer(Section):
     decay_biases_and_norms: bool = False
     """Apply weight decay to biases, norm weights and other vectors too."""
     groups: Several[ParameterGroup] = ()
-    """Other arguments for the parameters that match a pattern."""
+    """Other arguments for the parameters that match a pattern. With `name` or `_target_`, another
+    optimizer."""
     freeze: Several[str] = ()
     """Name patterns of the parameters that are not trained."""
     layer_decay: Annotated[Positive, Field(le=1)] = 1.0
@@ -70,13 +85,56 @@ class Optimizer(Section):
         """Whether it loads torch's compiler, as every optimizer but a `PlainOptimizer` does."""
         return True
 
+    def optimizers(self) -> dict[int | None, "Optimizer"]:
+        """Returns itself under None, and each group's own optimizer under the group's place."""
+        own = {index: self._own(group) for index, group in enumerate(self.groups) if group.kind}
+        return dict([(None, self), *own.items()])
+
+    def _own(self, group: ParameterGroup) -> "Optimizer":
+        lr = self.lr if group.lr is None else group.lr.given(self.lr)
+        return OPTIMIZERS[str(group.kind)].model_validate(group.arguments | {"lr": lr})
+
     @model_validator(mode="after")
     def _check_group_rates(self) -> Self:
-        if not self.lr and any(group.lr is not None for group in self.groups):
+        if not self.lr and any(group.lr is not None or group.kind for group in self.groups):
             raise BadSettingError(
                 "lr", 0, "the groups' rates are scaled by it, so make it positive"
             )
         return self
+
+    @model_validator(mode="after")
+    def _check_own_optimizers(self) -> Self:
+        for index, group in enumerate(self.groups):
+            if not (kind := group.kind):
+                continue
+            if kind not in OPTIMIZERS:
+                reason = f"there is no such optimizer. {choices(kind, OPTIMIZERS)}"
+                raise BadSettingError(f"groups.{index}.name", kind, reason)
+            known = [n for n in OPTIMIZERS[kind].setting_names() if n not in Optimizer.model_fields]
+            for key, value in group.arguments.items():
+                if key in Optimizer.model_fields:
+                    reason = f"this holds for all groups. Set optimizer.{key}"
+                    raise BadSettingError(f"groups.{index}.{key}", value, reason)
+                if key not in known and kind != "custom":
+                    reason = f"{kind} has no such argument. {choices(key, ['lr', *known])}"
+                    raise BadSettingError(f"groups.{index}.{key}", value, reason)
+            with _blaming(index, group):
+                self._own(group)
+        return self
+
+
+@contextmanager
+def _blaming(index: int, group: ParameterGroup) -> Iterator[None]:
+    """Reports invalid arguments as those of this group."""
+    try:
+        yield
+    except ValidationError as error:
+        first = error.errors()[0]
+        cause = first.get("ctx", {}).get("error")
+        if isinstance(cause, BadSettingError):
+            raise BadSettingError(f"groups.{index}.{cause.key}", cause.value, str(cause)) from None
+        reason = " ".join([*map(str, first["loc"]), first["msg"].lower()])
+        raise BadSettingError(f"groups.{index}", group.arguments, reason) from None
 
 
 class BuiltInOptimizer(Optimizer, Implemented):
@@ -101,7 +159,8 @@ class BuiltInOptimizer(Optimizer, Implemented):
 
     @property
     def imports_compiler(self) -> bool:
-        return not self.implementation.startswith("evenstep.")
+        paths = (getattr(type(each), "implementation", "") for each in self.optimizers().values())
+        return not all(path.startswith("evenstep.") for path in paths)
 
     def for_group(self, group: ParameterGroup) -> Self:
         """Returns these settings with the group's arguments in place, validated."""
@@ -110,17 +169,15 @@ class BuiltInOptimizer(Optimizer, Implemented):
     @model_validator(mode="after")
     def _check_group_arguments(self) -> Self:
         for index, group in enumerate(self.groups):
+            if group.kind:
+                continue
             for key, value in group.arguments.items():
                 if key not in self.arguments:
                     hint = choices(key, ["lr", *self.arguments])
-                    reason = f"{self.name} has no such argument. {hint}"
+                    reason = f"{self.name} has no such argument. {hint} {_ANOTHER}"
                     raise BadSettingError(f"groups.{index}.{key}", value, reason)
-            try:
+            with _blaming(index, group):
                 self.for_group(group)
-            except ValidationError as error:
-                first = error.errors()[0]
-                reason = " ".join([*map(str, first["loc"]), first["msg"].lower()])
-                raise BadSettingError(f"groups.{index}", group.arguments, reason) from None
         return self
 
 
@@ -249,7 +306,7 @@ class Lion(BuiltInOptimizer):
 
 @OPTIMIZERS.register("muon")
 class Muon(BuiltInOptimizer):
-    """Muon for the hidden matrices, and AdamW for all other parameters."""
+    """Muon for the hidden layers' weights, and AdamW for all other parameters."""
 
     implementation = "evenstep.optim.algorithms:Muon"
     needs_whole_tensors = False  # Only its matrices do, and `Updaters` gives it those whole.
@@ -263,10 +320,13 @@ class Muon(BuiltInOptimizer):
     """The Newton-Schulz iterations that orthogonalise an update."""
     adjust_lr_fn: Literal["original", "match_rms_adamw"] = "original"
     """How a matrix's shape scales its rate, as in torch's Muon."""
+    split: Literal["hidden", "matrices"] = "hidden"
+    """What Muon updates. `hidden` is its authors' recipe: matrices and convolutions, but for the
+    embeddings, a first convolution and the head. `matrices` is each matrix but the embeddings."""
     adamw_lr: Rate = written("15%")
     """AdamW's peak rate: a number, or a share of `optimizer.lr`."""
     adamw_for: Several[str] = ()
-    """Name patterns of matrices for AdamW. Embeddings and all non-matrices go there anyway."""
+    """Name patterns of further weights for AdamW, such as a second head."""
     betas: Betas = (0.9, 0.95)
     """AdamW's."""
     eps: NonNegative = 1e-8
@@ -274,7 +334,8 @@ class Muon(BuiltInOptimizer):
 
     @property
     def arguments(self) -> dict[str, Any]:
-        return {key: value for key, value in super().arguments.items() if "adamw_" not in key}
+        own = ("split", "adamw_lr", "adamw_for")
+        return {key: value for key, value in super().arguments.items() if key not in own}
 
     @property
     def constructor_arguments(self) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -27,6 +27,7 @@ from evenstep.config.fields import (
     Registry,
     Section,
     Several,
+    Target,
     written,
 )
 from evenstep.config.wording import counted
@@ -383,6 +384,25 @@ class Phases(Scheduler):
                 reason = "only the last phase may go without a length"
                 raise BadSettingError(f"phases.{index}.duration", None, reason)
         return self
+
+
+@SCHEDULERS.register("custom")
+class CustomScheduler(Constant, Target):
+    """A user's own function `f(step, steps)`, by whose value `Schedule` multiplies the peak."""
+
+    name: Literal["custom"] = "custom"
+    # The plan looks for these on any schedule, and must not find the function's arguments.
+    horizon: ClassVar[None] = None
+    every: ClassVar[None] = None
+
+    def describe(self, peak: float, plan: "Plan") -> str:
+        return self.target
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_default_choice(cls, node: Any) -> Any:
+        is_left_over = isinstance(node, dict) and node.get("name") in list(SCHEDULERS)
+        return node | {"name": "custom"} if is_left_over else node
 
 
 def _listed(plan: "Plan") -> str:

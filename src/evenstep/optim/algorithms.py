@@ -208,13 +208,15 @@ class Muon(PlainOptimizer):
                 if (gradient := parameter.grad) is None:
                     continue
                 state = self.state[parameter]
-                if not state:
+                if "momentum_buffer" not in state:
                     state["momentum_buffer"] = torch.zeros_like(parameter)
                 average = state["momentum_buffer"].lerp_(gradient, 1 - momentum)
                 update = gradient.lerp(average, momentum) if group["nesterov"] else average
-                rate = lr * _shape_factor(group["adjust_lr_fn"], *parameter.shape)
+                matrix = update.flatten(1)  # A convolution has a row for each filter.
+                rate = lr * _shape_factor(group["adjust_lr_fn"], *matrix.shape)
                 parameter.mul_(1 - lr * group["weight_decay"])
-                parameter.sub_(_orthogonalise(update, group["ns_steps"]), alpha=rate)
+                direction = _orthogonalise(matrix, group["ns_steps"]).reshape(parameter.shape)
+                parameter.sub_(direction, alpha=rate)
 
 
 def _shape_factor(rule: str, rows: int, columns: int) -> float:

@@ -199,6 +199,17 @@ def unsaveable(node: Node, path: str = "") -> Iterator[tuple[str, str]]:
         yield from unsaveable(item, f"{path}/{_anchor_in(text) or text}")
 
 
+def shared_values(node: Node) -> Iterator[str]:
+    """Yields as text the values of a tree that are not kept under a parameter."""
+    if not isinstance(node, dict):
+        yield repr(node)
+    elif "items" in node:
+        for text, item in node["items"].items():
+            yield from () if _anchor_in(text) else shared_values(item)
+    else:
+        yield repr([each.tolist() if isinstance(each, Tensor) else each for each in node.values()])
+
+
 class Restoration:
     """Applies saved changes to a graph."""
 
@@ -227,6 +238,7 @@ class Restoration:
         is_positional = kind in ("list", "deque", "set") or (
             "values" in node and "number" not in node
         )
+        is_positional = is_positional and not path.endswith("/betas")
         if is_positional and not owner and not self._has_same_parameters:
             raise UnrestorableError(path)
         if "items" in node:

@@ -154,11 +154,7 @@ def _optimizer_cost(experiment: Experiment, model: nn.Module) -> OptimizerCost:
     updaters = Updaters(settings.optimizer, model, checks=False)
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     tiny = {name: torch.ones([2] * p.ndim, requires_grad=True) for name, p in trained.items()}
-    for tensor in tiny.values():
-        tensor.grad = torch.ones_like(tensor)
-    updater = updaters.build(tiny)
-    updater.step(settings.optimizer.lr)
-    saved = updater.state()["parameters"]
+    saved = updaters.state_after_one_update(tiny)
     states = {
         name: sum(
             isinstance(v, Tensor) and v.shape == t.shape for v in saved.get(name, {}).values()
