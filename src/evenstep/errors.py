@@ -2,7 +2,8 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -34,6 +35,19 @@ def needs(module: str, extra: str, purpose: str) -> Any:
             f"{purpose} needs {error.name}, which is not installed. In Evenstep's clone, run: "
             f'pip install ".[{extra}]"'
         ) from None
+
+
+@contextmanager
+def explaining(expected: str) -> Iterator[None]:
+    """Lets an exception from a user's code end its traceback with what was expected of that."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception as error:
+        if not hasattr(error, "__notes__"):
+            error.add_note(expected)
+        raise
 
 
 def closest(word: str, options: Iterable[str]) -> str | None:

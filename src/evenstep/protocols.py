@@ -18,6 +18,14 @@ class Total(NamedTuple):
     weight: Tensor | float
 
 
+class Score(NamedTuple):
+    """A function that evaluation calls with `(output, batch)`, and that gives named values."""
+
+    function: Callable[[Any, Any], Mapping[str, Any]]
+    adds_up: bool | None
+    """Whether its values add up over the parts of a split. None if that has to be tried."""
+
+
 class MicroBatch(NamedTuple):
     """The samples that one rank puts through the model in one pass."""
 
@@ -128,9 +136,25 @@ class Updater(Protocol):
     is_fused: bool
     """Whether `step` takes a `divisor` for the gradients, and a flag to `skip` the update."""
 
+    @property
+    def optimizer(self) -> Any:
+        """What a callback gets as `run.optimizer`."""
+
+    @property
+    def rate(self) -> float:
+        """The learning rate that the last update used."""
+
+    def set_rate(self, lr: float) -> None: ...
+
     def step(
-        self, lr: float, divisor: Tensor | None = None, skip: Tensor | None = None
+        self,
+        divisor: Tensor | None = None,
+        skip: Tensor | None = None,
+        closure: Callable[[], Any] | None = None,
     ) -> None: ...
+
+    def skip(self) -> None:
+        """Takes the place of a `step` that is left out."""
 
     def restart(self) -> None:
         """Starts from the tensors' present values, in case it has copied earlier ones."""
@@ -144,6 +168,12 @@ class Updater(Protocol):
 
 class UpdaterFactory(Protocol):
     """Builds the `Updater`, once the engine knows which tensors this rank updates."""
+
+    needs_closure: bool
+    needs_graph: bool
+    """Whether it differentiates the gradients."""
+    needs_all: bool
+    """Whether every rank's optimizer must have all parameters, whole."""
 
     @property
     def needs_whole(self) -> Collection[str]:

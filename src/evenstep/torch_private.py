@@ -76,6 +76,17 @@ def buffer_table(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def hook_tables(module: nn.Module) -> list[dict[Any, Any]]:
+    """Returns the module's own dicts of hooks: of its forward pass, and of its state."""
+    forward = module._forward_pre_hooks, module._forward_hooks
+    return [
+        *forward,
+        module._state_dict_pre_hooks,
+        module._load_state_dict_pre_hooks,
+        module._load_state_dict_post_hooks,
+    ]
+
+
 def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
     """Replaces each parameter and buffer as `Module.to` does, but with any function."""
     module._apply(convert)

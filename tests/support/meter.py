@@ -56,7 +56,7 @@ def install(peak=False):
             take(task, step)
         found["parameters"] = _local_bytes(list(engine._model.module.parameters()))
         found["optimizer"] = _local_bytes(
-            [list(o.state.values()) for o in engine._updater._optimizers]
+            [list(o.state.values()) for o in engine.updater._optimizers]
         )
         Path(f"meter.{toys.rank()}").write_text(json.dumps(found))
 

@@ -96,11 +96,11 @@ def test_custom_functions_with_a_value_for_each_target(lab):
     assert found["val/close"] == pytest.approx(((x - y).abs() < 0.5).sum().item() / 13)
 
 
-def test_a_torch_loss_works_unreduced_and_is_refused_as_a_mean(lab):
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_a_torch_loss_works_unreduced_and_as_a_mean(lab, reduction):
     x, y = save_pairs(lab)
-    command = f"{STILL} task=custom task._target_=torch.nn.L1Loss"
-    assert "reduction=none" in lab.refused("run", command)
-    found = lab.train(command, "+task.reduction=none").result["metrics"]
+    command = f"{STILL} task=custom task._target_=torch.nn.L1Loss +task.reduction={reduction}"
+    found = lab.train(command).result["metrics"]
     assert found["val/loss"] == pytest.approx(metrics.mean_absolute_error(y, x))
 
 

@@ -21,6 +21,7 @@ from evenstep.config.fields import Duration, in_bytes
 from evenstep.config.job import Job
 from evenstep.config.layout import DEGREES, Limits
 from evenstep.config.settings import Settings
+from evenstep.engine.losses import as_total
 from evenstep.engine.precision import Numerics
 from evenstep.errors import UsageError
 from evenstep.launch.jobs import JobOutcome, run_job, run_on_ranks
@@ -29,7 +30,7 @@ from evenstep.memory.devices import capacity_of
 from evenstep.parallel.batch_norm import batch_norms
 from evenstep.parallel.parallelize import allocate
 from evenstep.parallel.world import World
-from evenstep.protocols import MicroBatch, call
+from evenstep.protocols import MicroBatch
 from evenstep.runs.folder import RunFolder
 from evenstep.runs.metrics import Row, read_rows
 from evenstep.runs.result import Ending, Status
@@ -187,10 +188,11 @@ def probe(settings: Settings) -> Findings:
 def _loss_sum(
     experiment: Experiment, model: nn.Module, numerics: Numerics, batch: MicroBatch
 ) -> float:
-    inputs, targets = batch.data
+    task, data = experiment.task, numerics.place(batch.data)
     with numerics.autocast():
-        output = call(model, numerics.place_input(inputs))
-    return float(experiment.task.loss(output, (None, numerics.place_target(targets))).sum)
+        output = task.forward(model, data)
+    total = as_total("The loss", task.loss(numerics.widen(output), data), batch)
+    return float(total[0] if isinstance(total, tuple) else total * batch.size)
 
 
 class _RandomnessWatcher:

@@ -22,6 +22,7 @@ from evenstep.config.job import Job
 from evenstep.config.settings import validate
 from evenstep.errors import UsageError
 from evenstep.masking import masked
+from evenstep.runs.begun import as_begun
 
 
 class App:
@@ -48,7 +49,7 @@ class App:
         tree = credentials.conceal(composition.tree, resolve(composition.tree))
         objections = credentials.objections(composition.tree, tree, overrides)
         arguments, notes = (*self._flags, *overrides), tuple(composition.notes.values())
-        return Job(validate(tree), arguments, notes, objections=objections)
+        return as_begun(Job(validate(tree), arguments, notes, objections=objections))
 
     @contextmanager
     def hiding_secrets(self) -> Iterator[None]:

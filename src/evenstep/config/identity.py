@@ -8,7 +8,7 @@ from typing import Any
 from evenstep.config import models, optimizers, precision, schedulers, sections, tasks
 from evenstep.config.credentials import reveal_arguments, shareable
 from evenstep.config.fields import Section, Unhashed
-from evenstep.config.settings import Settings, show
+from evenstep.config.settings import GROUPS, SECTIONS, Settings, kind_of, show
 
 ADDED_LATER: dict[type[Section], dict[str, object]] = {
     sections.Train: {
@@ -38,6 +38,7 @@ ADDED_LATER: dict[type[Section], dict[str, object]] = {
     tasks.Classification: {"label_smoothing": 0.0},
     optimizers.Optimizer: {"reference_batch": None, "layer_decay": 1.0},
     optimizers.Adam: {"bias_correction": True},
+    optimizers.Muon: {"split": "matrices"},
     schedulers.Finite: {"horizon": None},
     schedulers.Cosine: {"periods": 0.5},
     schedulers.InverseSqrt: {"hold": None},
@@ -107,6 +108,16 @@ def hashed_values(section: Section, with_legacy: bool = False) -> dict[str, Any]
         elif isinstance(value, tuple) and value and isinstance(value[0], Section):
             values[name] = [hashed_values(item, with_legacy) for item in value]
     return values
+
+
+def with_legacy_values(stored: dict[str, Any]) -> dict[str, Any]:
+    """Returns a run's config.yaml, with what it had in place of the settings added since."""
+    kinds = {group: GROUPS[group].get(kind_of(group, stored.get(group)) or "") for group in GROUPS}
+    filled = dict(stored)
+    for name, section in (SECTIONS | kinds).items():
+        for base in section.__mro__ if section and isinstance(stored.get(name), dict) else ():
+            filled[name] = ADDED_LATER.get(base, {}) | filled[name]
+    return filled
 
 
 def differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:

@@ -184,7 +184,7 @@ def _hash(dataset: Any, is_hurried: bool) -> Digests | None:
         if is_hurried and row_bytes * len(plain) > _MOST_BYTES:
             return None
         batches = (load_batch(plain, part, seed=0) for part in _blocks(len(plain), row_bytes))
-        return np.concatenate([paired(*map(_of_tensor, batch)) for batch in batches])
+        return np.concatenate([paired(_of_tensor(b[0]), _of_tensor(b[-1])) for b in batches])
     whole, numbers = dataset, np.arange(len(dataset))
     while type(whole) is Subset:
         numbers = np.asarray(whole.indices)[numbers]

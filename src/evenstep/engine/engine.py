@@ -1,11 +1,10 @@
 """`Engine`: backward, update, evaluation and the state to save, on any layout and precision."""
 
-import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,28 +12,35 @@ from torch import Tensor, nn
 
 from evenstep.config.precision import ScaledPrecision
 from evenstep.config.settings import Settings
+from evenstep.engine.backward import Backward, RankBatch
 from evenstep.engine.compiling import Compiler
+from evenstep.engine.gradients import Gradients, joint_norm
+from evenstep.engine.hessian import attach_graph
+from evenstep.engine.losses import LossFunction, MetricAccumulator, Objective
 from evenstep.engine.parameters import (
     TrainedTensors,
     as_shards,
-    gradient_norm,
     read_own_shards,
     scale_gradients,
 )
-from evenstep.engine.passes import AUX_LOSS, ForwardContext, MetricAccumulator, merged
+from evenstep.engine.passes import ForwardContext
 from evenstep.engine.precision import HOPELESS_SKIPS, LossScale, Numerics
+from evenstep.engine.probe import Examples
+from evenstep.engine.randomness import Position, Randomness
+from evenstep.engine.scoring import Scorer
+from evenstep.engine.snapshot import Snapshot
 from evenstep.engine.statistics import Statistics
+from evenstep.engine.view import ModelView
 from evenstep.parallel.batch_norm import batch_norms
 from evenstep.parallel.dims import ParallelDims, shard_of
+from evenstep.parallel.model import TASK, with_task
 from evenstep.parallel.parallelize import parallelize
 from evenstep.parallel.plan import Parts
 from evenstep.parallel.surgery import bare_name
-from evenstep.protocols import MicroBatch, Region, Shard, Stored, UpdaterFactory
+from evenstep.protocols import MicroBatch, Region, Score, Shard, Stored, UpdaterFactory
 from evenstep.seeding import derive_seed, preserving_randomness, seed_all
+from evenstep.tasks.base import PairTask, Task, overrides
 from evenstep.torch_private import BatchNormBase
-
-if TYPE_CHECKING:
-    from evenstep.tasks.base import Task
 
 CLIP_EPSILON = 1e-6
 """As in `torch.nn.utils.clip_grad_norm_`."""
@@ -50,6 +56,8 @@ class StepResult:
     divergence: str | None = None
     """Why training cannot go on."""
     extras: dict[str, float] = field(default_factory=dict)
+    lr: float = 0.0
+    """The learning rate that the update used."""
 
 
 PendingResult = Callable[[], StepResult]
@@ -61,15 +69,6 @@ _NORMS = 3
 place on, it has each rank's gradient norm."""
 
 
-class _Backward(NamedTuple):
-    """What `backward` leaves for `update`, besides the gradients."""
-
-    micro_batches: Sequence[MicroBatch]
-    accumulator: MetricAccumulator
-    to_sum: float
-    """Multiplying by this gives the gradients of the summed loss."""
-
-
 class Engine:
     """Holds this rank's part of the model and the optimizer. All ranks call every method."""
 
@@ -77,7 +76,9 @@ class Engine:
         self,
         model: nn.Module,
         parts: Parts,
-        task: "Task",
+        task: Task,
+        scores: Mapping[str, Score],
+        examples: Examples,
         updaters: UpdaterFactory,
         settings: Settings,
         dims: ParallelDims,
@@ -85,103 +86,181 @@ class Engine:
         usual_weight: float,
     ) -> None:
         """`usual_weight` is a guess at a step's weight, and must be the same on any layout."""
-        self._task, self._settings, self._usual_weight = task, settings, usual_weight
+        self._task, self._settings, self._updaters = task, settings, updaters
         self._dims, self.world, precision = dims, dims.world, settings.precision
-        self.module = model
+        self.model, self.module = model, with_task(model, task)
+        """`module` also has the task's tensors, if it holds any."""
         self.shapes = {bare_name(name): t.shape for name, t in model.state_dict().items()}
-        """The whole shape of each tensor in the module's state."""
-        self.parameter_count = sum(p.numel() for p in model.parameters())
-        self.trained_count = sum(p.numel() for p in model.parameters() if p.requires_grad)
-        parameters = model.named_parameters(remove_duplicate=False)
+        """The whole shape of each tensor in the model's state."""
+        self.parameter_count = sum(p.numel() for p in self.module.parameters())
+        self.trained_count = sum(p.numel() for p in self.module.parameters() if p.requires_grad)
+        parameters = self.module.named_parameters(remove_duplicate=False)
         self.trained_names = {bare_name(name) for name, p in parameters if p.requires_grad}
+        self.has_own_step = overrides(task, "step")
+        self.matches: dict[tuple[str, ...], Collection[str]] = {}
+        """The parameters that each `only` of the task's has matched."""
 
-        self._numerics = Numerics(precision, self.world.device)
+        self.numerics = Numerics(precision, self.world.device)
         self._compiler, self._compiled = compiler, compiler.apply(model, parts, dims)
-        self._model = parallelize(model, parts, dims, self._numerics, settings.seed)
-        has_masters = precision.has_masters
+        self._model = parallelize(model, task, parts, dims, self.numerics, settings.seed)
+        self.param_shards, has_masters = self._model.param_shards, precision.has_masters
         self._trained = TrainedTensors(
-            self._model.param_shards, dims, updaters.needs_whole, has_masters
+            self.param_shards, dims, updaters.needs_whole, has_masters, updaters.needs_all
         )
+        self.view = ModelView(self._model, self._trained)
         with preserving_randomness(self.world.device):  # So that a restart draws the same.
-            self._updater = updaters.build(self._trained.tensors)
-        (self._has_evaluation_weights,) = self.world.anyone(self._updater.has_evaluation_weights)
+            seed_all(derive_seed(settings.seed, "optimizer"), self.world.device)
+            self.updater = updaters.build(self._trained.tensors)
+        (self._has_evaluation_weights,) = self.world.anyone(self.updater.has_evaluation_weights)
         self._has_own_weights = has_masters or self._has_evaluation_weights
         (has_norms,) = self.world.anyone(bool(self._training_norms()))
         self.has_stale_batch_norm = has_norms and self._has_evaluation_weights
         """Whether its running statistics are those of other weights than the evaluated ones."""
-        self._normed_parameters = [
-            param.parameter for param in self._model.param_shards.values() if param.is_first
-        ]
-        self._clip_norm, self._norm_type = (
-            settings.train.clip_norm,
-            float(settings.train.clip_norm_type),
-        )
+        self._clip_norm, norm_type = settings.train.clip_norm, float(settings.train.clip_norm_type)
         self._loss_scale = LossScale(precision) if isinstance(precision, ScaledPrecision) else None
-        must_wait = (
-            not self._updater.is_fused or self._loss_scale or dims.layout.offloads_parameters
-        )
-        (must_wait,) = self.world.anyone(bool(must_wait))
+        must_wait = not self.updater.is_fused or self._loss_scale or self.has_own_step
+        (must_wait,) = self.world.anyone(bool(must_wait or dims.layout.offloads_parameters))
         self.runs_ahead = can_run_ahead(self.world.device) and not must_wait
         """Whether asking for a step's result before queueing the next would idle the device."""
-        self._backward: _Backward | None = None
+
+        self._objective, self._randomness = Objective.of_task(task), Randomness(settings.seed, dims)
+        backward = Backward(self._model, examples, usual_weight)
+        self._gradients = Gradients(self._model, backward, self._loss_scale, norm_type)
+        self._scorer = Scorer(self._model, self._context(("evaluation",)), scores, examples)
+        self._step, self._calls = 0, 0
+        self._batch: RankBatch | None = None
 
     # Training.
 
     def begin_step(self, number: int) -> None:
-        """Seeds the random generators from the step's number, so that a resume draws the same."""
-        self._seed("step", number)
+        self._step, self._calls = number, 0
         self._compiler.begin_step()
+        self._gradients.begin_step()
+        if self.view.has_been_shown:  # A callback may have gone backward from a loss of its own.
+            self._trained.drop_gradients()
+        if self.has_own_step:
+            self._seed("step", number, self._calls)
 
-    def backward(self, micro_batches: Sequence[MicroBatch]) -> None:
-        """Leaves on each parameter its gradient over the micro-batches of all ranks.
+    def backward(self, batch: RankBatch) -> None:
+        """Computes the task's gradient, up to a factor that `update` or `settle` removes."""
+        self._batch = batch
+        self._gradients.compute(batch, self._next_context(self._objective))
+        if self._updaters.needs_closure or self._updaters.needs_graph:
+            self.settle()
 
-        It is that of the summed loss times a scale. `update` turns it into that of the mean.
-        """
-        # The step's true weight is known only after the last forward pass on every rank. Until
-        # then a guess keeps the gradients at their final size, which matters in 16 bits.
-        scale = (self._loss_scale.value if self._loss_scale else 1.0) / self._usual_weight
-        context = ForwardContext(self._task, self._numerics, self._dims, training=True, scale=scale)
-        self._model.train(micro_batches, context)
-        self._backward = _Backward(
-            micro_batches, context.accumulator, self._model.gradient_divisor / scale
-        )
+    def add_gradient(
+        self, batch: RankBatch, loss: LossFunction | None, only: Collection[str] | None
+    ) -> float:
+        """Adds the gradient of a loss's mean to `.grad`, and returns that mean."""
+        self._batch, objective = batch, Objective.of_function(loss) if loss else self._objective
+        mean = self._gradients.add(batch, self._next_context(objective), only)
+        self._seed("step", self._step, self._calls)  # What the task draws next, all ranks share.
+        return mean
 
-    def update(self, lr: float) -> PendingResult:
+    def settle(self) -> None:
+        """Makes `.grad` the true gradient of the mean loss."""
+        self._gradients.settle()
+
+    def gradient_scale(self) -> float:
+        """Returns the factor from `.grad` to the true gradient, without changing either."""
+        return self._gradients.to_mean()
+
+    def has_gradients(self) -> bool:
+        own = any(shard.parameter.grad is not None for shard in self.param_shards.values())
+        return self.world.anyone(own)[0]
+
+    def set_rate(self, lr: float) -> None:
+        self.updater.set_rate(lr)
+
+    def update(self) -> PendingResult:
         """Clips the gradients of the mean loss, steps the optimizer, and clears them.
 
         A step without targets, or with numbers that are not finite, changes no weight.
         """
-        assert self._backward, "update() needs a backward() before it"
-        (_, accumulator, to_sum), self._backward = self._backward, None
+        if not (summed := self._gradients.take_unsettled()):
+            result = self._update_settled()
+            return lambda: result
+        accumulator, to_sum = summed
         loss = accumulator.totals.pop("loss", None)
         own = [*(loss or (0.0, 0.0)), len(accumulator.totals), *[0.0] * self.world.size]
-        own[_NORMS + self.world.rank] = gradient_norm(self._normed_parameters, self._norm_type)
+        own[_NORMS + self.world.rank] = self._gradients.own_norm()
         if self.runs_ahead:
-            fetch = self._update_without_waiting(own, to_sum, lr)
-            return lambda: self._result(accumulator, to_sum, *fetch())
+            fetch, lr = self._update_without_waiting(own, to_sum), self.updater.rate
+            return lambda: replace(self._result(accumulator, to_sum, *fetch()), lr=lr)
 
         loss_sum, weight, has_extras, *norms = self.world.add_up([float(x) for x in own])
-        norm = _joint_norm(norms, self._norm_type)
+        norm = joint_norm(norms, self._gradients.norm_type)
         result = self._result(accumulator, to_sum, loss_sum, weight, has_extras, norm)
-        if weight and not result.overflowed and not result.divergence:
-            self._update_after_waiting(
-                lr, to_sum / weight * _clip_factor(result.grad_norm, self._clip_norm)
-            )
-        self._trained.drop_gradients()
+        self._update_after_waiting(result, to_sum / weight if weight else None)
         return lambda: result
 
-    def _update_after_waiting(self, lr: float, factor: float) -> None:
-        """Steps the optimizer on the gradients times `factor`."""
-        self._trained.take_gradients()
-        if self._updater.is_fused and factor not in (0, 1):
-            self._updater.step(lr, torch.full((), 1 / factor, dtype=torch.float32))
+    def result_without_update(self) -> StepResult:
+        self.updater.set_rate(0.0)
+        self.updater.skip()
+        loss, extras = self._gradients.reported
+        divergence = None if math.isfinite(loss) else f"the loss is {loss}"
+        return StepResult(loss, 0.0, divergence=divergence, extras=extras)
+
+    def _update_settled(self) -> StepResult:
+        gradients = self._gradients
+        loss, extras = gradients.reported
+        result = self._check_finite(StepResult(loss, gradients.norm(), extras=extras))
+        self._update_after_waiting(result, 1.0 if self.has_gradients() else None)
+        gradients.forget_calls()
+        return result
+
+    def _update_after_waiting(self, result: StepResult, to_mean: float | None) -> None:
+        """Steps the optimizer on the gradients times `to_mean`, unless they are of no use."""
+        trained, updater = self._trained, self.updater
+        if to_mean is None or result.overflowed or result.divergence:
+            updater.skip()
         else:
-            scale_gradients(self._trained.tensors.values(), factor)
-            self._updater.step(lr)
+            factor = to_mean * _clip_factor(result.grad_norm, self._clip_norm)
+            if self._updaters.needs_all:
+                self._seed("update", self._step, self._calls)
+            if updater.is_fused and factor not in (0, 1):
+                trained.take_gradients()
+                updater.step(torch.full((), 1 / factor, dtype=torch.float32))
+            else:
+                self._hand_over_gradients(factor)
+                updater.step(closure=self._closure if self._updaters.needs_closure else None)
+            trained.copy_to_model()
+        trained.drop_gradients()
+        result.lr = updater.rate
+
+    def _hand_over_gradients(self, factor: float) -> None:
+        self._trained.take_gradients()
+        scale_gradients(self._trained.tensors.values(), factor)
+        if self._updaters.needs_graph:
+            attach_graph(self._trained.tensors, self._hessian_times)
+
+    @torch.enable_grad()
+    def _closure(self) -> Tensor:
+        """Takes the losses since the last update again, at the optimizer's present weights."""
         self._trained.copy_to_model()
+        self._trained.drop_gradients()
+        with preserving_randomness(self.world.device):
+            loss = self._gradients.replay()
+        is_clipped = self._clip_norm is not None
+        self._hand_over_gradients(
+            _clip_factor(self._gradients.norm(), self._clip_norm) if is_clipped else 1.0
+        )
+        return torch.tensor(loss, dtype=torch.float64)
+
+    def _hessian_times(self, vector: Mapping[str, Tensor]) -> dict[str, Tensor | None]:
+        tensors = self._trained.tensors
+        kept = {tensor: tensor.grad for tensor in tensors.values()}
+        self._trained.drop_gradients()
+        with preserving_randomness(self.world.device):
+            self._gradients.replay(vector)
+        self._trained.take_gradients()
+        products = {name: tensor.grad for name, tensor in tensors.items()}
+        for tensor, gradient in kept.items():
+            tensor.grad = gradient
+        return products
 
     def _update_without_waiting(
-        self, own: list[torch.Tensor | float], to_sum: float, lr: float
+        self, own: list[torch.Tensor | float], to_sum: float
     ) -> Callable[[], list[float]]:
         """Queues the update without waiting: the device clips, and skips if need be."""
         totals = torch.zeros(len(own), dtype=torch.float64, device=self.world.device)
@@ -190,21 +269,29 @@ class Engine:
                 totals[place].add_(value)
         if self.world.size > 1:
             dist.all_reduce(totals)
-        totals[_NORMS] = torch.linalg.vector_norm(totals[_NORMS:], self._norm_type)
+        totals[_NORMS] = torch.linalg.vector_norm(totals[_NORMS:], self._gradients.norm_type)
         loss, weight, _, norm = totals[: _NORMS + 1]
         self._trained.take_gradients()
-        self._updater.step(lr, *_divisor_and_skip(loss, weight, norm, to_sum, self._clip_norm))
+        self.updater.step(*_divisor_and_skip(loss, weight, norm, to_sum, self._clip_norm))
         self._trained.copy_to_model()
         self._trained.drop_gradients()
         return fetch_later(totals[: _NORMS + 1])
 
+    def _next_context(self, objective: Objective) -> ForwardContext:
+        self._calls += 1
+        position = "step", self._step, self._calls - 1
+        return ForwardContext(
+            objective, self.numerics, self._dims, self._randomness, position, True
+        )
+
+    def _context(self, position: Position) -> ForwardContext:
+        facts = self._objective, self.numerics, self._dims, self._randomness
+        return ForwardContext(*facts, position, training=False)
+
     def _result(self, accumulator: MetricAccumulator, to_sum: float, *totals: float) -> StepResult:
         """Returns a step's result from its sums over all ranks."""
         loss_sum, weight, has_extras, norm = totals
-        sums = merged(self.world.gather(accumulator.numbers())) if has_extras else {}
-        if AUX_LOSS in sums:
-            sums[AUX_LOSS][-1] = weight
-        extras = {name: total / over if over else 0.0 for name, (total, over) in sums.items()}
+        extras = self._gradients.extras(accumulator, weight) if has_extras else {}
         loss, norm = (loss_sum / weight, norm * (to_sum / weight)) if weight else (0.0, 0.0)
         return self._check_finite(StepResult(loss, norm, extras=extras))
 
@@ -225,34 +312,35 @@ class Engine:
 
     def watching_activations(self, statistics: Statistics) -> AbstractContextManager[None]:
         """Returns a context within which the layers' outputs go into `statistics`."""
-        return statistics.watching(self._model.module, self._compiled)
+        return statistics.watching(self.model, self._compiled)
 
     def summarize_step(self, statistics: Statistics) -> None:
         """Adds the inputs, weights and gradients to `statistics`, between backward and update."""
-        assert self._backward
-        micro_batches, accumulator, to_sum = self._backward
-        (weight,) = self.world.add_up([accumulator.numbers().get("loss", [0.0])[-1]])
-        statistics.add_step(micro_batches, self._model.param_shards, to_sum / (weight or math.inf))
+        micro_batches = self._batch.micro_batches if self._batch else ()
+        statistics.add_step(micro_batches, self.param_shards, self.gradient_scale())
 
     # Evaluation.
 
+    def evaluates_in_one_pass(self) -> bool:
+        """Whether `evaluate` needs the whole split as one batch, on every rank."""
+        with self._evaluation_weights(), _eval_mode(self.module, self._task):
+            return self._scorer.takes_one_pass()
+
     def evaluate(self, batches: Iterable[MicroBatch]) -> dict[str, float]:
         """Returns the task's metrics over all ranks' batches, and their `count` of samples."""
-        self._seed("evaluation")
-        with self._evaluation_weights(), _eval_mode(self._model.module), _eval_mode(self._task):
-            accumulator = self._forward(batches)
-        counts, shares = zip(
-            *self.world.gather((accumulator.count, accumulator.numbers())), strict=True
-        )
-        means = {name: _mean(*total) for name, total in merged(shares).items()}
-        metrics = self._task.summarize(means) if means else {}
-        return metrics | {"count": sum(counts)}
+        self._model.align_buffers()
+        roots = self.module, self._task
+        # With the snapshot, training goes on as if there had been no evaluation.
+        with self._evaluation_weights(), _eval_mode(*roots), Snapshot(*roots):
+            means, count = self._scorer.score(batches)
+        if means and isinstance(self._task, PairTask):
+            means = self._task.summarize(means)
+        return means | {"count": count}
 
     def calibrate(self, batches: Iterable[MicroBatch], statistics: Statistics) -> None:
         """Runs the batches in training mode, so that batch norm and observers take them in."""
-        self._seed("calibration")
-        with statistics.watching(self._model.module):
-            self._forward(batches)
+        with statistics.watching(self.model):
+            self._scorer.forward(batches, self._context(("calibration",)))
         self._model.align_buffers()
 
     def recompute_batch_norm(self, batches: Iterable[MicroBatch]) -> None:
@@ -260,13 +348,12 @@ class Engine:
 
         Training does not read them, so they need not be put back.
         """
-        self._seed("batch norm")
         momenta = {norm: norm.momentum for norm in self._training_norms()}
         with self._evaluation_weights(), _eval_mode(self._model.module):
             for norm in momenta:
                 norm.reset_running_stats()
                 norm.training, norm.momentum = True, None
-            self._forward(batches)
+            self._scorer.forward(batches, self._context(("batch norm",)))
         for norm, momentum in momenta.items():
             norm.momentum = momentum
         self._model.align_buffers()
@@ -275,20 +362,9 @@ class Engine:
         norms = batch_norms(self._model.module).values()
         return [norm for norm in norms if norm.training and norm.track_running_stats]
 
-    @torch.no_grad()
-    def _forward(self, batches: Iterable[MicroBatch]) -> MetricAccumulator:
-        model, remaining = self._model, iter(batches)
-        context = ForwardContext(self._task, self._numerics, self._dims, training=False)
-        model.align_buffers()
-        while some := list(itertools.islice(remaining, model.runner.evaluated_together)):
-            model.evaluate(some, context)
-        model.release()
-        return context.accumulator
-
     def _seed(self, *position: int | str) -> None:
-        """Seeds this rank. Tensor-parallel ranks share a seed, as they repeat each other's work."""
-        rank = self.world.rank // self._dims.parallel.tensor
-        seed_all(derive_seed(self._settings.seed, *position, rank), self.world.device)
+        """Gives all ranks the same seed."""
+        seed_all(derive_seed(self._settings.seed, *position), self.world.device)
 
     @contextmanager
     def _evaluation_weights(self) -> Iterator[None]:
@@ -296,7 +372,7 @@ class Engine:
         if not self._has_evaluation_weights:
             yield
             return
-        with self._updater.evaluation_weights():
+        with self.updater.evaluation_weights():
             self._trained.copy_to_model()
             yield
         self._trained.copy_to_model()
@@ -308,16 +384,27 @@ class Engine:
         return not self.world.anyone(not own)[0]
 
     def weights(self) -> dict[str, Shard]:
-        """Returns this rank's shards of the bare module's state, copied to the CPU."""
+        """Returns this rank's shards of the model's state, copied to the CPU."""
+        return self._state(self.shapes.__contains__)
+
+    def task_weights(self) -> dict[str, Shard]:
+        """Returns the same of the task's parameters and buffers, under the task's own names."""
+        if self.module is self.model:
+            return {}
+        own = self._state(lambda name: name not in self.shapes)
+        return {name.partition(".")[2]: shard for name, shard in own.items()}
+
+    def _state(self, is_wanted: Callable[[str], bool]) -> dict[str, Shard]:
         with self._evaluation_weights():
             return {
                 name: replace(shard, values=shard.values.to("cpu", copy=True))
                 for name, shard in self._model.state().items()
+                if is_wanted(name)
             }
 
     def regions(self) -> dict[str, Region]:
         """Returns the part of each parameter that this rank holds."""
-        parameters = self._model.module.named_parameters()
+        parameters = self.model.named_parameters()
         return {bare_name(name): shard_of(parameter).region for name, parameter in parameters}
 
     def optimizer_state(self) -> dict[str, Any]:
@@ -325,19 +412,24 @@ class Engine:
         trained = self._trained
         own_weights = sorted(trained.saved_here) if self._has_own_weights else []
         return {
-            "updater": as_shards(self._updater.state(), trained),
+            "updater": as_shards(self.updater.state(), trained),
             "weights": {name: trained.shards[name] for name in own_weights},
             "loss_scale": asdict(self._loss_scale.state) if self._loss_scale else None,
+            "task": self.task_weights(),
         }
 
     def load_weights(self, weights: Mapping[str, Stored]) -> None:
         self._model.load_state(weights)
         self._trained.copy_from_model()
 
+    def load_task_weights(self, weights: Mapping[str, Stored]) -> None:
+        if weights and self.module is not self.model:
+            self.load_weights({f"{TASK}.{name}": values for name, values in weights.items()})
+
     def start_from(self, weights: Mapping[str, Stored]) -> None:
         """Takes other initial weights. An optimizer such as Lookahead has copied the first."""
         self.load_weights(weights)
-        self._updater.restart()
+        self.updater.restart()
 
     def end_with(self, weights: Mapping[str, Stored]) -> None:
         """Takes weights that are evaluated as they are. Training cannot go on afterwards."""
@@ -348,19 +440,14 @@ class Engine:
         self, saved: dict[str, Any], with_weights: bool, resumes: bool = False
     ) -> None:
         shards = self._trained.shards
-        self._updater.load_state(read_own_shards(saved["updater"], shards), resumes)
+        self.load_task_weights(saved.get("task", {}))
+        self.updater.load_state(read_own_shards(saved["updater"], shards), resumes)
         if self._loss_scale and saved["loss_scale"]:
             self._loss_scale.load(saved["loss_scale"])
         if with_weights:
             for name in saved["weights"].keys() & shards.keys():
                 shards[name].values.detach().copy_(saved["weights"][name][shards[name].region])
             self._trained.copy_to_model()
-
-
-def _joint_norm(norms: Sequence[float], order: float) -> float:
-    if len(norms) == 1:
-        return norms[0]
-    return float(torch.linalg.vector_norm(torch.tensor(norms, dtype=torch.float64), order))
 
 
 def _clip_factor(norm: float, limit: float | None) -> float:
@@ -397,18 +484,14 @@ def fetch_later(numbers: Tensor) -> Callable[[], list[float]]:
     return fetch
 
 
-def _mean(*numbers: float) -> float | list[float]:
-    *sums, weight = numbers
-    means = [total / weight if weight else math.nan for total in sums]
-    return means[0] if len(means) == 1 else means
-
-
 @contextmanager
-def _eval_mode(model: nn.Module) -> Iterator[None]:
+def _eval_mode(*roots: nn.Module) -> Iterator[None]:
     """Puts each module back as it was, since a model may keep some in eval mode on purpose."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
+    modes = [(module, module.training) for root in roots for module in root.modules()]
+    for root in roots:
+        root.eval()
     yield
-    model.train()
+    for root in roots:
+        root.train()
     for module, was_training in modes:
         module.training = was_training

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from evenstep.parallel.collectives import local_gradient
-from evenstep.parallel.dims import Group, ParallelDims, ParamShard, held_first, is_dtensor
+from evenstep.parallel.dims import Group, ParallelDims, ParamShard, held_first, is_dtensor, whole_of
 from evenstep.parallel.surgery import bare_name
 from evenstep.protocols import Shard, Stored
 from evenstep.torch_private import tree_map
@@ -28,6 +28,8 @@ class _Entry:
     updated: Shard | None = None
     """None on the other ranks of the group."""
     is_copy: bool = False
+    is_replicated: bool = False
+    """Whether every rank updates a whole copy of this sharded parameter."""
 
     @property
     def is_updated_in_place(self) -> bool:
@@ -39,7 +41,8 @@ class TrainedTensors:
 
     Mostly that is the rank's own shard of a parameter. But 16-bit weights have an fp32 master;
     under ZeRO one of the ranks with the same shard updates it for all; and where an update needs a
-    whole matrix that is sharded, one rank keeps it whole.
+    whole matrix that is sharded, one rank keeps it whole. An optimizer that couples its parameters
+    has them all, whole, on every rank.
     """
 
     def __init__(
@@ -48,8 +51,12 @@ class TrainedTensors:
         dims: ParallelDims,
         needed_whole: Collection[str],
         has_masters: bool,
+        needs_all: bool = False,
     ) -> None:
-        self._entries = dict(_assign(params, dims, needed_whole))
+        self._device = dims.world.device
+        self._entries = dict(
+            _replicate(params) if needs_all else _assign(params, dims, needed_whole)
+        )
         for entry in self._entries.values():
             _allocate(entry, has_masters)
         self.shards = {name: e.updated for name, e in self._entries.items() if e.updated}
@@ -65,7 +72,10 @@ class TrainedTensors:
             parameter, updated = entry.param.parameter, entry.updated
             if updated and updated.values is parameter:
                 continue
-            gradient, parameter.grad = local_gradient(parameter), None
+            gradient = local_gradient(parameter)
+            if gradient is not None and entry.is_replicated:
+                gradient = whole_of(parameter.grad, self._device).to(gradient.device)
+            parameter.grad = None
             if gradient is not None and entry.is_assembled:
                 gradient = _assemble(entry, gradient)
             if updated and gradient is not None:
@@ -92,7 +102,7 @@ class TrainedTensors:
                 shard.values.copy_(whole[shard.region])
                 continue
             if updated and entry.is_copy:
-                shard.values.copy_(updated.values)
+                shard.values.copy_(updated.values[shard.region if entry.is_replicated else ()])
             if entry.group:
                 shared = shard.values.contiguous()
                 sent = dist.broadcast(shared, None, entry.group, True, group_src=entry.owner)
@@ -104,12 +114,29 @@ class TrainedTensors:
 
     @torch.no_grad()
     def copy_from_model(self) -> None:
-        for entry in self._entries.values():
+        for updated, values in self._copies_and_sources():
+            updated.copy_(values)
+
+    @torch.no_grad()
+    def take_edits(self) -> None:
+        """Takes over the weights that a user's code has changed. The others keep all their bits."""
+        for updated, values in self._copies_and_sources():
+            updated.copy_(updated.where(updated.to(values.dtype) == values, values))
+
+    def _copies_and_sources(self) -> Iterator[tuple[Tensor, Tensor]]:
+        for entry in self._separate:
             values = entry.param.shard.values
             if entry.is_assembled:
                 values = _assemble(entry, values)
+            elif entry.is_replicated:
+                values = whole_of(entry.param.parameter, self._device).to(values.device)
             if entry.updated and entry.is_copy:
-                entry.updated.values.copy_(values)
+                yield entry.updated.values, values
+
+
+def _replicate(params: Mapping[str, ParamShard]) -> Iterator[tuple[str, _Entry]]:
+    for name, param in params.items():
+        yield name, _Entry(param, False, None, 0, is_replicated=is_dtensor(param.parameter))
 
 
 def _assign(
@@ -134,8 +161,8 @@ def _allocate(entry: _Entry, has_masters: bool) -> None:
     if entry.group and entry.group.rank() != entry.owner:
         return
     dtype = torch.float32 if has_masters else parameter.dtype
-    entry.is_copy = has_masters or entry.is_assembled
-    if entry.is_assembled:
+    entry.is_copy = has_masters or entry.is_assembled or entry.is_replicated
+    if entry.is_assembled or entry.is_replicated:
         entry.updated = Shard.whole(shard.values.new_empty(shard.shape, dtype=dtype))
     elif not is_dtensor(parameter) and not has_masters:
         entry.updated = replace(shard, values=parameter)

@@ -1,84 +1,72 @@
-"""Runs one micro-batch's forward pass and loss, and accumulates the metrics."""
+"""Runs one micro-batch's forward pass and loss."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from evenstep.engine.losses import (
+    MetricAccumulator,
+    Objective,
+    as_part,
+    as_total,
+    targets_per_sample,
+)
 from evenstep.engine.precision import Numerics, map_tensors, to_device
-from evenstep.errors import UsageError
+from evenstep.engine.randomness import Position, Randomness
+from evenstep.errors import UsageError, explaining
 from evenstep.parallel.activations import offloading
 from evenstep.parallel.collectives import own_part, sources_of
 from evenstep.parallel.dims import ParallelDims, is_dtensor
-from evenstep.protocols import IGNORED_TARGET, MicroBatch, Total
+from evenstep.protocols import MicroBatch, Total
 from evenstep.side_outputs import SideOutputs
 
-if TYPE_CHECKING:
-    from evenstep.tasks.base import Task
+T = TypeVar("T")
 
 AUX_LOSS = "aux_loss"
 _TAKEN_NAMES = ("loss", AUX_LOSS, "grad_norm", "lr", "loss_scale", "skipped")
-
-
-@dataclass
-class MetricAccumulator:
-    """This rank's sums over micro-batches, in fp64. They stay on the device until `numbers`."""
-
-    totals: dict[str, Total] = field(default_factory=dict)
-    count: int = 0
-
-    def add(self, name: str, total: Total) -> None:
-        own, weight = _detached(total.sum), _detached(total.weight)
-        if before := self.totals.get(name):
-            own, weight = _exact(before.sum) + _exact(own), _exact(before.weight) + _exact(weight)
-        self.totals[name] = Total(own, weight)
-
-    def numbers(self) -> dict[str, list[float]]:
-        """Returns each name's sums, followed by its weight."""
-        return {
-            name: [*total.sum.double().reshape(-1).tolist(), float(total.weight)]
-            for name, total in self.totals.items()
-        }
-
-
-def merged(shares: Iterable[dict[str, list[float]]]) -> dict[str, list[float]]:
-    """Returns the sum of the ranks' `numbers`."""
-    totals: dict[str, list[float]] = {}
-    for name, numbers in (item for share in shares for item in share.items()):
-        before = totals.get(name, [0.0] * len(numbers))
-        totals[name] = [a + b for a, b in zip(before, numbers, strict=True)]
-    return totals
-
-
-def _detached(value: Any) -> Any:
-    return value.detach() if getattr(value, "requires_grad", False) else value
-
-
-def _exact(value: Tensor | float) -> Any:
-    return value.double() if isinstance(value, Tensor) else value
+_RESULT = "a value for each sample or target, a pair (sum, weight), or one number."
+_EXPECTED_OF_PAIRS = f"A loss or a metric gets (output, target), and returns {_RESULT}"
+_EXPECTED = (
+    "A task's loss and metrics get what its forward returned, and the whole batch as the data "
+    f"collates it, such as (inputs, targets). A loss or a metric is {_RESULT}"
+)
 
 
 @dataclass
 class ForwardContext:
-    """Runs micro-batches through the model and the task, for one step or one evaluation."""
+    """Runs micro-batches through the model and the task, for one backward or one evaluation."""
 
-    task: "Task"
+    objective: Objective
     numerics: Numerics
     dims: ParallelDims
+    randomness: Randomness
+    position: Position
     training: bool
     scale: float = 1.0
     """What the loss sum is multiplied by, ahead of the backward pass."""
+    whole_weight: float | None = None
+    """If a pass has the whole global batch, its loss may be a scalar, which weighs this much."""
+    on_output: Callable[[Any, MicroBatch], object] | None = None
+    """Gets each output, outside of training."""
+    on_loss: Callable[[Tensor], Tensor] | None = None
+    """Turns each scaled loss into what to go backward from."""
     accumulator: MetricAccumulator = field(default_factory=MetricAccumulator)
 
-    def input_of(self, batch: MicroBatch) -> Any:
-        return self.numerics.place_input(batch.input)
+    def place(self, batch: MicroBatch) -> MicroBatch:
+        return MicroBatch(self.numerics.place(batch.data), batch.size, batch.start)
+
+    def for_dummies(self) -> "ForwardContext":
+        """Returns a context for passes that count for nothing."""
+        facts = self.objective, self.numerics, self.dims, self.randomness, self.position
+        return ForwardContext(*facts, self.training, whole_weight=self.whole_weight)
 
     def sharded_loss(self) -> AbstractContextManager[Any]:
         """Returns a context in which cross-entropy works on logits that are split by class."""
-        if not (self.dims.tensor and self.task.takes_parts):
+        if not (self.dims.tensor and self.objective.takes_parts):
             return nullcontext()
         from torch.distributed.tensor.parallel import loss_parallel
 
@@ -87,55 +75,85 @@ class ForwardContext:
     def run(self, batch: MicroBatch, forward: Callable[[], Any], is_last: bool = True) -> Any:
         """Returns what to go backward from: the loss, or a stage's output unless it `is_last`."""
         offloads = self.training and self.dims.parallel.offload_activations
+        is_own = not self.objective.on_pairs
         with (
-            self.numerics.autocast(cache=not self.dims.saves_memory),
+            self.numerics.autocast(cache=not self.dims.saves_memory, is_own=is_own),
+            self.numerics.default_type() if is_own else nullcontext(),
+            explaining(self.objective.expected) if is_own else nullcontext(),
             offloading() if offloads else nullcontext(),
+            self.randomness.of((*self.position, "forward"), batch),
             SideOutputs(batch.size) as side,
         ):
             output = forward()
-        if not self.training:
-            return self._measure(output, batch) if is_last else output
-        result = self._loss(output, batch) if is_last else output
-        if side.losses or side.metrics:
-            return self._with_side_outputs(result, side, batch)
-        return result
+        if not is_last:
+            result = output
+        elif self.training:
+            result = self._scaled_loss(self._whole(output), batch, bool(side.losses))
+        else:
+            if self.on_output and batch.size:
+                self.on_output(self._whole(output), batch)
+            result = torch.zeros((), device=self.dims.world.device)
+        if self.training and (side.losses or side.metrics):
+            result = self._with_side_outputs(result, side, batch)
+        return self.on_loss(result) if self.on_loss else result
 
-    def _loss(self, output: Any, batch: MicroBatch) -> Tensor:
-        if self.dims.tensor and not self.task.takes_parts:
-            output = map_tensors(output, _gathered)
-        loss, weight = self.task.loss(output, (None, self._target_of(batch)))
-        loss = _gathered(loss)
-        if batch.size and self._counts_loss:
-            self.accumulator.add("loss", Total(loss, weight))
-        # Context-parallel ranks add their gradients, also where each has taken the whole loss.
-        takers = 1 if self.dims.splits_targets else self.dims.parallel.context
-        return loss * (self.scale / takers if batch.size else 0.0)
+    def score(self, function: Callable[[Any, Any], T], output: Any, batch: MicroBatch) -> T:
+        """Calls a loss or a metric on an output and its `loss_batch`."""
+        if self.objective.adds_up:
+            return function(output, batch.data)
+        with (
+            self.numerics.default_type(),
+            self.randomness.of((*self.position, "loss"), batch),
+            explaining(_EXPECTED_OF_PAIRS if self.objective.on_pairs else _EXPECTED),
+        ):
+            return function(self.numerics.widen(output), batch.data)
 
-    def _measure(self, output: Any, batch: MicroBatch) -> Tensor:
-        if self.dims.tensor:
-            output = map_tensors(output, _gathered)
-        if batch.size and self._counts_loss:
-            self.accumulator.count += batch.size if self.dims.place.context == 0 else 0
-            pair = None, self._target_of(batch)
-            self.accumulator.add("loss", self.task.loss(output, pair))
-            for name, total in self.task.metrics(output, pair).items():
-                self.accumulator.add(name, total)
-        return torch.zeros((), device=self.dims.world.device)
+    def loss_batch(self, batch: MicroBatch) -> MicroBatch:
+        """Returns what a loss gets of a batch: for pairs, only this rank's part of the target."""
+        if not self.objective.on_pairs:
+            return batch
+        target, context = batch.data[1], self.dims.context
+        own = own_part(target, context, 1) if context and self.dims.splits_targets else target
+        return MicroBatch((None, own), batch.size, batch.start)
 
     @property
-    def _counts_loss(self) -> bool:
+    def counts_loss(self) -> bool:
         """Whether this is the one rank that counts a loss which several ranks take."""
         place = self.dims.place
         return place.tensor == 0 and (self.dims.splits_targets or place.context == 0)
 
-    def _target_of(self, batch: MicroBatch) -> Any:
-        target = self.numerics.place_target(batch.target)
-        context = self.dims.context
-        return own_part(target, context, 1) if context and self.dims.splits_targets else target
+    def _whole(self, output: Any) -> Any:
+        """Gathers an output that is split by class, unless the loss can take it so."""
+        if self.dims.tensor and not (self.training and self.objective.takes_parts):
+            return map_tensors(output, _gathered)
+        return output
+
+    def _scaled_loss(self, output: Any, batch: MicroBatch, has_side_losses: bool) -> Tensor:
+        loss = self._loss(output, self.loss_batch(batch), has_side_losses)
+        # Context-parallel ranks add their gradients, also where each has taken the whole loss.
+        takers = 1 if self.dims.splits_targets else self.dims.parallel.context
+        return loss * (self.scale / takers if batch.size else 0.0)
+
+    def _loss(self, output: Any, batch: MicroBatch, has_side_losses: bool) -> Tensor:
+        """Counts a micro-batch's loss sum, and returns it."""
+        objective = self.objective
+        value = self.score(objective.loss, output, batch) if objective.loss else output
+        if self.whole_weight is None:
+            total = as_part(objective.name, value, batch)
+        elif not isinstance(total := as_total(objective.name, value, batch), Total):  # type: ignore[assignment]
+            # An auxiliary loss is a sum over the targets, and is divided by the same weight.
+            weight = int(targets_per_sample(batch).sum()) if has_side_losses else self.whole_weight
+            total = Total(self.numerics.widen(total) * weight, weight)
+        loss = _gathered(total.sum) if self.dims.tensor else total.sum
+        if not objective.adds_up and not self.dims.pipeline:
+            require_gradient(objective.name, loss)
+        if batch.size and self.counts_loss:
+            self.accumulator.add("loss", Total(loss, total.weight))
+        return loss
 
     def _with_side_outputs(self, result: Any, side: SideOutputs, batch: MicroBatch) -> Any:
         dims = self.dims
-        weights = to_device(_targets_per_sample(batch), dims.world.device)
+        weights = to_device(targets_per_sample(batch), dims.world.device)
 
         def weighted(name: str, per_sample: Tensor) -> Tensor:
             if per_sample.ndim != 1 or len(per_sample) < batch.size:
@@ -174,16 +192,19 @@ class ForwardContext:
         return parallel.context * (parallel.tensor if "split" in kinds else 1)
 
 
+def require_gradient(source: str, loss: Tensor) -> None:
+    if is_dtensor(loss):
+        raise RuntimeError(f"{source} computes with weights that FSDP has left as a DTensor.")
+    if not loss.requires_grad:
+        raise UsageError(
+            f"{source} returned a loss that depends on no trained parameter. Return the tensor "
+            "that the model's output leads to, without .item(), .detach() or no_grad, and check "
+            "that `only` and optimizer.freeze leave it a parameter to train."
+        )
+
+
 def _gathered(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if is_dtensor(tensor) else tensor
-
-
-def _targets_per_sample(batch: MicroBatch) -> Tensor:
-    target = batch.target
-    if not isinstance(target, Tensor) or not target.ndim or not batch.size:
-        return torch.ones(batch.size, dtype=torch.long)
-    counts = torch.ones_like(target) if target.is_floating_point() else target != IGNORED_TARGET
-    return counts.long().reshape(batch.size, -1).sum(1)
 
 
 class _AttachLoss(torch.autograd.Function):

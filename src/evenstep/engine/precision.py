@@ -1,8 +1,8 @@
 """What each precision means for weights, inputs and arithmetic, with fp16's loss scale."""
 
 import os
-from collections.abc import Callable, Mapping, MutableMapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from copy import copy
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cache
@@ -13,7 +13,9 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from evenstep.config.precision import HalfPrecision, Precision, ScaledPrecision
+from evenstep.protocols import target_of
 
+_HALF = torch.float16, torch.bfloat16
 _WEIGHTS = {"fp64": torch.float64, "bf16_weights": torch.bfloat16, "fp16_weights": torch.float16}
 _AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -36,6 +38,21 @@ class Numerics:
         # Not model.to(dtype), which would drop the imaginary part of complex buffers.
         model._apply(lambda t: t.to(self.weight_type) if t.is_floating_point() else t)
 
+    def cast_task(self, task: nn.Module) -> None:
+        """Gives a task's own tensors the type of the targets, which is at least fp32."""
+        task._apply(lambda t: t.to(self._targets) if t.is_floating_point() else t)
+
+    def place(self, batch: Any) -> Any:
+        """Returns a batch on the device: its input in the weights' type, the rest in 32 or 64."""
+        if isinstance(batch, tuple) and not isinstance(batch, PackedSequence):
+            items = self.place_input(batch[0]), *map(self.place_target, batch[1:])
+            return getattr(type(batch), "_make", tuple)(items)
+        if (target := target_of(batch)) is None or not isinstance(target, Tensor):
+            return self.place_input(batch)
+        return map_tensors(
+            batch, lambda t: self._place(t, self._targets if t is target else self.weight_type)
+        )
+
     def place_input(self, value: Any) -> Any:
         if isinstance(value, Tensor):
             return self._place(value, self.weight_type)
@@ -44,18 +61,44 @@ class Numerics:
         return map_tensors(value, lambda tensor: self._place(tensor, self.weight_type))
 
     def place_target(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return self._place(value, self._targets)
         return map_tensors(value, lambda tensor: self._place(tensor, self._targets))
 
-    def autocast(self, cache: bool = True) -> AbstractContextManager[Any]:
-        """Returns the context of a forward pass. Its `cache` keeps the weights' 16-bit copies."""
-        if not self.autocast_type:
+    def widen(self, output: Any) -> Any:
+        """Returns an output in at least fp32, as a loss needs it."""
+        if not self.autocast_type and self.weight_type not in _HALF:
+            return output
+        return map_tensors(output, lambda t: t.float() if t.dtype in _HALF else t)
+
+    def autocast(self, cache: bool = True, is_own: bool = False) -> AbstractContextManager[Any]:
+        """Returns the context of a forward pass. Its `cache` keeps the weights' 16-bit copies.
+
+        A user's own task may feed 16-bit weights with fp32 tensors, such as noise that it draws.
+        """
+        narrow = self.weight_type if is_own and self.weight_type in _HALF else self.autocast_type
+        if not narrow:
             return nullcontext()
-        return torch.autocast(self._device.type, self.autocast_type, cache_enabled=cache)
+        return torch.autocast(self._device.type, narrow, cache_enabled=cache)
+
+    def default_type(self) -> AbstractContextManager[Any]:
+        """Returns a context in which the tensors that a user's code makes are fp64, if all are."""
+        return _default_type(torch.float64) if self.weight_type is torch.float64 else nullcontext()
 
     def _place(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
         if tensor.device != self._device:
             tensor = to_device(tensor, self._device)
         return tensor.to(dtype) if tensor.dtype != dtype and tensor.is_floating_point() else tensor
+
+
+@contextmanager
+def _default_type(dtype: torch.dtype) -> Iterator[None]:
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
 
 
 def _choose_gpu_kernels(settings: Precision) -> None:
@@ -110,6 +153,18 @@ def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
     return value
 
 
+def tensors_in(value: Any) -> list[Tensor]:
+    """Returns the tensors of any structure, in the order in which `map_tensors` visits them."""
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(value, note)
+    return found
+
+
 HOPELESS_SKIPS = 10
 """A run has diverged after this many skips in a row that a lower scale cannot cure."""
 _MOVES_PER_RUNG = 3
@@ -153,14 +208,19 @@ class LossScale:
     def gave_up(self) -> bool:
         return self.state.hopeless >= HOPELESS_SKIPS
 
+    def lower(self) -> bool:
+        """Answers an overflow, and returns whether the scale could still fall."""
+        state = self.state
+        if can_fall := not self._fixed and state.scale > 1:
+            state.scale = max(state.scale / self._factor, 1.0)
+        self._note_fall()
+        state.clean_steps = 0
+        return can_fall
+
     def record(self, overflowed: bool, loss_is_finite: bool) -> None:
         state = self.state
         if overflowed:
-            can_fall = not self._fixed and state.scale > 1
-            if can_fall:
-                state.scale = max(state.scale / self._factor, 1.0)
-            self._note_fall()
-            state.clean_steps, state.skipped = 0, state.skipped + 1
+            can_fall, state.skipped = self.lower(), state.skipped + 1
             state.hopeless = 0 if can_fall and loss_is_finite else state.hopeless + 1
             return
         state.clean_steps, state.hopeless = state.clean_steps + 1, 0

@@ -7,6 +7,7 @@ from evenstep.compose import BUILT_IN_CONF
 from evenstep.compose.overrides import apply, parse
 from evenstep.config import yaml_files
 from evenstep.config.data import FileData, TextualData
+from evenstep.config.identity import with_legacy_values
 from evenstep.config.layout import make_layout
 from evenstep.config.settings import Settings, validate
 from evenstep.errors import UsageError, listing
@@ -37,7 +38,7 @@ def evaluate_run(run: Reopened, overrides: list[str], every: bool) -> list[Row] 
 
 
 def _settings_for(folder: RunFolder, overrides: list[str]) -> Settings:
-    tree = yaml_files.read_mapping(folder.config)
+    tree = with_legacy_values(yaml_files.read_mapping(folder.config))
     trained = validate(tree)
     micro_batch = make_layout(trained).eval_micro_batch
     if trained.hardware.micro_batch_size == "auto" and (result := folder.read_result()):

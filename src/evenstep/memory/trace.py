@@ -1,10 +1,13 @@
 """Takes a model's footprint from one traced forward and backward pass."""
 
 import math
+import operator
 import weakref
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from functools import reduce
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,13 +17,14 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import flop_registry
 
 from evenstep.config.parallel import Parallel, Sharded
+from evenstep.engine.losses import LossFunction, Objective, as_total
 from evenstep.engine.precision import Numerics
 from evenstep.memory.estimate import ActivationBytes, Footprint, Segment, Weight
 from evenstep.memory.fake import faking, make_fake
 from evenstep.parallel.activations import COSTLY, blocks_or_layers
 from evenstep.parallel.parallelize import allocate
 from evenstep.parallel.plan import Modules, Parts, find_parts, parameters_of
-from evenstep.protocols import MicroBatch, call
+from evenstep.protocols import MicroBatch, Total
 from evenstep.tasks.base import Task
 from evenstep.torch_private import (
     CPU_ATTENTION,
@@ -68,15 +72,14 @@ class FootprintTracer:
 
     def _trace(self, model: nn.Module, batch: MicroBatch) -> tuple[nn.Module, Footprint]:
         parts = find_parts(model, self.parallel)
+        objectives = _objectives_of(self.task, model)
         recorder = AllocationRecorder(
-            model, blocks_or_layers(model, parts), parts, batch.size, self.task.takes_parts
+            model, blocks_or_layers(model, parts), parts, batch.size, objectives[0].takes_parts
         )
         dtype = self.numerics.autocast_type or self.numerics.weight_type
+        self.numerics.cast_task(self.task)
         with recorder, _FlashAttention(dtype) if self.for_gpu else nullcontext():
-            with self.numerics.autocast():
-                output = call(model, self.numerics.place_input(batch.input))
-            loss = self.task.loss(output, (None, self.numerics.place_target(batch.target))).sum
-            del output
+            loss = reduce(operator.add, (self._loss(each, model, batch) for each in objectives))
             recorder.end_forward()
             loss.backward()
         return model, Footprint(
@@ -88,6 +91,19 @@ class FootprintTracer:
             parts=parts,
             limits=parts.limits(self.length),
         )
+
+    def _loss(self, objective: Objective, model: nn.Module, batch: MicroBatch) -> Tensor:
+        numerics, is_own = self.numerics, not objective.on_pairs
+        batch = batch._replace(data=numerics.place(batch.data))
+        with numerics.default_type() if not objective.adds_up else nullcontext():
+            with numerics.autocast(is_own=is_own):
+                value = objective.forward(model, batch.data)
+            if objective.loss:
+                value = objective.loss(
+                    value if objective.adds_up else numerics.widen(value), batch.data
+                )
+        total = as_total(objective.name, value, batch)
+        return total.sum if isinstance(total, Total) else total
 
     def _weights(
         self, model: nn.Module, parts: Parts, recorder: "AllocationRecorder"
@@ -116,6 +132,22 @@ class FootprintTracer:
             )
             for name, p in model.named_parameters()
         ]
+
+
+def _objectives_of(task: Task, model: nn.Module) -> list[Objective]:
+    """Returns what a task's step goes backward from. Their memory together is an upper bound."""
+    found: dict[object, Objective] = {}
+
+    def backward(loss: LossFunction | None = None, only: object = None) -> Tensor:
+        objective = Objective.of_function(loss) if loss else Objective.of_task(task)
+        found[objective.key] = objective
+        return torch.ones(())
+
+    step: Any = SimpleNamespace(backward=backward, model=model, number=0)
+    step.update = step.log = lambda *_: None
+    with suppress(Exception):  # It may compute with gradients, and there are none.
+        task.step(step)
+    return list(found.values()) or [Objective.of_task(task)]
 
 
 class _FlashAttention(TorchFunctionMode):

@@ -40,7 +40,7 @@ class GroupKey:
 
 def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
     """Turns off the gradients of the parameters that match `optimizer.freeze`."""
-    frozen = _matching(model, "optimizer.freeze", patterns)
+    frozen = matching(model, "optimizer.freeze", patterns)
     for name, parameter in model.named_parameters():
         if name in frozen:
             parameter.requires_grad_(False)
@@ -52,7 +52,7 @@ def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
 def group_names(model: nn.Module, settings: Optimizer) -> dict[GroupKey, list[str]]:
     """Returns the names of the trained parameters in each group."""
     matches = [
-        _matching(model, f"optimizer.groups.{index}.match", group.match)
+        matching(model, f"optimizer.groups.{index}.match", group.match)
         for index, group in enumerate(settings.groups)
     ]
     exempt = set() if settings.decay_biases_and_norms else _biases_and_norms(model)
@@ -84,7 +84,7 @@ def group_names(model: nn.Module, settings: Optimizer) -> dict[GroupKey, list[st
     return groups
 
 
-def _matching(model: nn.Module, key: str, patterns: Iterable[str]) -> set[str]:
+def matching(model: nn.Module, key: str, patterns: Iterable[str]) -> set[str]:
     """Returns the parameters whose name, tied name or enclosing module matches a pattern."""
     names = {parameter: name for name, parameter in model.named_parameters()}
     found: set[str] = set()
@@ -148,7 +148,7 @@ def _orthogonalised(model: nn.Module, settings: Muon, setting: str) -> set[str]:
         others |= {weight for name, weight in layers if "emb" in name.rpartition(".")[2]}
         others |= {weight for _, _, weight in weights[:1] if weight.ndim > 2}
     chosen = {weight for _, _, weight in weights} - others
-    excepted = _matching(model, f"{setting}.adamw_for", settings.adamw_for)
+    excepted = matching(model, f"{setting}.adamw_for", settings.adamw_for)
     names = {name for name, parameter in model.named_parameters() if parameter in chosen}
     return names - excepted - _biases_and_norms(model)
 

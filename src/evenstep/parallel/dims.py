@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TYPE_CHECKING, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 import torch.distributed as dist
@@ -121,6 +121,13 @@ def shard_of(tensor: Tensor) -> Shard:
     with torch.no_grad():
         values = tensor.to_local().detach()
     return Shard(values.view(sizes), tuple(start), tuple(tensor.shape))
+
+
+def whole_of(tensor: Any, device: torch.device) -> Tensor:
+    """Returns a plain tensor, gathered on `device` from all ranks if it is sharded."""
+    moved: Any = tensor.detach().to(device)
+    whole: Tensor = moved.full_tensor() if is_dtensor(tensor) else tensor
+    return whole
 
 
 def held_first(shards: Mapping[str, Shard], world: World, from_rank: int = 0) -> set[str]:

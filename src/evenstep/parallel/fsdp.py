@@ -1,7 +1,8 @@
 """FSDP and HSDP: weights are gathered one unit at a time, for as long as it computes."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -18,9 +19,19 @@ from torch.distributed.tensor import DTensor
 
 from evenstep.config.parallel import Sharded
 from evenstep.errors import UsageError, choices, listing
-from evenstep.parallel.dims import ParallelDims
+from evenstep.parallel.collectives import GradientSums
+from evenstep.parallel.dims import ParallelDims, shard_of, whole_of
+from evenstep.parallel.model import RootWrapper, SecondDerivativeError
 from evenstep.parallel.plan import Modules, Parts, parameters_of
-from evenstep.torch_private import ConvBase, clone_if_view, tree_map_only, version_of
+from evenstep.torch_private import (
+    ConvBase,
+    clone_if_view,
+    hook_tables,
+    parameter_table,
+    tree_leaves,
+    tree_map_only,
+    version_of,
+)
 
 
 def find_units(model: nn.Module, parts: Parts, settings: Sharded) -> Modules:
@@ -142,11 +153,13 @@ def watch(unit: nn.Module, on_gradient: Callable[[nn.Parameter], None]) -> None:
     ]
     gathered: list[nn.Parameter] = []
     versions: list[int] = []
+    hooked: set[nn.Parameter] = set()
 
     def before(*_: object) -> None:
-        for module, name, sharded in () if gathered else slots:
-            gathered.append(whole := module.get_parameter(name))
-            if whole.requires_grad:
+        gathered[:] = gathered or [module.get_parameter(name) for module, name, _ in slots]
+        for (*_slot, sharded), whole in zip(slots, gathered, strict=True):
+            if whole.requires_grad and sharded not in hooked:  # A step may freeze it for a while.
+                hooked.add(sharded)
                 whole.register_post_accumulate_grad_hook(lambda _, p=sharded: on_gradient(p))
         versions[:] = map(version_of, gathered)
 
@@ -192,3 +205,113 @@ def _without_views(_unit: nn.Module, _inputs: Any, output: Any) -> Any:
     if not torch.is_grad_enabled() or not isinstance(output, Tensor | tuple):
         return None
     return tree_map_only(Tensor, clone_if_view, output)
+
+
+class Gathered:
+    """Turns a sharded model back into the whole plain one for a while, for a user's code.
+
+    The whole parameters stay the same objects, so that such code may keep them. They take memory
+    only once they are first asked for.
+    """
+
+    def __init__(self, root: RootWrapper, dims: ParallelDims) -> None:
+        """Takes the model before FSDP does."""
+        self._root, self._module, self._dims = root, root.module, dims
+        self._plain = {
+            part: (type(part), set(vars(part)), {key for t in hook_tables(part) for key in t})
+            for part in root.module.modules()
+        }
+        self._wholes: dict[Tensor, nn.Parameter] = {}
+        self._swaps: list[tuple[dict[Any, Any], Any, Any]] = []
+        """Each table and key that FSDP has filled, with what it has put there."""
+        self._classes: dict[nn.Module, type] = {}
+        self._depth = 0
+
+    def note_what_fsdp_added(self) -> None:
+        for unit in _inner_units(self._root):
+            unit.register_forward_hook(self._guard, prepend=True)
+        for part, (kind, attributes, hooks) in self._plain.items():
+            self._classes |= {part: type(part)} if type(part) is not kind else {}
+            self._swaps += [
+                (vars(part), k, v) for k, v in vars(part).items() if k not in attributes
+            ]
+            for table in hook_tables(part):
+                self._swaps += [(table, k, hook) for k, hook in table.items() if k not in hooks]
+            table = parameter_table(part)
+            self._swaps += [(table, name, p) for name, p in table.items() if isinstance(p, DTensor)]
+
+    def open(self, with_gradients: bool = True) -> None:
+        """Gathers the weights and their gradients, and takes FSDP out of the model."""
+        self._depth += 1
+        if self._depth > 1:
+            return
+        for unit in units_in(self._root):
+            unit.reshard()
+        for table, key, added in self._swaps:
+            if isinstance(added, DTensor):
+                table[key] = self._wholes.setdefault(added, nn.Parameter(torch.empty(0)))
+            else:
+                table[key] = _do_nothing if callable(added) else None
+        for part in self._classes:
+            part.__class__ = self._plain[part][0]
+        for sharded, whole in self._wholes.items():
+            whole.data = whole_of(sharded, self._dims.world.device)
+            whole.requires_grad_(sharded.requires_grad)
+            has_gradient = with_gradients and sharded.grad is not None
+            whole.grad = whole_of(sharded.grad, self._dims.world.device) if has_gradient else None
+
+    @torch.no_grad()
+    def close(self, keeps_edits: bool = True) -> None:
+        """Gives FSDP the model back, with this rank's part of the weights and gradients."""
+        self._depth -= 1
+        if self._depth:
+            return
+        for sharded, whole in self._wholes.items() if keeps_edits else ():
+            shard = shard_of(sharded)
+            shard.values.copy_(whole[shard.region])
+            sharded.requires_grad_(whole.requires_grad)
+            sharded.grad = None if whole.grad is None else torch.empty_like(sharded)
+            if sharded.grad is not None and whole.grad is not None:
+                shard_of(sharded.grad).values.copy_(whole.grad[shard.region])
+        for table, key, added in self._swaps:
+            table[key] = added
+        for part, kind in self._classes.items():
+            part.__class__ = kind
+
+    @contextmanager
+    def opened(self) -> Iterator[None]:
+        self.open(with_gradients=False)
+        try:
+            yield
+        finally:
+            self.close(keeps_edits=False)
+
+    @contextmanager
+    def summing_gradients(self) -> Iterator[None]:
+        """Encloses backward passes on the whole model, and then sums their gradients."""
+        self.open(with_gradients=False)
+        try:
+            yield
+            trained = {n: p for n, p in self._module.named_parameters() if p.requires_grad}
+            sums = GradientSums(self._dims, list(trained), trained)
+            sums.add(self._dims.copies, set(trained))
+            sums.settle_unused()
+            sums.add_up()
+        finally:
+            self.close()
+
+    def _guard(self, _unit: nn.Module, _inputs: Any, output: Any) -> Any:
+        def refuse(_gradient: Tensor) -> None:
+            if self._root.is_running:
+                raise SecondDerivativeError
+
+        # On the very tensors that FSDP will hook, and ahead of it.
+        kept = _without_views(_unit, _inputs, output)
+        for leaf in tree_leaves(output if kept is None else kept):
+            if isinstance(leaf, Tensor) and leaf.requires_grad:
+                leaf.register_hook(refuse)
+        return kept
+
+
+def _do_nothing(*_: object) -> None:
+    """Stands in for one of FSDP's hooks."""

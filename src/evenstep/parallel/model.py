@@ -1,27 +1,36 @@
 """One rank's part of a parallelized model, and how micro-batches run through it."""
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from evenstep.config.layout import Layout
 from evenstep.config.parallel import Replicated, Sharded
-from evenstep.engine.passes import ForwardContext, MetricAccumulator
+from evenstep.engine.passes import ForwardContext
+from evenstep.engine.snapshot import Snapshot
 from evenstep.errors import UsageError, listing
 from evenstep.parallel.collectives import GradientSums
 from evenstep.parallel.dims import ParallelDims, ParamShard, held_first, is_dtensor, shard_of
 from evenstep.parallel.surgery import bare_name
-from evenstep.protocols import MicroBatch, Shard, Stored, call
+from evenstep.protocols import MicroBatch, Shard, Stored
 from evenstep.seeding import preserving_randomness
 
 if TYPE_CHECKING:
+    from evenstep.parallel.fsdp import Gathered
     from evenstep.parallel.pipeline import Pipeline
+
+TASK = "task"
+
+
+class SecondDerivativeError(Exception):
+    """User's code goes backward within a forward pass, through weights that FSDP has freed."""
 
 
 @dataclass
@@ -29,6 +38,10 @@ class ParallelModel:
     """One rank's part of a model, with the same methods on every layout."""
 
     module: nn.Module
+    """All that is trained and saved: the model, with the task if that holds tensors."""
+    model: nn.Module
+    task: nn.Module
+    gathered: "Gathered | None"
     fsdp_units: list[Any]
     runner: "SequentialRunner | Pipeline"
     dims: ParallelDims
@@ -42,10 +55,19 @@ class ParallelModel:
         """Undoes the mean: DDP averages the ranks' gradients, where the engine needs their sum."""
         self._saved_buffers = self.module.state_dict().keys() & dict(self.module.named_buffers())
 
-    def train(self, batches: Sequence[MicroBatch], ctx: ForwardContext) -> None:
-        """Runs forward and backward, and leaves on each parameter its gradient over all ranks."""
+    def train(
+        self, batches: Sequence[MicroBatch], ctx: ForwardContext, on_whole: bool = False
+    ) -> None:
+        """Runs forward and backward, and leaves on each parameter its gradient over all ranks.
+
+        With `on_whole`, the passes run on the whole plain model, also under FSDP.
+        """
         if not self._by_ddp:  # DDP does this itself.
             self.align_buffers()
+        if on_whole and self.gathered:
+            with self.gathered.summing_gradients():
+                SequentialRunner(RootWrapper(self.module), self.model).run(batches, ctx)
+            return
         with ctx.sharded_loss():
             self._run(batches, ctx)
         if not self.dims.parallel.unused_parameters:
@@ -54,9 +76,20 @@ class ParallelModel:
             self.sums.settle_unused()
         self.sums.add_up()
 
-    def evaluate(self, batches: Sequence[MicroBatch], ctx: ForwardContext) -> None:
-        """Runs the forward passes. Their metrics go to `ctx`."""
-        self._run(batches, ctx)
+    def evaluate(
+        self, batches: Sequence[MicroBatch], ctx: ForwardContext, on_whole: bool = False
+    ) -> None:
+        """Runs the forward passes. Their outputs go to `ctx`."""
+        if on_whole and self.gathered:
+            with self.gathered.opened():
+                SequentialRunner(RootWrapper(self.module), self.model).run(batches, ctx)
+        else:
+            self._run(batches, ctx)
+
+    def drop_gradients(self) -> None:
+        for shard in self.param_shards.values():
+            shard.parameter.grad = None
+        self.sums.seen.clear()
 
     def release(self) -> None:
         """Frees the weights that FSDP keeps gathered without a backward pass, as they go stale."""
@@ -94,28 +127,23 @@ class ParallelModel:
     def _run(self, batches: Sequence[MicroBatch], ctx: ForwardContext) -> None:
         if ctx.training not in self._warmed_up and self.runner.needs_warm_up(ctx.training):
             self._warmed_up.add(ctx.training)
-            self._warm_up(
-                batches[0]._replace(size=0), replace(ctx, accumulator=MetricAccumulator())
-            )
+            self._warm_up(batches[0]._replace(size=0), ctx.for_dummies())
         self.runner.run(batches, ctx)
 
     def _warm_up(self, dummy: MicroBatch, ctx: ForwardContext) -> None:
         """Runs a warm-up pass that leaves no trace, so that a first step is like any other."""
-        buffers = {name: self.module.get_buffer(name).clone() for name in self._saved_buffers}
-        with preserving_randomness(self.dims.world.device):
+        with preserving_randomness(self.dims.world.device), Snapshot(self.module):
             self.runner.warm_up(dummy, ctx)
         if ctx.training and not self.dims.parallel.unused_parameters:
             self._check_all_are_used()
-        with torch.no_grad():
-            for name, values in buffers.items():
-                self.module.get_buffer(name).copy_(values)
-        for shard in self.param_shards.values():
-            shard.parameter.grad = None
-        self.sums.seen.clear()
+        if ctx.training:
+            self.drop_gradients()
 
     def _check_all_are_used(self) -> None:
         if unused := [
-            name for name, held in self.param_shards.items() if held.parameter.grad is None
+            name
+            for name, held in self.param_shards.items()
+            if held.parameter.grad is None and held.parameter.requires_grad
         ]:
             raise UsageError(
                 f"parallel.unused_parameters=false: no gradient reached {listing(unused, 4)}. "
@@ -123,20 +151,65 @@ class ParallelModel:
             )
 
 
-class RootWrapper(nn.Module):
-    """Wraps the whole model for DDP and FSDP.
+class ModelAndTask(nn.Module):
+    """A model and its task as one module. The model's names stay, and the task's start `task.`."""
 
-    They hook the output's tensors, but look for them only in containers, so it also returns the
-    output's attributes as a list.
+    def __init__(self, model: nn.Module, task: nn.Module) -> None:
+        super().__init__()
+        if any(name.partition(".")[0] == TASK for name in model.state_dict()):
+            raise UsageError(
+                f"The task holds tensors, which are named {TASK}.*, and the model has a {TASK} "
+                "too. Rename that attribute of the model."
+            )
+        self.model, self.task = model, task
+
+    def named_modules(
+        self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, nn.Module]]:
+        memo = set() if memo is None else memo
+        yield from self.model.named_modules(memo, prefix, remove_duplicate)
+        yield from self.task.named_modules(memo, f"{prefix}.{TASK}".lstrip("."), remove_duplicate)
+
+    def get_submodule(self, target: str) -> nn.Module:
+        first, _, rest = target.partition(".")
+        return self.task.get_submodule(rest) if first == TASK else self.model.get_submodule(target)
+
+    def state_dict(self, **options: Any) -> dict[str, Any]:  # type: ignore[override]
+        own = self.task.state_dict(prefix=f"{TASK}.", **options)
+        return {**self.model.state_dict(**options), **own}
+
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:  # type: ignore[override]
+        own = {name: t for name, t in state.items() if name.startswith(f"{TASK}.")}
+        self.task.load_state_dict({name.partition(".")[2]: t for name, t in own.items()}, strict)
+        self.model.load_state_dict({n: t for n, t in state.items() if n not in own}, strict)
+
+
+def with_task(model: nn.Module, task: nn.Module) -> nn.Module:
+    """Returns the module that holds all tensors of a run."""
+    has_tensors = next(itertools.chain(task.parameters(), task.buffers()), None) is not None
+    return ModelAndTask(model, task) if has_tensors else model
+
+
+class RootWrapper(nn.Module):
+    """The module that DDP and FSDP wrap. Its forward pass runs a function that returns the loss.
+
+    So a task may call any part of the model, any number of times.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, module: nn.Module) -> None:
         super().__init__()
-        self.model = model
+        self.module = module
+        self.is_running = False
 
-    def forward(self, inputs: Any) -> tuple[Any, list[Any]]:
-        output = call(self.model, inputs)
-        return output, list(getattr(output, "__dict__", {}).values())
+    def forward(self, function: Callable[[], Tensor]) -> Tensor | Exception:
+        """Returns an exception in place of raising it, so that FSDP ends its pass in order."""
+        self.is_running = True
+        try:
+            return function()
+        except Exception as error:
+            return error
+        finally:
+            self.is_running = False
 
 
 class SequentialRunner:
@@ -144,12 +217,15 @@ class SequentialRunner:
 
     evaluated_together = 1
 
-    def __init__(self, root: nn.Module, dims: ParallelDims) -> None:
+    def __init__(self, root: RootWrapper, model: nn.Module, layout: Layout | None = None) -> None:
         self._root: Any = root
-        self._ddp, parallel = None, dims.parallel
-        syncs_once = isinstance(parallel, Sharded) and parallel.syncs_once
-        self._syncs_once = syncs_once and dims.layout.uses_fsdp
-        if dims.layout.uses_ddp:
+        self._model, self._ddp, parallel = model, None, layout.parallel if layout else None
+        self._is_sharded = bool(layout and layout.uses_fsdp)
+        self._syncs_once = (
+            self._is_sharded and isinstance(parallel, Sharded) and parallel.syncs_once
+        )
+        self._regroups = False
+        if layout and layout.uses_ddp:
             assert isinstance(parallel, Replicated)
             self._ddp = DistributedDataParallel(
                 root,
@@ -157,10 +233,9 @@ class SequentialRunner:
                 find_unused_parameters=parallel.unused_parameters,
                 gradient_as_bucket_view=True,
             )
-        self._is_bare = not self._ddp and not dims.layout.uses_fsdp
-        # Unless it looks for unused parameters, DDP regroups its buckets after the first step.
-        # A resumed run would then add gradients in another order than an unbroken one.
-        self._regroups = self._ddp is not None and not parallel.unused_parameters
+            # Unless it looks for unused parameters, DDP regroups its buckets after the first step.
+            # A resumed run would then add gradients in another order than an unbroken one.
+            self._regroups = not parallel.unused_parameters
 
     def needs_warm_up(self, training: bool) -> bool:
         return training and self._regroups
@@ -169,14 +244,13 @@ class SequentialRunner:
         self.run([dummy], ctx)
 
     def run(self, batches: Sequence[MicroBatch], ctx: ForwardContext) -> None:
-        module = self._ddp if self._ddp and ctx.training else self._root
-        for number, batch in enumerate(batches, start=1):
-            forward = partial(self._forward, module, ctx.input_of(batch))
+        for number, batch in enumerate(map(ctx.place, batches), start=1):
+            forward = partial(ctx.objective.forward, self._model, batch.data)
             if not ctx.training:
-                ctx.run(batch, forward)
+                self._call(partial(ctx.run, batch, forward), None)
                 continue
             with self._gradient_sync(is_last=number == len(batches)):
-                ctx.run(batch, forward).backward()
+                self._call(partial(ctx.run, batch, forward), self._ddp).backward()
 
     def _gradient_sync(self, is_last: bool) -> AbstractContextManager[Any]:
         """Returns a context that defers the gradient sync to the last micro-batch, where it can."""
@@ -184,5 +258,9 @@ class SequentialRunner:
             self._root.set_requires_gradient_sync(is_last)
         return self._ddp.no_sync() if self._ddp and not is_last else nullcontext()
 
-    def _forward(self, module: nn.Module, inputs: Any) -> Any:
-        return call(self._root.model, inputs) if self._is_bare else module(inputs)[0]
+    def _call(self, function: Callable[[], Tensor], ddp: nn.Module | None) -> Tensor:
+        if not ddp and not self._is_sharded:
+            return function()
+        if isinstance(loss := (ddp or self._root)(function), Exception):
+            raise loss
+        return loss  # type: ignore[no-any-return]

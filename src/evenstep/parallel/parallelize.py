@@ -15,7 +15,7 @@ from evenstep.engine.precision import Numerics
 from evenstep.parallel import activations, batch_norm
 from evenstep.parallel.collectives import GradientSums
 from evenstep.parallel.dims import ParallelDims, ParamShard, held_first, is_dtensor, shard_of
-from evenstep.parallel.model import ParallelModel, RootWrapper, SequentialRunner
+from evenstep.parallel.model import ParallelModel, RootWrapper, SequentialRunner, with_task
 from evenstep.parallel.plan import Modules, Parts, keep_only, parameters_of, split_stages, stages_of
 from evenstep.parallel.sequence import split_sequences
 from evenstep.parallel.surgery import first_names, keep_attributes, tie_again
@@ -28,21 +28,28 @@ if TYPE_CHECKING:
 
 
 def parallelize(
-    model: nn.Module, parts: Parts, dims: ParallelDims, numerics: Numerics, seed: int
+    model: nn.Module,
+    task: nn.Module,
+    parts: Parts,
+    dims: ParallelDims,
+    numerics: Numerics,
+    seed: int,
 ) -> ParallelModel:
     """Changes `model` in place, so that it holds this rank's shards under the same names."""
-    parallel, world = dims.parallel, dims.world
+    parallel, world, module = dims.parallel, dims.world, with_task(model, task)
     if world.size > 1 and not dims.layout.uses_ddp and not has_deferred_init(model):
-        broadcast_if_unequal(model, world)
+        broadcast_if_unequal(module, world)
     numerics.cast_model(model)
+    numerics.cast_task(task)
     if dims.layout.uses_fsdp or parallel.needs_plan:
         keep_attributes(model)
-    parallelizer = _Parallelizer(model, parts, dims)
+    parallelizer = _Parallelizer(module, model, parts, dims)
 
     if dims.sequence:
         split_sequences(parts, dims)
     own_stages = parallelizer.keep_own_stages() if dims.pipeline else []
-    roots: list[nn.Module] = [*own_stages] or [RootWrapper(model)]
+    root = RootWrapper(module)
+    roots: list[nn.Module] = [*own_stages] or [root]
     parts = parts.within(model)
     if dims.tensor:
         from evenstep.parallel.tensor import shard_matrices
@@ -57,15 +64,28 @@ def parallelize(
         batch_norm.synchronise(model, dims.copies)
     if parallel.recompute != "none":
         activations.recompute(model, parallelizer.recomputed, parallel.recompute == "selective")
+    gathered = None
     if dims.layout.uses_fsdp:
-        parallelizer.shard(roots, parts, numerics.autocast_type)
+        from evenstep.parallel.fsdp import Gathered
+
+        gathered = None if parallel.needs_plan else Gathered(root, dims)
+        parallelizer.shard(roots, parts, numerics.autocast_type, set(task.parameters()))
     parallelizer.allocate(roots)
     if has_deferred_init(model):
-        init_parameters(model, parallelizer.parameters(), seed)
+        own = set(model.parameters())
+        init_parameters(
+            model, {n: p for n, p in parallelizer.parameters().items() if p in own}, seed
+        )
 
     sums, shards = parallelizer.plan_sums(parts), parallelizer.param_shards(parts)
-    runner = _pipeline(own_stages, dims) if own_stages else SequentialRunner(roots[0], dims)
-    return ParallelModel(model, parallelizer.sharded, runner, dims, sums, shards)
+    runner = (
+        _pipeline(own_stages, dims) if own_stages else SequentialRunner(root, model, dims.layout)
+    )
+    if gathered:
+        gathered.note_what_fsdp_added()
+    return ParallelModel(
+        module, model, task, gathered, parallelizer.sharded, runner, dims, sums, shards
+    )
 
 
 def _pipeline(own_stages: list["Stage"], dims: ParallelDims) -> "Pipeline":
@@ -77,10 +97,12 @@ def _pipeline(own_stages: list["Stage"], dims: ParallelDims) -> "Pipeline":
 class _Parallelizer:
     """The steps of `parallelize`. It knows parameters by name, as most layouts replace them."""
 
-    def __init__(self, model: nn.Module, parts: Parts, dims: ParallelDims) -> None:
-        self._model, self._parts, self._dims = model, parts, dims
-        self._firsts = first_names(model)
-        self._trained = [name for name, p in model.named_parameters() if p.requires_grad]
+    def __init__(
+        self, module: nn.Module, model: nn.Module, parts: Parts, dims: ParallelDims
+    ) -> None:
+        self._module, self._model, self._parts, self._dims = module, model, parts, dims
+        self._firsts = first_names(module)
+        self._trained = [name for name, p in module.named_parameters() if p.requires_grad]
         self._at_both_ends: set[str] = set()
         self._in_split_regions: set[str] = set()
         self._not_sharded = set(self._trained)
@@ -95,7 +117,7 @@ class _Parallelizer:
         self.recomputed = activations.blocks_or_layers(model, parts)
 
     def parameters(self) -> dict[str, nn.Parameter]:
-        return {self._firsts[name]: p for name, p in self._model.named_parameters()}
+        return {self._firsts[name]: p for name, p in self._module.named_parameters()}
 
     def keep_own_stages(self) -> list["Stage"]:
         """Removes the layers of other ranks' pipeline stages, and returns this rank's stages."""
@@ -112,16 +134,23 @@ class _Parallelizer:
         self._in_split_regions |= self._names(parameters)
 
     def restore_ties(self) -> None:
-        tie_again(self._model, self._firsts)
+        tie_again(self._module, self._firsts)
         trained = set(self._trained)
         for name, parameter in self.parameters().items():
             parameter.requires_grad_(name in trained)
 
-    def shard(self, roots: list[nn.Module], parts: Parts, narrow: torch.dtype | None) -> None:
-        """Applies FSDP to the units, and then to the roots."""
+    def shard(
+        self,
+        roots: list[nn.Module],
+        parts: Parts,
+        narrow: torch.dtype | None,
+        whole: set[nn.Parameter],
+    ) -> None:
+        """Applies FSDP to the units, and then to the roots. It leaves some parameters `whole`."""
         from evenstep.parallel import fsdp
 
         held, sharder = set(self._model.modules()), fsdp.Sharder(parts, self._dims, narrow)
+        sharder.left_whole |= whole
         for unit in self._units.values():
             if unit in held:
                 sharder.shard(unit, is_root=False)
@@ -141,7 +170,7 @@ class _Parallelizer:
             return tensor if is_shard else tensor.to(device)
 
         # Through the roots, so that FSDP learns of the new memory.
-        for module in (*roots, self._model):
+        for module in (*roots, self._module):
             convert_tensors(module, place)
         self.restore_ties()
 

@@ -35,7 +35,7 @@ class Stage(nn.Module):
         self._batches, self._ctx, self._rows = batches, ctx, rows
 
     def forward(self, *hidden: Tensor) -> Any:
-        batch = next(self._batches)
+        batch = self._ctx.place(next(self._batches))
         output = self._ctx.run(batch, partial(self._run_layers, batch, hidden), self.is_last)
         # torch sends a gradient back for every output, even from a stage that is all frozen.
         return map_tensors(output, _with_gradient) if self._ctx.training else output
@@ -45,7 +45,7 @@ class Stage(nn.Module):
         # Copies, since a layer may work in place, and these are leaves of the stage's graph.
         x: Any = hidden[0].clone() if len(hidden) == 1 else map_tensors(hidden, Tensor.clone)
         if self.number == 0:
-            x = call(next(layers), _padded(self._ctx.input_of(batch), self._rows))
+            x = call(next(layers), _padded(batch.input, self._rows))
         for layer in layers:
             x = layer(*x) if isinstance(x, tuple) else layer(x)
         if not self.is_last:

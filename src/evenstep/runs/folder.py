@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from evenstep.config import yaml_files
 from evenstep.config.credentials import shareable
+from evenstep.config.identity import with_legacy_values
 from evenstep.config.job import Submission
 from evenstep.config.settings import Settings, validate
 from evenstep.errors import UsageError
@@ -130,7 +131,7 @@ class RunFolder:
         return Result.read(self.result)
 
     def read_settings(self) -> Settings:
-        return validate(yaml_files.read_dumped(self.config))
+        return validate(with_legacy_values(yaml_files.read_dumped(self.config)))
 
     def shareable_config(self) -> str:
         """Returns the text of config.yaml for others to read, with any secret in it masked."""

@@ -1,17 +1,17 @@
-"""A task turns a model's output and a target into a loss and metrics."""
+"""A task says what a step computes, and how a model is scored."""
 
 from evenstep.config import tasks
 from evenstep.config.fields import Section
 from evenstep.protocols import SampleSpec
-from evenstep.tasks.base import PairTask
-from evenstep.tasks.custom import CustomTask
+from evenstep.tasks.base import Task
+from evenstep.tasks.custom import build_custom
 
 
-def build_task(settings: Section, spec: SampleSpec) -> PairTask:
+def build_task(settings: Section, spec: SampleSpec) -> Task:
     """Returns the task that the settings choose, or refuses one that does not suit the data."""
     if isinstance(settings, tasks.CustomTask):
-        return CustomTask(settings)
+        return build_custom(settings, spec)
     assert isinstance(settings, tasks.BuiltInTask)
     settings.check_data(spec)
-    task: PairTask = settings.import_implementation()(*settings.arguments_for(spec))
+    task: Task = settings.import_implementation()(*settings.arguments_for(spec))
     return task

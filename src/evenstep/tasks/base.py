@@ -49,6 +49,7 @@ class PairTask(Task):
 
     metric_names: tuple[str, ...] | None = None
     """The names that `summarize` gives. None if only scoring a batch reveals them."""
+    loss_name = "The loss"
     adds_up = False
     """Whether `loss` and `metrics` are known to give `Total`s that add up over any parts."""
     takes_parts = False

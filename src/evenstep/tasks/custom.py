@@ -1,85 +1,118 @@
-"""A user's own loss and metrics."""
+"""A user's own task: an `evenstep.Task`, or a loss of `(output, target)`."""
 
 import inspect
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from evenstep.config import tasks
-from evenstep.config.targets import bind, locate
+from evenstep.config.parallel import Parallel
+from evenstep.config.targets import bind, locate, missing_arguments
 from evenstep.errors import UsageError
-from evenstep.protocols import Total
-from evenstep.tasks.base import PairTask
-from evenstep.torch_private import tree_leaves
+from evenstep.protocols import SampleSpec, Total
+from evenstep.tasks.base import PairTask, Task, overrides
+
+_SIGNATURES = {
+    "forward": ("model", "batch"),
+    "loss": ("output", "batch"),
+    "metrics": ("output", "batch"),
+    "step": ("step",),
+}
+_LIGHTNING = {
+    "training_step": "Move it to forward(model, batch) and loss(output, batch), or to step(step)",
+    "validation_step": "Move it to metrics(output, batch)",
+    "test_step": "Move it to metrics(output, batch)",
+    "configure_optimizers": "Use the settings optimizer, optimizer.groups and scheduler",
+}
+_MEANS_OF_ELEMENTS = (
+    nn.BCELoss,
+    nn.BCEWithLogitsLoss,
+    nn.HuberLoss,
+    nn.L1Loss,
+    nn.MSELoss,
+    nn.SmoothL1Loss,
+)
+_MEANS_OF_CLASSES = (nn.CrossEntropyLoss, nn.NLLLoss)
 
 
-class CustomTask(PairTask):
-    """The task of a user's loss and metrics, each of which is called with `(output, target)`.
+def build_custom(settings: tasks.CustomTask, spec: SampleSpec) -> Task:
+    """Calls `task._target_`, unless it is a loss function, and checks what it gives."""
+    setting, target = f"task._target_={settings.target}", locate("task._target_", settings.target)
+    is_factory = inspect.isclass(target) or _takes_nothing_more(target, settings)
+    bound = bind("task", settings, supplied=0 if is_factory else 2)
+    made = bound() if is_factory else bound
+    if isinstance(made, Task):
+        _check_methods(setting, made)
+        return made
+    for name in ("step", "training_step"):
+        if callable(getattr(made, name, None)):
+            raise UsageError(f"{setting}: its {name} would be ignored. Derive from evenstep.Task.")
+    tasks.check_pairs(setting, spec)
+    return LossTask(setting, made)
 
-    They return one value for each target, or a pair of a sum and its weight.
-    """
 
-    def __init__(self, settings: tasks.CustomTask) -> None:
-        super().__init__()
-        self._setting = f"task._target_={settings.target}"
-        is_class = inspect.isclass(locate("task._target_", settings.target))
-        bound = bind("task", settings, supplied=0 if is_class else 2)
-        owner = bound() if is_class else bound
-        self._loss: Callable[..., Any] = owner if callable(owner) else getattr(owner, "loss", None)  # type: ignore[assignment]
-        if not callable(self._loss):
-            raise UsageError(f"{self._setting}: give the class a method loss(output, target).")
-        if isinstance(owner, nn.Module) and any(p.requires_grad for p in owner.parameters()):
+def _takes_nothing_more(function: Callable[..., Any], settings: tasks.CustomTask) -> bool:
+    code = getattr(function, "__code__", None)
+    takes_any = not code or code.co_flags & inspect.CO_VARARGS
+    return not takes_any and not missing_arguments(function, settings)
+
+
+def _check_methods(setting: str, task: Task) -> None:
+    for name, fix in _LIGHTNING.items():
+        if hasattr(task, name):
+            raise UsageError(f"{setting}: its {name} would be ignored. {fix}.")
+    for name, arguments in _SIGNATURES.items():
+        if name in vars(task) or name in dict(task.named_children()):
+            raise UsageError(f"{setting}: its attribute {name} has a method's name. Rename it.")
+        try:
+            inspect.signature(getattr(task, name)).bind(*arguments)
+        except TypeError:
+            expected = f"{name}(self, {', '.join(arguments)})"
+            raise UsageError(f"{setting}: its method {name} must be {expected}.") from None
+
+
+def check_layout(task: Task, parallel: Parallel) -> None:
+    """Refuses a task that needs more of the model on one device than the layout leaves there."""
+    splitting = {
+        "its own step": ("pipeline", "tensor", "expert", "context") * overrides(task, "step"),
+        "its own forward": ("pipeline", "context") * overrides(task, "forward"),
+        "parameters": ("pipeline",) * any(p.requires_grad for p in task.parameters()),
+    }
+    for feature, keys in splitting.items():
+        for key in (key for key in keys if getattr(parallel, key) > 1):
             raise UsageError(
-                f"{self._setting} has parameters, which would be neither trained nor saved. "
-                "Move them into the model, or freeze them."
+                f"parallel.{key}={getattr(parallel, key)}: the task has {feature}, which needs the "
+                "whole model on each device. Use parallel=ddp, zero or fsdp without it."
             )
-        self._module = owner if isinstance(owner, nn.Module) else None
-        self._own_metrics = getattr(owner, "metrics", None)
-        self._metrics = {
-            name: locate(f"task.metrics.{name}", dotted)
-            for name, dotted in settings.metrics.items()
-        }
-
-    def loss(self, output: Any, batch: Any) -> Total:
-        output, target = _widen(output), batch[1]
-        if self._module is not None:
-            self._prepare_module(self._module, output)
-        return _total(self._setting, self._loss(output, target))
-
-    def _prepare_module(self, module: nn.Module, output: Any) -> None:
-        module.train(torch.is_grad_enabled())
-        leaves = tree_leaves([output, getattr(output, "__dict__", {})])
-        floats = (x for x in leaves if isinstance(x, Tensor) and x.is_floating_point())
-        if (like := next(floats, None)) is not None:
-            module.to(like.device, torch.promote_types(like.dtype, torch.float32))
-
-    def metrics(self, output: Any, batch: Any) -> dict[str, Total]:
-        output, target = _widen(output), batch[1]
-        values = {name: metric(output, target) for name, metric in self._metrics.items()}
-        if self._own_metrics:
-            values |= self._own_metrics(output, target)
-        if reserved := values.keys() & {"loss", "count"}:
-            raise UsageError(f"The metric name {reserved.pop()} is taken. Choose another.")
-        return {name: _total(f"The metric {name}", value) for name, value in values.items()}
 
 
-def _widen(output: Any) -> Any:
-    is_half = isinstance(output, Tensor) and output.dtype in (torch.float16, torch.bfloat16)
-    return output.float() if is_half else output
+class LossTask(PairTask):
+    """The task of a function of `(output, target)`, or of an object with `loss` and `metrics`."""
 
+    def __init__(self, setting: str, owner: Any) -> None:
+        super().__init__()
+        self.loss_name, self.criterion = setting, owner
+        self._has_method = not callable(owner)
+        if self._has_method and not callable(getattr(owner, "loss", None)):
+            raise UsageError(f"{setting}: give the class a method loss(output, target).")
+        # These means are known to be sums over a weight, so no layout needs all outputs for them.
+        is_known = type(owner) in (*_MEANS_OF_ELEMENTS, *_MEANS_OF_CLASSES)
+        self._is_unreduced = is_known and owner.reduction == "mean"
+        if self._is_unreduced:
+            owner.reduction = "none"
 
-def _total(source: str, value: object) -> Total:
-    if isinstance(value, Tensor) and value.ndim:
-        return Total(value.sum(), value.numel())
-    if isinstance(value, tuple) and len(value) == 2:
-        total, weight = map(torch.as_tensor, value)
-        if total.numel() == weight.numel() == 1:
-            return Total(total.reshape(()), weight.detach().reshape(()))
-    found = "one number" if isinstance(value, Tensor | float) else type(value).__name__
-    raise UsageError(
-        f"{source} returned {found}. A mean cannot be combined across micro-batches, so return "
-        "one value for each target (for torch's losses, +task.reduction=none), or a pair "
-        "(sum, weight)."
-    )
+    def loss(self, output: Any, batch: Any) -> Any:
+        criterion, target = self.criterion, batch[1]
+        values = (criterion.loss if self._has_method else criterion)(output, target)
+        if not self._is_unreduced:
+            return values
+        if type(criterion) in _MEANS_OF_ELEMENTS or target.is_floating_point():
+            return Total(values.sum(), values.numel())
+        counted: Tensor = target[target != criterion.ignore_index]
+        weights = criterion.weight
+        return Total(values.sum(), len(counted) if weights is None else weights[counted].sum())
+
+    def metrics(self, output: Any, batch: Any) -> Any:
+        own = getattr(self.criterion, "metrics", None)
+        return own(output, batch[1]) if own else {}

@@ -7,6 +7,7 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from warnings import catch_warnings
 
 from evenstep.checkpoint.store import find_weights
 from evenstep.checkpoint.tensors import check_fit
@@ -57,6 +58,7 @@ def evaluate(
         stopped = engine.world.anyone(stopped)[0] if loader.layout.in_lockstep else stopped
         return not stopped
 
+    loader = loader.unsplit() if engine.evaluates_in_one_pass() else loader
     dataset, most = experiment.data.splits[split], experiment.settings.eval.max_samples
     with closing(loader.evaluation(dataset, split, most, turn)) as batches:
         metrics = engine.evaluate(itertools.takewhile(goes_on, batches))
@@ -94,11 +96,24 @@ def _for_forward_only(loader: Loader) -> Loader:
 def check_custom_metrics(experiment: Experiment, engine: Engine, loader: Loader) -> None:
     """Checks `eval.metric` on one batch, since only running a custom task reveals its metrics."""
     splits = [dataset for split, dataset in experiment.data.splits.items() if split != "train"]
-    if experiment.task.metric_names or not splits:
+    if experiment.metric_names or not splits:
         return
-    with closing(loader.evaluation(splits[0], "val", None)) as batches:
-        names = engine.evaluate(itertools.islice(batches, 1)).keys() - {"count"}
-    experiment.settings.eval.check_metric([f"val/{name}" for name in sorted(names)])
+    loader = loader.unsplit() if engine.evaluates_in_one_pass() else loader
+
+    def names_on(most: int | None) -> list[str]:
+        with (
+            closing(loader.evaluation(splits[0], "val", most)) as batches,
+            catch_warnings(action="ignore"),
+        ):
+            return [f"val/{name}" for name in sorted(engine.evaluate(batches).keys() - {"count"})]
+
+    try:
+        names = names_on(experiment.settings.train.batch_size)
+    except ValueError:  # A metric may need more samples, as AUC needs both classes.
+        names = names_on(experiment.settings.eval.max_samples)
+    settings = experiment.settings
+    if "val/loss" in names or settings.eval.metric != "val/loss" or settings.validation_steers:
+        settings.eval.check_metric(names)
 
 
 # Evaluating saved weights, for `evenstep eval`.

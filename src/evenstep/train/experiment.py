@@ -23,6 +23,7 @@ from evenstep.config.plan import Plan, Start, make_plan, objections_to_start
 from evenstep.config.sections import Init
 from evenstep.config.settings import Settings, kind_of
 from evenstep.config.user_code import Snapshot, take_snapshot, targets_of
+from evenstep.config.wording import kind_name
 from evenstep.data import load_data
 from evenstep.data.codec import Codec, LoadOptions
 from evenstep.data.loader import Loader, Restartable, StepBatch
@@ -37,16 +38,21 @@ from evenstep.inputs.record import LOADING, Inputs
 from evenstep.inputs.tracing import TRACER
 from evenstep.memory.fake import faking, make_fake
 from evenstep.models import ModelFactory, check_saveable, huggingface, model_factory
-from evenstep.optim.build import Updaters, check_target, freeze, group_names
+from evenstep.optim.build import Updaters, check_target
+from evenstep.optim.groups import freeze
+from evenstep.optim.schedules import Schedule
 from evenstep.parallel.dims import ParallelDims
+from evenstep.parallel.model import with_task
 from evenstep.parallel.plan import check_chain, check_layout
 from evenstep.parallel.world import World
-from evenstep.protocols import Stored
+from evenstep.protocols import Score, Stored
 from evenstep.remote.store import is_available, local_path
 from evenstep.runs.folder import RunFolder
-from evenstep.seeding import seed_all
+from evenstep.seeding import derive_seed, preserving_randomness, seed_all, seed_host
 from evenstep.tasks import build_task
-from evenstep.tasks.base import Task
+from evenstep.tasks.base import PairTask, Task
+from evenstep.tasks.custom import check_layout as check_task_layout
+from evenstep.tasks.metrics import scores_of
 from evenstep.train.inheritance import Inheritance
 from evenstep.train.inputs import known_inputs, mark_outputs, values_of, values_of_start
 from evenstep.train.preprocessing import Preprocessing
@@ -61,6 +67,7 @@ class Experiment:
     data: Data
     plan: Plan
     task: Task
+    scores: Mapping[str, Score]
     model: ModelFactory
     origin: WeightsSource | None
     """The weights at `init.path`."""
@@ -93,7 +100,10 @@ class Experiment:
     def loader(self, world: World) -> Loader:
         hardware = self.settings.hardware
         gpu = world.device if world.device.type == "cuda" and not hardware.device_memory else None
-        return Loader(self.plan.layout, world.rank, hardware.workers, hardware.prefetch, gpu)
+        is_custom = isinstance(self.settings.task, Target)
+        return Loader(
+            self.plan.layout, world.rank, hardware.workers, hardware.prefetch, gpu, is_custom
+        )
 
     def batches(self, loader: Loader, state: TrainState) -> Generator[StepBatch]:
         """Yields this rank's batches for the steps after `state`."""
@@ -128,7 +138,7 @@ class Experiment:
         )
         with _unless_values_are_needed():
             model = self.sketch()
-            group_names(model, optimizer)
+            Updaters(optimizer, with_task(model, self.task))
             parts = check_layout(model, self.plan.layout, self.plan.data.tokens_per_sample)
             if is_chain_in_doubt:
                 inputs = numerics.place_input(self.data.first_batch(2).input)
@@ -155,7 +165,7 @@ class Experiment:
         return self._prepared(model)
 
     def _prepared(self, model: nn.Module) -> nn.Module:
-        freeze(model, self.settings.optimizer.freeze)
+        freeze(with_task(model, self.task), self.settings.optimizer.freeze)
         if not model.training:  # Otherwise, parts that it has put in eval mode stay so.
             model.train()
         return model
@@ -176,19 +186,32 @@ class Experiment:
         parts = check_layout(model, plan.layout, plan.data.tokens_per_sample)
         targets = math.prod(self.data.spec.target_shape or ()) or 1
         usual_weight = plan.epoch.usual_batch * targets
-        updaters = Updaters(settings.optimizer, model)
+        updaters = Updaters(settings.optimizer, with_task(model, self.task))
+        _check_optimizer_fits(updaters, settings, is_new)
         if is_new:
             varies = settings.scheduler.name != "constant" or plan.warmup_steps > 0
             updaters.check_follows_rate(varies or settings.peak_lr != settings.optimizer.lr)
+            updaters.report_split()
         dims = ParallelDims(plan.layout, world, self.has_target_per_position)
         compiler = Compiler(settings.compile, self.data.varies_in_shape, graphs)
-        return Engine(model, parts, self.task, updaters, settings, dims, compiler, usual_weight)
+        task = self.task, self.scores, self.data.first_batch
+        return Engine(model, parts, *task, updaters, settings, dims, compiler, usual_weight)
+
+    @property
+    def metric_names(self) -> tuple[str, ...] | None:
+        """The names of a split's metrics. None if only scoring a batch reveals them."""
+        is_known = isinstance(self.task, PairTask) and not getattr(
+            self.settings.task, "metrics", {}
+        )
+        return self.task.metric_names if is_known else None  # type: ignore[return-value]
 
     @property
     def has_target_per_position(self) -> bool:
         spec = self.data.spec
         length = self.plan.data.tokens_per_sample or (spec.input_shape or (None,))[0]
-        return self.task.takes_parts and (spec.target_shape or ())[:1] == (length,)
+        takes_parts = isinstance(self.task, PairTask) and self.task.takes_parts
+        adds_up = all(score.adds_up for score in self.scores.values())
+        return takes_parts and adds_up and (spec.target_shape or ())[:1] == (length,)
 
 
 @contextmanager
@@ -199,6 +222,31 @@ def _unless_values_are_needed() -> Iterator[None]:
         raise
     except Exception:
         return
+
+
+def make_task(settings: Settings, data: Data) -> Task:
+    """Builds the task. A user's own may draw initial weights, from a seed of its own."""
+    if not isinstance(settings.task, Target):
+        return build_task(settings.task, data.spec)
+    with preserving_randomness(torch.device("cpu")):
+        seed_host(derive_seed(settings.seed, "task"))
+        return build_task(settings.task, data.spec)
+
+
+def _check_optimizer_fits(updaters: Updaters, settings: Settings, is_new: bool) -> None:
+    parallel, name = settings.parallel, f"optimizer={kind_name(settings.optimizer)}"
+    if updaters.needs_graph and parallel.needs_plan:
+        raise UsageError(
+            f"{name} differentiates the gradients, which needs the whole model on each device. "
+            "Use parallel=ddp, zero or fsdp without other degrees."
+        )
+    if updaters.needs_all and parallel.pipeline > 1:
+        if is_new or updaters.needs_closure:
+            raise UsageError(
+                f"{name} updates each parameter by the others too, and under parallel.pipeline="
+                f"{parallel.pipeline} no device has them all. Use another layout."
+            )
+        updaters.needs_all = False
 
 
 def _keep_in_eval_mode(model: nn.Module) -> None:
@@ -256,9 +304,10 @@ class Preparer:
         data = loaded.data
         _check_stream_settings(settings, data)
         plan = make_plan(settings, data.size, _start(settings, origin))
-        task = build_task(settings.task, data.spec)
-        if task.metric_names:
-            settings.eval.check_metric([f"val/{name}" for name in task.metric_names])
+        Schedule(settings.scheduler, settings.peak_lr, plan).check()
+        task = make_task(settings, data)
+        check_task_layout(task, settings.parallel)
+        scores = scores_of(task, settings.task)
         spec, folder = (saved.spec, saved.folder) if saved else (data.spec, None)
         model = model_factory(settings.model, settings.task, spec, folder)
         fingerprints = Fingerprints(
@@ -277,9 +326,22 @@ class Preparer:
             *token_objections(settings, data),
             *objections_to_start(settings, plan),
         )
-        return Experiment(
-            settings, data, plan, task, model, origin, code, fingerprints, inputs, objections
+        experiment = Experiment(
+            settings,
+            data,
+            plan,
+            task,
+            scores,
+            model,
+            origin,
+            code,
+            fingerprints,
+            inputs,
+            objections,
         )
+        if names := experiment.metric_names:
+            settings.eval.check_metric([f"val/{name}" for name in names])
+        return experiment
 
     def _load(self, settings: Section, options: LoadOptions, codec: Codec | None) -> _Loaded:
         if self._loaded is None or self._loaded.reading != (settings, options):

@@ -2,9 +2,11 @@
 
 import logging
 import re
+import sys
 import time
 from contextlib import suppress
 from pathlib import Path
+from types import TracebackType
 
 from evenstep.errors import listing
 from evenstep.masking import masked
@@ -34,12 +36,25 @@ def report_failure(error: BaseException, rank: int, ranks: int, shared: Path | N
     if is_consequence:
         return Ending(Status.FAILED, PEER_FAILED)
     where = f" on rank {rank}" * (ranks > 1)
-    log.error("The run failed%s:", where, exc_info=error)
+    log.error("The run failed%s:", where, exc_info=(type(error), error, _from_users_code(error)))
     if not has_waited:
         return Ending(Status.FAILED, f"{type(error).__name__}{where}: {message}")
     reason = _explain_wait(rank, _unresponsive_ranks(answers, rank, ranks) if answers else [])
     log.error("The run failed: %s.", reason)
     return Ending(Status.FAILED, reason)
+
+
+def _from_users_code(error: BaseException) -> TracebackType | None:
+    """Returns the traceback from where the engine last called a user's code, or else all of it."""
+    start, link, is_called = error.__traceback__, error.__traceback__, False
+    while link:
+        package = link.tb_frame.f_globals.get("__name__", "").partition(".")[0]
+        if package == "evenstep":
+            is_called = True
+        elif is_called and package not in ("torch", *sys.stdlib_module_names):
+            start, is_called = link, False
+        link = link.tb_next
+    return start
 
 
 def _unresponsive_ranks(answers: Path, rank: int, ranks: int) -> list[int]:

@@ -16,8 +16,7 @@ from evenstep.memory.estimate import Estimate, OptimizerCost, estimate
 from evenstep.memory.trace import FootprintTracer
 from evenstep.optim.build import Updaters
 from evenstep.parallel.world import World
-from evenstep.tasks import build_task
-from evenstep.train.experiment import Experiment
+from evenstep.train.experiment import Experiment, make_task
 
 USABLE = 0.85
 """The share of a device that tensors may take. The rest is for the allocator and the libraries."""
@@ -113,7 +112,7 @@ def _tracer(experiment: Experiment, for_gpu: bool) -> FootprintTracer:
         experiment.build_model,
         experiment.data.first_batch,
         # One of its own: a loss that keeps a tensor would be left with one that has no values.
-        build_task(experiment.settings.task, experiment.data.spec),
+        make_task(experiment.settings, experiment.data),
         Numerics(experiment.settings.precision, torch.device("cpu")),
         experiment.settings.parallel,
         experiment.plan.data.tokens_per_sample,

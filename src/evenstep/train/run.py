@@ -175,7 +175,7 @@ class Run:
                 engine = experiment.build_engine(
                     world, self._job.in_eval_mode, inspector.graphs, is_new=not checkpoint
                 )
-            if not checkpoint and (objection := next(foreign_objections(engine.module), None)):
+            if not checkpoint and (objection := next(foreign_objections(engine.model), None)):
                 raise UsageError(objection)
             with timed("Restoring"):
                 restore(experiment, engine, checkpoint)

@@ -157,6 +157,7 @@ class Trainer:
                 "train/loss": result.loss,
                 "train/grad_norm": result.grad_norm,
                 **step.row,
+                "train/lr": result.lr,
                 **{f"train/{name}": value for name, value in result.extras.items()},
                 "seconds": state.seconds,
             }
@@ -233,7 +234,11 @@ class Trainer:
 
         A test, a baseline and a validation that only a search asked for must change nothing.
         """
-        if "val/count" in metrics and self.is_regular_validation():
+        if (
+            self.settings.eval.metric in metrics
+            and "val/count" in metrics
+            and self.is_regular_validation()
+        ):
             return as_cost(metrics[self.settings.eval.metric], self.settings.eval)
         return None
 

@@ -1,0 +1,148 @@
+"""The one rule for what a loss or a metric returns, and the sums that follow from it."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from evenstep.errors import UsageError
+from evenstep.protocols import IGNORED_TARGET, MicroBatch, Total
+from evenstep.tasks.base import PairTask, Task
+
+LossFunction = Callable[[nn.Module, Any], Any]
+"""What `step.backward` takes: a function of the model and a micro-batch."""
+
+
+@dataclass(frozen=True)
+class Objective:
+    """What a backward pass differentiates: a task's `forward` and `loss`, or one function."""
+
+    name: str
+    """What messages call it."""
+    forward: LossFunction
+    loss: Callable[[Any, Any], Any] | None = None
+    """None if `forward` returns the loss itself."""
+    key: object = None
+    """The same for a function that is defined anew in each step."""
+    on_pairs: bool = False
+    """Whether the loss needs only the target, and no user's code makes tensors for the model."""
+    adds_up: bool = False
+    takes_parts: bool = False
+
+    @property
+    def expected(self) -> str:
+        """The sentence that follows the traceback of a mistake in `forward`."""
+        whose = "A task's forward" if self.loss else "A loss for step.backward"
+        return (
+            f"{whose} gets the model and a batch as the data collates it, such as (inputs, "
+            "targets). The batch may have any number of samples."
+        )
+
+    @classmethod
+    def of_task(cls, task: Task) -> Self:
+        if not isinstance(task, PairTask):
+            return cls(f"{type(task).__name__}.loss", task.forward, task.loss)
+        facts = True, task.adds_up, task.takes_parts
+        return cls(task.loss_name, task.forward, task.loss, None, *facts)
+
+    @classmethod
+    def of_function(cls, function: LossFunction) -> Self:
+        inner = getattr(function, "func", function)
+        name = getattr(inner, "__name__", type(inner).__name__)
+        return cls(f"The loss {name}", function, key=getattr(inner, "__code__", type(inner)))
+
+
+def as_total(source: str, value: Any, batch: MicroBatch) -> Total | Tensor:
+    """Returns what a loss or a metric gave as a sum and its weight, or else as a scalar."""
+    if type(value) is Total:
+        return value
+    if isinstance(value, int | float | np.ndarray | np.generic):
+        value = torch.as_tensor(np.asarray(value))
+    if isinstance(value, Tensor):
+        return value if not value.ndim else _of_each(value, batch.target)
+    if isinstance(value, tuple) and len(value) == 2:
+        total, weight = (
+            x if isinstance(x, Tensor) else torch.as_tensor(np.array(x)) for x in value
+        )
+        if total.numel() == weight.numel() == 1:
+            return Total(total.reshape(()), weight.detach().reshape(()))
+    raise UsageError(
+        f"{source} returned {'None' if value is None else type(value).__name__}. Return a tensor "
+        "with a value for each sample or target, a pair (sum, weight), or one number for the "
+        "whole batch."
+    )
+
+
+def _of_each(values: Tensor, target: object) -> Total:
+    if values.dtype in (torch.float16, torch.bfloat16):
+        values = values.float()
+    is_classes = isinstance(target, Tensor) and target.dtype in (torch.int64, torch.int32)
+    if not (isinstance(target, Tensor) and is_classes and target.numel() == values.numel()):
+        return Total(values.sum(), values.numel())
+    if values.shape != target.shape and values.shape == target.shape[::-1]:
+        target = target.permute(*reversed(range(target.ndim)))  # The samples come second.
+    counted = (target != IGNORED_TARGET).reshape(values.shape).to(values.device)
+    return Total(values.where(counted, 0).sum(), counted.sum())
+
+
+def as_part(source: str, value: Any, batch: MicroBatch) -> Total:
+    """Returns the total of a micro-batch that is only a part of the batch or the split."""
+    if isinstance(total := as_total(source, value, batch), Total):
+        return total
+    if batch.size <= 1:  # One sample's value, squeezed.
+        return _of_each(total.reshape(1), batch.target)
+    raise UsageError(
+        f"{source} returned one number, where this layout needs a value for each sample or "
+        "target, or a pair (sum, weight). One number is a function of the whole batch. It must be "
+        "returned at every step or at none, and cannot be taken under parallel.pipeline."
+    )
+
+
+def targets_per_sample(batch: MicroBatch) -> Tensor:
+    """Returns how many targets each sample has, or ones if the targets do not go by sample."""
+    target = batch.target
+    if not isinstance(target, Tensor) or target.shape[:1] != (batch.size,) or not batch.size:
+        return torch.ones(batch.size, dtype=torch.long)
+    counts = torch.ones_like(target) if target.is_floating_point() else target != IGNORED_TARGET
+    return counts.long().reshape(batch.size, -1).sum(1)
+
+
+@dataclass
+class MetricAccumulator:
+    """This rank's sums over micro-batches, in fp64. They stay on the device until `numbers`."""
+
+    totals: dict[str, Total] = field(default_factory=dict)
+    count: int = 0
+
+    def add(self, name: str, total: Total) -> None:
+        own, weight = _detached(total.sum), _detached(total.weight)
+        if before := self.totals.get(name):
+            own, weight = _exact(before.sum) + _exact(own), _exact(before.weight) + _exact(weight)
+        self.totals[name] = Total(own, weight)
+
+    def numbers(self) -> dict[str, list[float]]:
+        """Returns each name's sums, followed by its weight."""
+        return {
+            name: [*total.sum.double().reshape(-1).tolist(), float(total.weight)]
+            for name, total in self.totals.items()
+        }
+
+
+def merged(shares: Iterable[dict[str, list[float]]]) -> dict[str, list[float]]:
+    """Returns the sum of the ranks' `numbers`."""
+    totals: dict[str, list[float]] = {}
+    for name, numbers in (item for share in shares for item in share.items()):
+        before = totals.get(name, [0.0] * len(numbers))
+        totals[name] = [a + b for a, b in zip(before, numbers, strict=True)]
+    return totals
+
+
+def _detached(value: Any) -> Any:
+    return value.detach() if getattr(value, "requires_grad", False) else value
+
+
+def _exact(value: Tensor | float) -> Any:
+    return value.double() if isinstance(value, Tensor) else value
