@@ -89,6 +89,11 @@ def _scheduled_step():
 OWNERS = {
     "._apply": nn.Module,
     "._buffers": nn.Module,
+    "._forward_hooks": nn.Module,
+    "._forward_pre_hooks": nn.Module,
+    "._load_state_dict_post_hooks": nn.Module,
+    "._load_state_dict_pre_hooks": nn.Module,
+    "._state_dict_pre_hooks": nn.Module,
     "._parameters": nn.Module,
     "._local_tensor": lambda: pkgutil.resolve_name("torch.distributed.tensor.DTensor"),
     "._orig_mod": lambda: torch.compile(nn.Linear(1, 1), backend="eager"),
