@@ -1,4 +1,4 @@
-"""The one error that is the user's to fix, and help with wording it."""
+"""The errors that users see, and help with wording them."""
 
 import difflib
 import re
@@ -15,6 +15,14 @@ class UsageError(Exception):
 
     def __init__(self, message: object) -> None:
         super().__init__(without_credentials(str(message)))
+
+
+class RunError(Exception):
+    """A run that was started from Python has failed. `runs` has all those of the same call."""
+
+    def __init__(self, message: str, runs: Iterable[Any] = ()) -> None:
+        super().__init__(message)
+        self.runs = list(runs)
 
 
 def without_credentials(text: str) -> str:

@@ -56,3 +56,12 @@ def exit_with_parent() -> None:
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True, name="exit-with-parent").start()
+
+
+def describe_death(who: str, code: int) -> str:
+    if code > 0:
+        return f"{who} exited with code {code}"
+    hint = ", which is how the system ends a process when memory runs out" * (
+        -code == signal.SIGKILL
+    )
+    return f"{who} was killed by {signal.Signals(-code).name}{hint}"

@@ -23,19 +23,12 @@ def run_command(argv: list[str]) -> int:
         _refuse_a_run_folder(arguments.overrides[0])
 
     from evenstep.compose.app import App
+    from evenstep.launch.command import launch
 
     app = App(arguments.overrides, arguments.config_dir)
     if arguments.cfg or arguments.info:
         return _show_config(app, arguments)
-    if arguments.multirun or app.asks_for_sweep():
-        return _multirun(app, is_single=False)
-    job = app.job(app.overrides)
-    if job.settings.hardware.name.startswith("slurm"):
-        return _multirun(app, is_single=True)
-
-    from evenstep.launch.single import run_once
-
-    return run_once(job, app.hydra_config_if_set(app.overrides))
+    return launch(app, arguments.multirun).code
 
 
 def plan_command(argv: list[str]) -> int:
@@ -101,12 +94,6 @@ def _run_parser() -> ArgumentParser:
     topics = ["all", "config", "defaults", "defaults-tree", "plugins", "searchpath"]
     add("-i", "--info", nargs="?", const="all", choices=topics, help="show how Hydra composes it")
     return parser
-
-
-def _multirun(app: "App", is_single: bool) -> int:
-    from evenstep.launch.multirun import multirun
-
-    return multirun(app, is_single)
 
 
 def _refuse_a_run_folder(argument: str) -> None:

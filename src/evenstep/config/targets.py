@@ -1,15 +1,18 @@
 """Imports and calls a `_target_`. This runs the user's code."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from functools import partial
 from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from evenstep.config.credentials import reveal
 from evenstep.config.fields import Target
 from evenstep.config.settings import show
+from evenstep.config.user_code import sent_values
 from evenstep.errors import UsageError, choices, closest
 
 _NAMED = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
@@ -21,6 +24,8 @@ def locate(key: str, dotted: str) -> Callable[..., Any]:
     if not rest or not all(part.isidentifier() for part in parts):
         raise UsageError(f"{key}={dotted}: write a dotted path, such as my_module.MyClass.")
     found, path = _import_if_there(top), top
+    if top == "__main__":
+        found = _main_with(rest[0], f"{key}={dotted}")
     if found is None:
         raise UsageError(
             f"{key}={dotted}: there is no module {top} in the working folder ({Path.cwd()}) or "
@@ -38,6 +43,18 @@ def locate(key: str, dotted: str) -> Callable[..., Any]:
     if not callable(found):
         raise UsageError(f"{key}={dotted}: this is not callable. Name a class or a function.")
     return found
+
+
+def _main_with(name: str, setting: str) -> object:
+    """Returns `__main__`, or under `evenstep.run` what the caller has sent of its own."""
+    values = sent_values()
+    main = sys.modules["__main__"] if values is None else SimpleNamespace(**values)
+    if not hasattr(main, name):
+        raise UsageError(
+            f"{setting}: {name} belongs to a notebook or a script. Give it to evenstep.run there, "
+            "and use the run that it returns. For commands and files, move it into a module."
+        )
+    return main
 
 
 def bind(key: str, node: Target, supplied: int = 0) -> partial[Any]:

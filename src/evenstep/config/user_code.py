@@ -3,9 +3,12 @@
 import ast
 import hashlib
 import json
+import linecache
+import pickle
 import sys
 import sysconfig
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, resolve_name
@@ -16,6 +19,8 @@ from evenstep.config.settings import Settings
 from evenstep.config.tasks import CustomTask
 
 LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
+COLLECTIONS = "<collections>"
+"""Among the values that are sent: the lists, dicts and sets that they use, with their lengths."""
 _DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 
 
@@ -30,12 +35,74 @@ class Module:
 
 
 @dataclass(frozen=True)
+class SentCode:
+    """The targets in `__main__` that a notebook or a script has sent along with `evenstep.run`."""
+
+    file: str
+    """Their pickle, which only a process that calls one of them loads."""
+    digests: dict[str, dict[str, str]]
+    """For each target, those of itself and of the names that it uses."""
+    modules: dict[str, frozenset[str]]
+    """For each target, the modules that it uses."""
+    sources: dict[str, list[str]]
+    """The lines of their cells."""
+
+
+@dataclass(frozen=True)
 class Snapshot:
     """The user's modules as they were at one moment."""
 
     modules: dict[str, Module]
     fingerprint: str | None
     """A hash in which comments, docstrings and formatting do not count."""
+    sent: SentCode | None = None
+
+
+_received: SentCode | None = None
+_values: dict[str, dict[str, object]] = {}
+"""What has been unpickled, by file."""
+
+
+def receive(code: SentCode | None) -> None:
+    """Makes this process take the targets in `__main__` from what was sent."""
+    global _received
+    _received = code
+
+
+def received() -> SentCode | None:
+    return _received
+
+
+@contextmanager
+def receiving(code: SentCode, values: dict[str, object]) -> Iterator[None]:
+    """Takes the targets in `__main__` from `values` within the block."""
+    before, _values[code.file] = _received, values
+    receive(code)
+    try:
+        yield
+    finally:
+        receive(before)
+        del _values[code.file]
+
+
+def sent_values() -> dict[str, object] | None:
+    """Returns the targets that this process has received, by name. This runs the user's code."""
+    if _received and _received.file not in _values:
+        for file, lines in _received.sources.items():
+            linecache.cache[file] = (sum(map(len, lines)), None, lines, file)
+        with Path(_received.file).open("rb") as pickled:
+            _values[_received.file] = pickle.load(pickled)
+    return _received and _values[_received.file]
+
+
+def changed_collections() -> list[str]:
+    """Returns the sender's lists, dicts and sets whose copies have grown or shrunk here."""
+    collections: Any = _values.get(_received.file, {}).get(COLLECTIONS, {}) if _received else {}
+    return [name for name, (held, length) in collections.items() if len(held) != length]
+
+
+def names_in_main(targets: Iterable[str]) -> list[str]:
+    return sorted({target.split(".")[1] for target in targets if target.startswith("__main__.")})
 
 
 def take_snapshot(targets: Iterable[str]) -> Snapshot:
@@ -43,6 +110,11 @@ def take_snapshot(targets: Iterable[str]) -> Snapshot:
     pending, seen = list(targets), set[str]()
     modules: dict[str, Module] = {}
     structures: dict[str, Any] = {}
+    sent = _received if names_in_main(pending) else None
+    for name in names_in_main(pending):
+        if sent and name in sent.digests:
+            structures[f"__main__.{name}"] = sent.digests[name]
+            pending += sent.modules[name]
     while pending:
         if (dotted := pending.pop()) in seen:
             continue
@@ -61,7 +133,7 @@ def take_snapshot(targets: Iterable[str]) -> Snapshot:
                     structures[spec.name] = hashlib.sha256(source).hexdigest()
                 pending += _imports(tree, spec.parent or "")
     digest = hashlib.sha256(json.dumps(structures, sort_keys=True).encode()).hexdigest()
-    return Snapshot(modules, digest[:16] if structures else None)
+    return Snapshot(modules, digest[:16] if structures else None, sent)
 
 
 def targets_of(settings: Settings) -> frozenset[str]:
@@ -80,7 +152,7 @@ def _targets(tree: object) -> Iterator[str]:
 def _own_modules(dotted: str) -> Iterator[ModuleSpec]:
     """Yields the packages and the module along a dotted path, unless they belong to a library."""
     top, *rest = dotted.split(".")
-    if top in sys.stdlib_module_names or top == "evenstep":
+    if top in sys.stdlib_module_names or top in ("evenstep", "__main__"):
         return
     try:
         spec = find_spec(top)

@@ -16,13 +16,20 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from importlib.util import decode_source
 from pathlib import Path
 from types import CodeType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from evenstep.compose.app import import_from_working_folder
 from evenstep.config.job import Job
 from evenstep.config.layout import make_layout
 from evenstep.config.settings import Settings
-from evenstep.config.user_code import Module, Snapshot
+from evenstep.config.user_code import (
+    Module,
+    SentCode,
+    Snapshot,
+    changed_collections,
+    receive,
+    received,
+)
 from evenstep.errors import UsageError, listing
 from evenstep.launch.ranks import LocalRanks, Report, external_rank, resolve_hardware
 from evenstep.launch.signals import PauseSignals
@@ -39,6 +46,11 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
+_CHANGED_A_COPY = (
+    "The run has changed its own copy of %s, and not yours. To keep values, log them with "
+    "run.log in a callback, and read them from run.history."
+)
+
 RankFunction = Callable[["World", PauseSignals, Report], Ending]
 
 
@@ -53,6 +65,14 @@ class JobOutcome:
     @property
     def folder(self) -> RunFolder | None:
         return next((report for report in self.reports if isinstance(report, RunFolder)), None)
+
+
+class Launched(NamedTuple):
+    """What a command has run or submitted."""
+
+    code: int
+    """The exit code."""
+    folders: list[RunFolder]
 
 
 class JobFailedError(Exception):
@@ -108,7 +128,7 @@ def run_on_ranks(
             _work(function, settings, signals, rank_info or RankInfo(), ranks.reports.append)
         else:
             preload(settings)
-            ranks.run(partial(_work_as_child, function, settings), signals.received)
+            ranks.run(partial(_work_as_child, function, settings, received()), signals.received)
     return _conclude(ranks, signals.received)
 
 
@@ -162,8 +182,13 @@ def _train(
 
 
 def _work_as_child(
-    function: RankFunction, settings: Settings, rank_info: RankInfo, report: Report
+    function: RankFunction,
+    settings: Settings,
+    code: SentCode | None,
+    rank_info: RankInfo,
+    report: Report,
 ) -> bool:
+    receive(code)  # Only a fork has it already.
     # Never restored: a late signal must not reach the parent's handlers, which a fork inherits.
     signals = PauseSignals().__enter__()
     return _work(function, settings, signals, rank_info, report)
@@ -189,6 +214,8 @@ def _work(
         return False
     except Exception as error:
         ending = report_failure(error, rank_info.rank, rank_info.size, rank_info.shared_folder)
+    if rank_info.rank == 0 and (names := changed_collections()):
+        log.warning(_CHANGED_A_COPY, listing(names))
     report(ending)
     if ending.status is Status.FAILED:
         return False
@@ -245,6 +272,7 @@ def _set_up_torch() -> None:
 
 def import_from(snapshot: Snapshot) -> None:
     """Makes later imports of the user's modules take their source from the snapshot."""
+    receive(snapshot.sent or received())
     sys.meta_path[:] = [
         _SnapshotFinder(snapshot),
         *(f for f in sys.meta_path if type(f) is not _SnapshotFinder),

@@ -80,7 +80,7 @@ class HydraLauncher:
         restore_threads()
         plugin = Plugins.instance().instantiate_launcher(
             hydra_context=HydraContext(self.app.hydra.loader, hydra_callbacks(self.config)),
-            task_function=_JobFunction([point.job for point in points]),
+            task_function=_JobFunction([point.with_code_in(launch_dir).job for point in points]),
             config=self.config,
         )
         overrides = [self._overrides_of(point.job) for point in points]

@@ -20,9 +20,9 @@ from evenstep.config.settings import Settings
 from evenstep.errors import UsageError
 from evenstep.launch.jobs import run_submitted
 from evenstep.launch.points import Point, share_data
-from evenstep.launch.ranks import describe_death, resolve_hardware
+from evenstep.launch.ranks import resolve_hardware
 from evenstep.launch.signals import PauseSignals, defer_signals, signals_held
-from evenstep.processes import START_METHOD, exit_with_parent, usable_cores
+from evenstep.processes import START_METHOD, describe_death, exit_with_parent, usable_cores
 from evenstep.runs.status import survey
 from evenstep.tracking.display import SweepDisplay
 from evenstep.tracking.logs import FILE_ONLY, capture_output, log_to_file

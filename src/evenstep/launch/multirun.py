@@ -19,6 +19,7 @@ from evenstep.config.hardware import Slurm
 from evenstep.config.wording import as_argument, counted
 from evenstep.errors import UsageError
 from evenstep.launch.dispatcher import Dispatcher, overview
+from evenstep.launch.jobs import Launched
 from evenstep.launch.launchers import Launchers
 from evenstep.launch.points import Point, PreparedPoints, label_of, prepare_points
 from evenstep.launch.ranks import external_rank
@@ -39,8 +40,8 @@ from evenstep.tracking.logs import format_number
 log = logging.getLogger(__name__)
 
 
-def multirun(app: App, is_single: bool = False) -> int:
-    """Runs a sweep, or a single run that goes to Slurm, and returns the exit code."""
+def multirun(app: App, is_single: bool = False) -> Launched:
+    """Runs a sweep, or a single run that goes to Slurm."""
     if external_rank():
         raise UsageError("Sweeps and Slurm jobs start their own ranks. Leave torchrun or srun out.")
     config = None if names_a_sweep(app.overrides) else app.hydra_config_if_set(app.overrides)
@@ -53,9 +54,9 @@ def multirun(app: App, is_single: bool = False) -> int:
         HydraConfig.instance().set_config(config)
         callbacks = hydra_callbacks(config)
     callbacks.on_multirun_start(config=config, config_name=PRIMARY)
-    code = _run_sweep(app, sweep, config, is_single)
+    launched = _run_sweep(app, sweep, config, is_single)
     callbacks.on_multirun_end(config=config, config_name=PRIMARY)
-    return code
+    return launched
 
 
 def read_sweep(app: App) -> tuple[Sweep, DictConfig | None]:
@@ -70,7 +71,7 @@ def read_sweep(app: App) -> tuple[Sweep, DictConfig | None]:
     return sweep, config
 
 
-def _run_sweep(app: App, sweep: Sweep, config: DictConfig | None, is_single: bool) -> int:
+def _run_sweep(app: App, sweep: Sweep, config: DictConfig | None, is_single: bool) -> Launched:
     dispatcher = Dispatcher(Launchers(app, config, sweep.size()))
     if sweep.search or sweep.halving:
         trials = Trials(app, sweep, dispatcher)
@@ -88,9 +89,8 @@ def _run_sweep(app: App, sweep: Sweep, config: DictConfig | None, is_single: boo
     is_uploaded = dispatcher.upload(prepared.points, states)
     _summarise(prepared, states, is_complete)
     bad = {Status.FAILED, Status.DIVERGED} if is_single else {Status.FAILED}
-    if not is_uploaded:
-        return 1
-    return int(bool(prepared.crashed or prepared.refused or bad & {s.status for s in states}))
+    has_failed = prepared.crashed or prepared.refused or bad & {s.status for s in states}
+    return Launched(1 if has_failed or not is_uploaded else 0, [state.folder for state in states])
 
 
 # The summary at the end

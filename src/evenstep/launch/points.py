@@ -6,6 +6,7 @@ import json
 import multiprocessing
 import os
 import re
+import shutil
 import signal
 import sys
 import traceback
@@ -24,17 +25,17 @@ from evenstep.config.credentials import shareable_overrides
 from evenstep.config.data import BuiltInData
 from evenstep.config.job import Job, Predecessor, Submission, key_of, recorded_arguments
 from evenstep.config.layout import make_layout
-from evenstep.config.user_code import targets_of
+from evenstep.config.user_code import SentCode, receive, received, targets_of
 from evenstep.errors import UsageError
 from evenstep.launch.jobs import import_from, preload
-from evenstep.launch.ranks import describe_death
 from evenstep.masking import masked
-from evenstep.processes import START_METHOD, exit_with_parent
+from evenstep.processes import START_METHOD, describe_death, exit_with_parent
 from evenstep.runs.folder import RunFolder
 from evenstep.runs.lock import raise_objections, unused_sibling
 from evenstep.runs.slurm import Ticket
 from evenstep.sweep.definition import Sweep
 from evenstep.sweep.grid import Combination
+from evenstep.tracking import relay
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,17 @@ class Point:
     def with_hardware(self, **changes: object) -> "Point":
         hardware = self.job.settings.hardware.model_copy(update=changes)
         return replace(self, job=_updated(self.job, hardware=hardware))
+
+    def with_code_in(self, launch_dir: Path) -> "Point":
+        """Copies what a notebook has sent to where a job finds it later, on another machine."""
+        code = self.submission.code
+        if not code.sent:
+            return self
+        if not (file := launch_dir / "code.pickle").exists():
+            file.touch(0o600)
+            shutil.copyfile(code.sent.file, file)
+        code = replace(code, sent=replace(code.sent, file=str(file.absolute())))
+        return replace(self, job=replace(self.job, submission=replace(self.submission, code=code)))
 
 
 @dataclass
@@ -180,7 +192,9 @@ def identify(jobs: Sequence[Job], earlier: Sequence[Job], is_preview: bool) -> l
     share_data(jobs)
     context: Any = multiprocessing.get_context(START_METHOD)
     receiver, sender = context.Pipe(duplex=False)
-    child = context.Process(target=_send_identified, args=(jobs, earlier, is_preview, sender))
+    child = context.Process(
+        target=_send_identified, args=(jobs, earlier, is_preview, received(), sender)
+    )
     child.start()
     sender.close()
     try:
@@ -196,7 +210,11 @@ def identify(jobs: Sequence[Job], earlier: Sequence[Job], is_preview: bool) -> l
 
 
 def _send_identified(
-    jobs: Sequence[Job], earlier: Sequence[Job], is_preview: bool, pipe: Connection
+    jobs: Sequence[Job],
+    earlier: Sequence[Job],
+    is_preview: bool,
+    sent: SentCode | None,
+    pipe: Connection,
 ) -> None:
     import torch
 
@@ -207,6 +225,7 @@ def _send_identified(
     from evenstep.train.run import report_edits
 
     exit_with_parent()
+    receive(sent)
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     known = {targets_of(job.settings): job.submission.code for job in earlier if job.submission}
     torch.set_num_threads(1)
@@ -233,7 +252,8 @@ def _send_identified(
                 objections[shared] = inherit(experiment, None).objections
         except UsageError as error:
             found[index] = error
-        except (Exception, SystemExit):
+        except (Exception, SystemExit) as error:
+            relay.send_exception(error)
             found[index] = masked(traceback.format_exc())
         else:
             submission = Submission(

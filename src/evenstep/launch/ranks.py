@@ -4,7 +4,6 @@ import logging
 import multiprocessing
 import os
 import re
-import signal
 import sys
 import tempfile
 import time
@@ -23,6 +22,7 @@ from evenstep.processes import (
     LOOPBACK,
     START_METHOD,
     RankInfo,
+    describe_death,
     exit_with_parent,
     talk_over_loopback,
 )
@@ -125,15 +125,6 @@ def _is_stopped(process: BaseProcess) -> bool:
         with suppress(ChildProcessError):
             return bool(os.waitid(os.P_PID, process.pid, os.WSTOPPED | os.WNOHANG | os.WNOWAIT))
     return False
-
-
-def describe_death(who: str, code: int) -> str:
-    if code > 0:
-        return f"{who} exited with code {code}"
-    hint = ", which is how the system ends a process when memory runs out" * (
-        -code == signal.SIGKILL
-    )
-    return f"{who} was killed by {signal.Signals(-code).name}{hint}"
 
 
 # Ranks that torchrun or srun has started

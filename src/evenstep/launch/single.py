@@ -11,7 +11,7 @@ from evenstep.config.description import describe
 from evenstep.config.fields import in_bytes
 from evenstep.config.job import Job
 from evenstep.config.layout import Layout, make_layout
-from evenstep.launch.jobs import JobOutcome, run_job
+from evenstep.launch.jobs import JobOutcome, Launched, run_job
 from evenstep.runs import uploads
 from evenstep.runs.lock import raise_objections
 from evenstep.runs.result import Status
@@ -23,11 +23,12 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def run_once(job: Job, config: DictConfig | None) -> int:
-    """Runs a job on this machine, and returns the exit code."""
+def run_once(job: Job, config: DictConfig | None) -> Launched:
+    """Runs a job on this machine."""
     outcome = run_job(job) if config is None else _run_with_hydra_settings(job, config)
     is_unsent = outcome.folder and uploads.has_failed(outcome.folder, job.settings)
-    return 0 if outcome.ending.status in (Status.FINISHED, Status.PAUSED) and not is_unsent else 1
+    is_well = outcome.ending.status in (Status.FINISHED, Status.PAUSED) and not is_unsent
+    return Launched(0 if is_well else 1, [outcome.folder] if outcome.folder else [])
 
 
 def _run_with_hydra_settings(job: Job, config: DictConfig) -> JobOutcome:

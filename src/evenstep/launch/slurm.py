@@ -75,7 +75,7 @@ class SlurmLauncher:
             )
         arrays: dict[str, list[Point]] = {}
         for point in points:
-            arrays.setdefault(repr(_parameters(point)), []).append(point)
+            arrays.setdefault(repr(_parameters(point)), []).append(point.with_code_in(launch_dir))
         limit = _max_array_size() if len(points) > 1 else 1
         with _without_variables(_of_the_enclosing_job()):
             for members in arrays.values():

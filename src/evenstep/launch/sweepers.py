@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from hydra.core.hydra_config import HydraConfig
 from hydra.core.utils import JobReturn, JobStatus
@@ -10,9 +10,10 @@ from omegaconf import DictConfig
 
 from evenstep.compose.app import App
 from evenstep.launch.dispatcher import Dispatcher
-from evenstep.launch.jobs import JobFailedError, run_job
+from evenstep.launch.jobs import JobFailedError, Launched, run_job
 from evenstep.launch.launchers import Launchers
 from evenstep.launch.points import prepare_points
+from evenstep.runs.folder import RunFolder
 from evenstep.runs.result import Status
 from evenstep.runs.status import RunState, survey
 from evenstep.sweep.definition import Sweep
@@ -20,23 +21,26 @@ from evenstep.sweep.definition import Sweep
 log = logging.getLogger(__name__)
 
 
-def run_sweeper(app: App) -> int:
-    """Runs the sweeper that the user chose with `hydra/sweeper=`, and returns the exit code."""
+def run_sweeper(app: App) -> Launched:
+    """Runs the sweeper that the user chose with `hydra/sweeper=`."""
+    function = _SweeperFunction(app)
     try:
-        app.hydra.multirun(_SweeperFunction(app), app.overrides)
+        app.hydra.multirun(function, app.overrides)
     except JobFailedError as error:
         log.error("A job failed: %s", error)
-        return 1
-    return 0
+        return Launched(1, function.folders)
+    return Launched(0, function.folders)
 
 
 def launch_for_sweeper(
-    app: App, batch: Sequence[Sequence[str]], config: DictConfig
+    function: "_SweeperFunction", batch: Sequence[Sequence[str]], config: DictConfig
 ) -> list[JobReturn]:
     """Runs a sweeper's batch, and returns each job's final `eval.metric`, or NaN without one."""
+    app = function.app
     combinations = [tuple(overrides) for overrides in batch]
     sweep = Sweep(None, tuple(config.hydra.overrides.hydra), (), None, {}, None)
     points = prepare_points(app, sweep, list(dict.fromkeys(combinations))).points
+    function.folders.extend(point.folder for point in points)
     dispatcher = Dispatcher(Launchers(app, None, len(combinations)))
     states = dispatcher.run(points, wait_for_all=True)
     if dispatcher.was_interrupted:
@@ -60,11 +64,14 @@ class _SweeperFunction:
     """The function that a sweeper optimises. `hydra/launcher=evenstep` takes the app from it."""
 
     app: App
+    folders: list[RunFolder] = field(default_factory=list)
+    """Those of the jobs so far."""
 
     def __call__(self, _config: DictConfig) -> float:
         """Trains one job, inside a launcher other than Evenstep's, and returns its metric."""
         job = self.app.job(list(HydraConfig.get().overrides.task))
         folder = run_job(job, isolate=True).folder
+        self.folders.extend([folder] if folder else [])
         value = _value(survey([folder])[0], job.settings.eval.metric) if folder else None
         if not isinstance(value, float):
             raise value or JobFailedError("The job could not be started.")

@@ -1,10 +1,10 @@
-"""Progress on the console, of one run and of a sweep. It is live only in a terminal."""
+"""Progress on the console, of one run and of a sweep. It is live in a terminal or a notebook."""
 
 import logging
 import math
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -14,6 +14,7 @@ from evenstep.config.sections import Log
 from evenstep.config.wording import clock, out_of
 from evenstep.runs.metrics import Row, last_training_row
 from evenstep.runs.result import AT_RUNG, Status
+from evenstep.tracking import relay
 from evenstep.tracking.logs import FILE_ONLY, format_metrics, format_number, is_terminal
 
 if TYPE_CHECKING:
@@ -29,6 +30,7 @@ log = logging.getLogger(__name__)
 _REFRESH_SECONDS = 0.2
 _PACE_WINDOW = 50
 """Refreshes over which throughput and time left are averaged."""
+_NOTEBOOK_ROWS = 16
 _STATUS_ORDER = ("finished", "diverged", "failed", "paused", "interrupted", "running", "queued")
 
 
@@ -47,9 +49,8 @@ class Display:
         self._plan, self._meters = plan, meters
         self._losses: deque[float] = deque(maxlen=settings.window)
         self._marks: deque[tuple[float, float, float]] = deque(maxlen=_PACE_WINDOW)
-        self._bar = (
-            _Bar(plan.steps) if is_terminal() and settings.level in ("debug", "info") else None
-        )
+        bar = _Bar if is_terminal() else _NotebookBar if relay.wants_progress() else None
+        self._bar = bar(plan.steps) if bar and settings.level in ("debug", "info") else None
 
     def step(self, row: Row, is_recorded: bool) -> None:
         """Takes a training step's row, and shows it if it is recorded or the bar is due."""
@@ -134,6 +135,19 @@ class _Bar:
             self._progress.stop()
 
 
+class _NotebookBar:
+    """The progress bar in a notebook, which the kernel draws."""
+
+    def __init__(self, steps: int | None) -> None:
+        self._steps = steps
+
+    def show(self, step: float, status: str) -> None:
+        relay.send_progress([relay.Bar("", int(step), self._steps, status)])
+
+    def close(self) -> None:
+        relay.send_progress([])
+
+
 class SweepDisplay:
     """Shows a sweep's progress: a line for each job that ends and, in a terminal, a table."""
 
@@ -155,6 +169,10 @@ class SweepDisplay:
         if not quietly and is_terminal():
             with suppress(OSError):
                 self._draw()
+        elif not quietly and relay.wants_progress():
+            ended = sum(count for status, count in self._counts.items() if not status.is_active)
+            jobs = relay.Bar("jobs", ended, len(self._jobs), format_counts(self._counts))
+            relay.send_progress([jobs, *self._running(_NOTEBOOK_ROWS)])
 
     def close(self) -> None:
         if self._live:
@@ -194,14 +212,17 @@ class SweepDisplay:
         table.add_column("", width=12)
         for title in ("step", "loss"):
             table.add_column(title, justify="right", no_wrap=True)
-        running = [state for state in self._states.values() if state.status is Status.RUNNING]
-        for state in running[:rows]:
-            (label, steps), row = self._jobs[state.folder], last_training_row(state.folder.metrics)
-            loss = format_number(row["train/loss"]) if row else ""
-            table.add_row(
-                Text(label), ProgressBar(steps, state.step), out_of(state.step, steps), loss
-            )
+        for label, step, steps, status in self._running(rows):
+            loss = status.removeprefix("loss ")
+            table.add_row(Text(label), ProgressBar(steps, step), out_of(step, steps), loss)
         return table
+
+    def _running(self, most: int) -> Iterator[relay.Bar]:
+        running = [state for state in self._states.values() if state.status is Status.RUNNING]
+        for state in running[:most]:
+            (label, steps), row = self._jobs[state.folder], last_training_row(state.folder.metrics)
+            loss = f"loss {format_number(row['train/loss'])}" if row else ""
+            yield relay.Bar(label, state.step, steps, loss)
 
 
 def format_counts(counts: Mapping[Status, int]) -> str:

@@ -12,6 +12,8 @@ from evenstep.errors import listing
 from evenstep.masking import masked
 from evenstep.parallel.world import is_peer_failure
 from evenstep.runs.result import PEER_FAILED, Ending, Status
+from evenstep.tracking import relay
+from evenstep.tracking.logs import FILE_ONLY
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +38,9 @@ def report_failure(error: BaseException, rank: int, ranks: int, shared: Path | N
     if is_consequence:
         return Ending(Status.FAILED, PEER_FAILED)
     where = f" on rank {rank}" * (ranks > 1)
-    log.error("The run failed%s:", where, exc_info=(type(error), error, _from_users_code(error)))
+    relay.send_exception(error.with_traceback(_from_users_code(error)))
+    extra = FILE_ONLY if relay.prints_to_caller() else None  # The caller raises it.
+    log.error("The run failed%s:", where, exc_info=error, extra=extra)
     if not has_waited:
         return Ending(Status.FAILED, f"{type(error).__name__}{where}: {message}")
     reason = _explain_wait(rank, _unresponsive_ranks(answers, rank, ranks) if answers else [])

@@ -3,6 +3,7 @@
 import glob
 import json
 import os
+import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -12,14 +13,20 @@ from evenstep.config.credentials import referenced_variables
 from evenstep.config.fields import Section, Target
 from evenstep.config.identity import Fingerprints, deciding_settings, hash_of
 from evenstep.config.settings import Settings
-from evenstep.config.user_code import LIBRARY_FOLDERS, Snapshot, take_snapshot, targets_of
+from evenstep.config.user_code import (
+    LIBRARY_FOLDERS,
+    Snapshot,
+    names_in_main,
+    take_snapshot,
+    targets_of,
+)
 from evenstep.data.codec import Codec
-from evenstep.data.fingerprint import contents_of, large_arrays_of, value_digest
+from evenstep.data.fingerprint import contents_of, large_arrays_of
 from evenstep.data.splits import Data
 from evenstep.data.streams import OwnStream, Stream
 from evenstep.inputs import modules
 from evenstep.inputs.changes import SECRET
-from evenstep.inputs.modules import Definitions
+from evenstep.inputs.definitions import Definitions
 from evenstep.inputs.record import (
     KINDS,
     Digests,
@@ -84,17 +91,23 @@ def known_inputs(settings: Settings, code: Snapshot, is_queued: bool) -> Inputs:
     if not targets:
         return Inputs()
     known, script = TRACER.seen(), modules.own_script()
-    in_main = [t.split(".")[1] for t in targets if t.startswith("__main__.")]
-    definitions = Definitions(in_main, value_digest)
-    known.values = definitions.digests
+    main, imported = vars(sys.modules["__main__"]), set[str]()
+    known.values = {}
+    for name in names_in_main(targets):
+        if code.sent:
+            known.values |= code.sent.digests.get(name, {})
+        elif name in main:  # The command line has been called in a notebook's own process.
+            definitions = Definitions(name, main[name])
+            known.values |= definitions.digests
+            imported |= definitions.modules
     # No event has told of the modules that were imported before the tracing began.
-    used = {name.partition(".")[0] for name in (*definitions.modules, *targets)}
+    used = {name.partition(".")[0] for name in (*imported, *targets)}
     early = [
         file
         for name, file in TRACER.early_modules.items()
         if script or (name.partition(".")[0] in used and LIBRARY_FOLDERS & {*Path(file).parts})
     ]
-    others = take_snapshot(definitions.modules - {"__main__"})
+    others = take_snapshot(imported)
     sources = {m.file: m.source for s in (others, code) for m in s.modules.values() if m.file}
     for file in [*early, *filter(None, [script])]:
         if file not in sources and file.endswith(".py") and os.path.isfile(file):

@@ -20,7 +20,7 @@ class EvenstepLauncher(Launcher):
     """The Hydra plugin through which another sweeper starts jobs on Evenstep's launchers."""
 
     def setup(self, *, hydra_context: Any, task_function: Any, config: DictConfig) -> None:
-        self._app, self._config = task_function.app, config
+        self._function, self._config = task_function, config
 
     def launch(
         self, job_overrides: Sequence[Sequence[str]], initial_job_idx: int
@@ -28,4 +28,4 @@ class EvenstepLauncher(Launcher):
         # Hydra imports this module in every application that is installed beside Evenstep.
         from evenstep.launch.sweepers import launch_for_sweeper
 
-        return launch_for_sweeper(self._app, job_overrides, self._config)
+        return launch_for_sweeper(self._function, job_overrides, self._config)
