@@ -80,12 +80,12 @@ class Targets:
             yield from self._section(key, values)
 
     def _callbacks(self, given: object) -> Iterator[Setting]:
+        named: dict[str, object] = dict(given) if isinstance(given, Mapping) else {}
         if not isinstance(given, Mapping):
-            listed, given = given if isinstance(given, list | tuple) else [given], {}
-            for one in listed:
+            for one in given if isinstance(given, list | tuple) else [given]:
                 name = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", _name_of(one)).lower()
-                given[f"{name}_{len(given) + 1}" if name in given else name] = one
-        for name, one in given.items():
+                named[f"{name}_{len(named) + 1}" if name in named else name] = one
+        for name, one in named.items():
             if not (isinstance(name, str) and name.isidentifier()):
                 raise UsageError(f"callbacks: {name!r} is no name. Use letters, digits and _.")
             if isinstance(one, str) and "." not in one:
@@ -152,7 +152,7 @@ class Targets:
 
 
 def _names_in(text: str) -> set[str]:
-    return set(re.findall(r"\b__main__\.(\w+)", text))
+    return set(re.findall(r"(?<![\w/.])__main__\.(?!py\b)(\w+)", text))
 
 
 def _in_main(name: str, setting: str) -> object:

@@ -92,7 +92,7 @@ def sent_values() -> dict[str, object] | None:
             linecache.cache[file] = (sum(map(len, lines)), None, lines, file)
         with Path(_received.file).open("rb") as pickled:
             _values[_received.file] = pickle.load(pickled)
-    return _received and _values[_received.file]
+    return _values[_received.file] if _received else None
 
 
 def changed_collections() -> list[str]:

@@ -12,6 +12,7 @@ import inspect
 import io
 import linecache
 import marshal
+import os
 import pkgutil
 import sys
 from bisect import bisect_left
@@ -261,6 +262,8 @@ def _reduce_specially(value: Any) -> tuple[Any, ...] | None:
         return _cached, (value.__wrapped__, value.cache_parameters())
     if isinstance(value, functools.cached_property):
         return functools.cached_property, (value.func,), {"attrname": value.attrname}
+    if value is os.environ:
+        return pkgutil.resolve_name, ("os:environ",)
     for module in ("random", "numpy.random") if inspect.isroutine(value) else ():
         # As a method, it would bring along a copy of the generator that the run is to seed.
         if getattr(sys.modules.get(module), name := getattr(value, "__name__", ""), None) is value:
