@@ -28,6 +28,10 @@ def model_with(scale):
             return layers.shifted(self.activation(super().forward(x))) * scale
     return partial(Net, torch.tanh, sizes=(2, 2))
 
+class Doubled(evenstep.Task):
+    def loss(self, output, batch):
+        return 2 * nn.functional.cross_entropy(output, batch[1], reduction="none")
+
 SETTINGS = "train.batch_size=16", "train.duration=4steps", "precision=fp64", "seed=3"
 print("The script starts.")
 """
@@ -38,11 +42,15 @@ model = model_with(2)().double()
 optimizer = torch.optim.SGD(model.parameters(), lr=0.5, momentum=0.5)
 for step in range(4):
     optimizer.zero_grad()
-    nn.functional.cross_entropy(model(x), y).backward()
+    optimizer.param_groups[0]["lr"] = 0.5 / (1 + step)
+    (2 * nn.functional.cross_entropy(model(x), y)).backward()
     optimizer.step()
 torch.testing.assert_close(run.model().state_dict(), model.state_dict(), rtol=0, atol=1e-12)
 """
-OPTIMIZER = "optimizer=partial(torch.optim.SGD, lr=0.5, momentum=0.5)"
+TARGETS = """
+    model=model_with(2), data=data, task=Doubled, scheduler=lambda step, steps: 1 / (1 + step),
+    optimizer=partial(torch.optim.SGD, lr=0.5, momentum=0.5),
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -51,7 +59,7 @@ def own_module(lab):
 
 
 def test_lambdas_partials_and_local_classes_train_as_a_plain_loop_does(lab):
-    call = f"run = evenstep.run(*SETTINGS, model=model_with(2), data=data, {OPTIMIZER})"
+    call = f"run = evenstep.run(*SETTINGS, {TARGETS})"
     lab.write("train.py", HEAD + call + PLAIN_LOOP)
     said = lab.execute([sys.executable], "train.py")
     assert said.stdout.count("The script starts.") == 1
@@ -61,7 +69,8 @@ def test_lambdas_partials_and_local_classes_train_as_a_plain_loop_does(lab):
 
 
 def test_a_run_saves_and_stops_when_its_script_is_killed(lab):
-    call = "evenstep.run(*SETTINGS, 'train.duration=1000000steps', model=model_with(2), data=data)"
+    targets = "model=model_with(2), data=data, task=nn.CrossEntropyLoss(torch.ones(2))"
+    call = f"evenstep.run(*SETTINGS, 'train.duration=1000000steps', {targets})"
     lab.write("train.py", HEAD + call)
     with subprocess.Popen(
         [sys.executable, "train.py"],
@@ -74,11 +83,12 @@ def test_a_run_saves_and_stops_when_its_script_is_killed(lab):
             script.kill()
     wait_until(lambda: run.result["status"] == "paused")
     assert run.checkpoints == [run.result["step"]]
+    wait_until(lambda: not list(lab.path.glob("evenstep-*")))
 
 
 def test_a_slurm_job_takes_the_scripts_code_along(lab, cluster):
     hardware = "'hardware=slurm_cpu', 'hardware.devices=2', '+hardware.sbatch.hold=true'"
-    call = f"run = evenstep.run(*SETTINGS, {hardware}, model=model_with(2), data=data, {OPTIMIZER})"
+    call = f"run = evenstep.run(*SETTINGS, {hardware}, {TARGETS})"
     lab.write("train.py", HEAD + call + "\nprint('It is', run.status)")
     assert "It is queued" in lab.execute([sys.executable], "train.py").stdout
     for name in ("train.py", "layers.py"):

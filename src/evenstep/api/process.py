@@ -9,6 +9,7 @@ import html
 import os
 import pickle
 import select
+import shutil
 import signal
 import subprocess
 import sys
@@ -154,7 +155,7 @@ def _as_html(bar: relay.Bar) -> str:
 
 def serve() -> None:
     """Carries out the request that the caller has left, and leaves the reply."""
-    folder = Path(os.environ[relay.VARIABLE])
+    folder, caller = Path(os.environ[relay.VARIABLE]), os.getppid()
     # A kernel may have been started with them ignored or blocked, and a child inherits that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, PAUSE_SIGNALS)
@@ -170,6 +171,8 @@ def serve() -> None:
         relay.send_exception(error)
         reply = Reply(1)
     (folder / "reply").write_bytes(pickle.dumps(reply))
+    if os.getppid() != caller:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _carry_out(request: Request) -> Reply:

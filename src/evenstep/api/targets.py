@@ -1,6 +1,5 @@
 """Turns the classes and functions that `evenstep.run` is given into settings."""
 
-import inspect
 import math
 import re
 import sys
@@ -89,11 +88,9 @@ class Targets:
             if not (isinstance(name, str) and name.isidentifier()):
                 raise UsageError(f"callbacks: {name!r} is no name. Use letters, digits and _.")
             if isinstance(one, str) and "." not in one:
-                raise UsageError(
-                    f"callbacks: {one!r} is no class. A built-in callback is chosen by its "
-                    'settings, as in "+callbacks.ema.decay=0.999".'
-                )
-            yield from self._section(f"callbacks.{name}", [one])
+                yield f"+callbacks.{one}", [{}]
+            else:
+                yield from self._section(f"callbacks.{name}", [one])
 
     def _section(self, key: str, values: list[Any]) -> Iterator[Setting]:
         if text := self._overridden.get(f"{key}._target_"):
@@ -106,7 +103,7 @@ class Targets:
             if f"{key}.{name}" not in self._overridden:
                 yield f"+{key}.{name}", [node[name] for node in nodes]
 
-    def _node(self, key: str, value: object) -> dict[str, Any]:
+    def _node(self, key: str, value: Any) -> dict[str, Any]:
         """Returns a target with its arguments. Those of a `partial` become settings."""
         if isinstance(value, str):
             return {"_target_": value}
@@ -118,6 +115,8 @@ class Targets:
                 | arguments
                 | ({"_args_": positional} if positional else {})
             )
+        if key == "task" and _is_module(value) and not list(value.parameters()):
+            return {"_target_": self._send(_name_of(value), lambda: value)}  # Such as a loss.
         _refuse_instance(key, value)
         if path := import_path(value):
             self._imported.add(path)
@@ -192,10 +191,14 @@ def _refuse_outdated(paths: set[str]) -> None:
             )
 
 
+def _is_module(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.nn.Module)
+
+
 def _refuse_instance(key: str, value: object) -> None:
     """Refuses what has been built already, where the run must build it after seeding."""
-    is_module = hasattr(value, "state_dict") and not inspect.isclass(value)
-    if callable(value) and not is_module:
+    if callable(value) and not _is_module(value):
         return
     kind, keyword = type(value).__name__, key.partition(".")[0]
     fix = f"Give the class {kind}, or functools.partial({kind}, ...) with its arguments"

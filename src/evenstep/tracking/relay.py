@@ -18,7 +18,6 @@ from types import TracebackType
 from typing import NamedTuple, Self
 
 from evenstep.errors import RunError
-from evenstep.inputs.modules import is_library
 from evenstep.masking import masked
 
 VARIABLE = "EVENSTEP_CALLER"
@@ -103,10 +102,8 @@ class _Raised:
                 _ByName(pickled).dump(error)
         starts = (f.f_code.co_firstlineno for f, _ in traceback.walk_tb(error.__traceback__))
         frames = list(zip(traceback.extract_tb(error.__traceback__), starts, strict=False))
-        own = (index for index, (frame, _) in enumerate(frames) if _is_own(frame.filename))
         earlier = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
         cause = cls.of(earlier, depth + 1) if earlier and depth < 10 else None
-        frames = frames[next(own, 0) :]
         return cls(pickled.getvalue(), masked(summary), frames, cause, bool(error.__cause__))
 
     def rebuilt(self) -> Exception:
@@ -122,10 +119,6 @@ class _Raised:
         for frame, start in reversed(self.frames):
             below = _traceback_at(frame, start, below)
         return error.with_traceback(below)
-
-
-def _is_own(file: str) -> bool:
-    return not (is_library(file) or file.startswith(("<frozen", "<string>")))
 
 
 def _traceback_at(
