@@ -127,13 +127,6 @@ def contents_of(value: object) -> str:
     return digest.hexdigest()
 
 
-def value_digest(value: object) -> str:
-    """Returns a digest of one tensor, array, frame or table."""
-    digest = _Contents()
-    digest.add(value.state_dict() if isinstance(value, torch.nn.Module) else value, _DEEPEST - 2)
-    return digest.hexdigest()
-
-
 def large_arrays_of(dataset: object) -> str | None:
     """Returns a digest of all of a table's rows, where the fingerprint takes only some."""
     if not isinstance(dataset, Arrays) or dataset.inputs.nbytes <= WHOLE_UP_TO_BYTES:
