@@ -128,7 +128,7 @@ class _Trial:
                 distance = (offset**2 + 1).sqrt()
                 tensor.grad = scale * offset / distance
             if tensor.grad.requires_grad:
-                tensor.grad.register_hook(lambda _: setattr(self, "has_used_graph", True))  # type: ignore[no-untyped-call]
+                tensor.grad.register_hook(lambda _: setattr(self, "has_used_graph", True))
             losses.append(scale * distance.detach().sum())
         return torch.stack(losses).sum()
 
