@@ -97,12 +97,13 @@ def test_state_that_is_kept_by_parameter_moves_to_another_layout(lab):
     assert_as_in_a_plain_loop(run, lambda model: optimizers.Lookahead(groups_of(model), 0.1), 1e-9)
 
 
-def test_each_rank_gets_its_own_attributes_back_and_no_others(lab):
+def test_state_that_all_parameters_share_moves_to_any_layout_but_not_to_other_parameters(lab):
     command = f"{EXACT} {own('Attributes')}"
     lab.train(command, on(2, "zero"), "train.stop_after=4")
-    assert "use the layout" in lab.evenstep("run", command, "run_dir=run", code=2).err
-    run = lab.train(command, on(2, "zero"))
-    run.assert_identical_to(lab.train(command, on(2, "zero"), into="unbroken"))
+    run = lab.train(command)
+    assert_as_in_a_plain_loop(run, lambda model: optimizers.Attributes(groups_of(model), 0.1), 1e-7)
+    fewer = "optimizer.freeze=head init.path=run init.load=all train.duration=12"
+    assert "use the layout and parameters" in lab.refused("run", command, fewer, "run_dir=other")
 
 
 def test_a_copy_of_the_weights_is_taken_after_init_has_loaded_them(lab):

@@ -11,6 +11,7 @@ from evenstep.errors import UsageError
 from evenstep.optim.algorithms import Muon
 from evenstep.optim.build import Updaters
 from evenstep.optim.groups import group_names
+from evenstep.parallel.model import ModelAndTask
 from scripts.store_runs import STORED
 from tests.support import optimizers, toys
 from tests.support.layouts import on
@@ -104,6 +105,11 @@ def tied():
     return nn.ModuleDict(layers)
 
 
+def with_task():
+    model = nn.ModuleDict({name: nn.Linear(2, 2) for name in ("body", "out")})
+    return ModelAndTask(model, nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)))
+
+
 def head_first():
     return nn.ModuleDict({name: nn.Linear(2, 2) for name in ("value_head", "lm_head", "body")})
 
@@ -115,6 +121,7 @@ def head_first():
         (convolutional, {"adamw_for": "2"}, ["1.weight"]),
         (convolutional, {"split": "matrices"}, ["2.weight", "3.weight"]),
         (tied, {}, ["mix.weight"]),
+        (with_task, {}, ["body.weight", "task.0.weight"]),
         (head_first, {}, ["body.weight"]),
     ],
 )

@@ -144,7 +144,9 @@ def _orthogonalised(model: nn.Module, settings: Muon, setting: str) -> set[str]:
         others |= {weight for _, _, weight in weights if weight.ndim > 2}
     else:
         layers = [(name, w) for name, module, w in weights if not isinstance(module, tables)]
-        others |= {w for name, w in layers if _HEAD.search(name)} or {w for _, w in layers[-1:]}
+        for is_tasks in (False, True):  # A task's layers follow the model's, and may have a head.
+            own = [(name, w) for name, w in layers if name.startswith("task.") == is_tasks]
+            others |= {w for name, w in own if _HEAD.search(name)} or {w for _, w in own[-1:]}
         others |= {weight for name, weight in layers if "emb" in name.rpartition(".")[2]}
         others |= {weight for _, _, weight in weights[:1] if weight.ndim > 2}
     chosen = {weight for _, _, weight in weights} - others

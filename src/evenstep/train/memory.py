@@ -15,6 +15,7 @@ from evenstep.memory.devices import Capacity, capacity_of
 from evenstep.memory.estimate import Estimate, OptimizerCost, estimate
 from evenstep.memory.trace import FootprintTracer
 from evenstep.optim.build import Updaters
+from evenstep.parallel.model import with_task
 from evenstep.parallel.world import World
 from evenstep.train.experiment import Experiment, make_task
 
@@ -31,7 +32,7 @@ class Forecast:
         self.experiment, self.capacity = experiment, capacity
         self._settings = experiment.settings
         model, self.footprint = _tracer(experiment, capacity.is_gpu).trace()
-        self._cost = _optimizer_cost(experiment, model)
+        self._cost = _optimizer_cost(experiment, with_task(model, experiment.task))
 
     def peak(self, layout: Layout) -> Estimate:
         return estimate(self.footprint, self._cost, layout, self.capacity.is_gpu)
