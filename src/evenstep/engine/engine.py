@@ -195,8 +195,6 @@ class Engine:
         return lambda: result
 
     def result_without_update(self) -> StepResult:
-        self.updater.set_rate(0.0)
-        self.updater.skip()
         loss, extras = self._gradients.reported
         divergence = None if math.isfinite(loss) else f"the loss is {loss}"
         return StepResult(loss, 0.0, divergence=divergence, extras=extras)
