@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     BeforeValidator,
+    Field,
     SerializeAsAny,
     ValidationError,
     field_validator,
@@ -15,6 +16,7 @@ from pydantic import (
 )
 from pydantic_core import ErrorDetails
 
+from evenstep.config.callbacks import Callbacks
 from evenstep.config.data import DATA
 from evenstep.config.fields import (
     AbsolutePath,
@@ -137,6 +139,8 @@ class Settings(Section):
     precision: Annotated[SerializeAsAny[Precision], _group("precision")]
     eval: Eval
     init: Init
+    callbacks: Callbacks = Field(default={}, exclude_if=lambda callbacks: not callbacks)
+    """What watches or steers the run, each under a name: [callbacks](callbacks.md)."""
 
     parallel: Annotated[SerializeAsAny[Parallel], _group("parallel"), Unhashed]
     hardware: Annotated[SerializeAsAny[Hardware], _group("hardware"), Unhashed]

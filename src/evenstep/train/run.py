@@ -39,7 +39,8 @@ from evenstep.tracking.logs import (
 )
 from evenstep.tracking.tensorboard import TensorBoardLogger
 from evenstep.tracking.wandb import WandbLogger
-from evenstep.train.callbacks.base import Callback
+from evenstep.train.callbacks.base import Callback, hooks_named
+from evenstep.train.callbacks.custom import build_callbacks
 from evenstep.train.callbacks.inspection import Inspector
 from evenstep.train.callbacks.loggers import (
     LogToConsole,
@@ -160,6 +161,7 @@ class Run:
 
         # The callbacks come ahead of the model, so that a failure to build it is recorded too.
         callbacks, inputs = self._callbacks, _RecordInputs(world, self._directory)
+        callbacks += build_callbacks(settings).values()
         callbacks.append(EarlyStopping())
         if isinstance(settings.scheduler, Plateau):
             callbacks.append(ReduceOnPlateau(settings.scheduler))
@@ -214,8 +216,8 @@ class Run:
     def _exit_callbacks(self, ending: Ending | None) -> None:
         """Calls `on_exit` on each callback in order, also after one has raised."""
         with ExitStack() as stack:
-            for callback in reversed(self._callbacks):
-                stack.callback(callback.on_exit, ending)
+            for on_exit in reversed(hooks_named("on_exit", self._callbacks)):
+                stack.callback(on_exit, ending)
 
     def _refuse(self, error: UsageError) -> None:
         """Records a mistake that shows only now. A folder without work in it is removed."""

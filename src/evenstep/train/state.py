@@ -52,6 +52,10 @@ class TrainState:
     """How far the cursor is ahead of the passes that were trained."""
     epochs: float | None = None
     """The epochs so far, only where an epoch is not one pass over the data."""
+    logged: dict[str, int] = field(default_factory=dict)
+    """The last step at which `run.log` has recorded each name."""
+    stop_reason: str | None = None
+    """Why a callback has ended the run at this step."""
 
     @classmethod
     def from_saved(cls, saved: dict[str, Any]) -> Self:
@@ -122,7 +126,10 @@ class TrainState:
         """Whether `row` of metrics.jsonl had been written when the run stood here."""
         if row["step"] != self.step:
             return row["step"] < self.step
-        return "train/loss" in row or ("val/loss" in row and self.validated_step == self.step)
+        if "val/count" in row:
+            return self.validated_step == self.step
+        names = row.keys() - {"step"}
+        return "train/loss" in row or all(self.logged.get(name) == self.step for name in names)
 
 
 def as_cost(value: float, settings: Eval) -> float:

@@ -24,6 +24,7 @@ from evenstep.train.callbacks.base import Callback, Hooks
 from evenstep.train.checkpointing import Checkpointer
 from evenstep.train.evaluation import evaluate, recompute_batch_norm
 from evenstep.train.experiment import Experiment
+from evenstep.train.logbook import Logbook, Numbers
 from evenstep.train.state import TrainState, as_cost
 from evenstep.train.step import Step
 
@@ -69,6 +70,7 @@ class Trainer:
         self.final_step = state.step
         """In `on_end`, the step whose weights are the run's result."""
         self._stop_reason: str | None = None
+        self._logbook, self._is_resumed = Logbook(state), is_resumed
         self._queued: list[_QueuedStep] = []
         self._log_timer = _Timer(self.plan.log_every)
         self._save_timer = _Timer(self.plan.checkpoint_every)
@@ -76,10 +78,22 @@ class Trainer:
         self._batch_norm_step = state.first_step
         self._could_be_ragged = could_be_ragged(self.settings, experiment.data)
 
+    @property
+    def step(self) -> int:
+        """The steps done."""
+        return self.state.step
+
+    def log(self, name: str, value: object) -> None:
+        """Records a number in metrics.jsonl, or an image, a text or a histogram beside it."""
+        self._logbook.add(name, value)
+
     def run(self) -> Ending:
         """Trains from where `state` stands, and returns why it has stopped."""
         with closing(self.checkpointer):
             self.hooks.on_start()
+            if self._is_resumed or self.settings.inspect.dry_run:
+                self._logbook.take()  # Only the start from which the run trains is recorded.
+            self._record(self._take_logged(), self.step)
             with closing(self.experiment.batches(self.loader, self.state)) as batches:
                 ending = (
                     self.dry_run(batches) if self.settings.inspect.dry_run else self.loop(batches)
@@ -143,7 +157,7 @@ class Trainer:
         self.is_at_end = self.plan.is_over(state.step, state.cursor.epoch, state.samples)
         self.logs_this_step = self.is_at_end or self._log_timer.is_due(state)
         self.hooks.after_step()
-        self._queued.append(_QueuedStep(result, row, self.logs_this_step))
+        self._queued.append(_QueuedStep(result, row, self.logs_this_step, self._take_logged()))
 
     def read_results(self, but_the_last: bool = False) -> Ending | None:
         """Waits for the queued steps and reports them. If one has diverged, the run ends there."""
@@ -164,10 +178,14 @@ class Trainer:
             if "tokens" not in row:
                 state.metrics.pop("tokens", None)
             state.metrics.update(row)
+            if is_logged := step.is_logged or result.divergence is not None:
+                row |= self._logbook.enter(step.numbers, int(row["step"]), beside=row)
+            else:
+                self._record(step.numbers, int(row["step"]))
             if result.overflowed and self.world.is_main:
                 scale = result.extras["loss_scale"]
                 log.info("Step %d is skipped: it overflowed at loss scale %g.", state.step, scale)
-            self.hooks.after_result(row, step.is_logged or result.divergence is not None)
+            self.hooks.after_result(row, is_logged)
             if result.divergence:
                 state.step = int(row["step"])
                 return Ending(Status.DIVERGED, result.divergence)
@@ -182,9 +200,12 @@ class Trainer:
             return False
         state.validated_step = state.step
         state.metrics.update(metrics)
+        self.hooks.before_judging(metrics)
+        metrics |= self._logbook.enter(self._take_logged(), state.step, beside=metrics)
         if self.cost_of(metrics) is not None:
             state.update_best(metrics, self.settings.eval)
         self.hooks.after_eval(metrics)
+        self._record(self._take_logged(), state.step)
         return True
 
     def finish(self) -> Ending:
@@ -208,6 +229,7 @@ class Trainer:
             state.metrics.update(test)
             self.hooks.after_eval(test)
         self.hooks.on_end()
+        self._record(self._take_logged(), state.step)
         state.metrics.update(val)
         return Ending(Status.FINISHED, self._stop_reason)
 
@@ -278,6 +300,18 @@ class Trainer:
             return self._first_signal(), save
         return AT_RUNG if is_at_rung else "train.stop_after" if is_over else None, save
 
+    def _take_logged(self) -> Numbers:
+        """Hands on the media that have been logged, and returns the numbers."""
+        numbers, media = self._logbook.take()
+        for name, value in media.items():
+            self.hooks.on_media(name, value)
+        return numbers
+
+    def _record(self, numbers: Numbers, step: int) -> None:
+        """Gives logged numbers a row of their own."""
+        if numbers:
+            self.hooks.on_log({"step": step, **self._logbook.enter(numbers, step)})
+
     def _first_signal(self) -> str:
         return next(filter(None, self.world.gather(self._requests.signal())))
 
@@ -301,6 +335,7 @@ class _QueuedStep(NamedTuple):
     result: PendingResult
     row: Row
     is_logged: bool
+    numbers: Numbers
 
 
 class _Timer:

@@ -1,1 +1,1 @@
-"""`Callback`, and the built-in ones. `Run` chooses which of them a run has."""
+"""Callbacks: the public type, the built-in ones, and the running of users' own."""

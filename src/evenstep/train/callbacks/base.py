@@ -3,49 +3,77 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from evenstep.runs.metrics import Row
-from evenstep.runs.result import Ending
-from evenstep.train.state import TrainState
-
 if TYPE_CHECKING:
+    from evenstep.runs.metrics import Row
+    from evenstep.runs.result import Ending
+    from evenstep.train.state import TrainState
     from evenstep.train.trainer import Trainer
 
 
 class Callback:
-    """Watches or steers a run. Every hook is optional, and one that is left out costs nothing.
+    """Watches or steers a run. Every hook is optional, and runs on all ranks.
 
-    What a callback must remember through a resume is in `run.state`, which each checkpoint holds.
+    Each checkpoint holds its attributes, or what its `state_dict` returns if it defines that.
     """
 
     def on_start(self, run: "Trainer") -> None:
-        """Runs at each attempt, once the model is restored."""
-
-    def before_step(self, run: "Trainer") -> None:
-        """Runs before a step's batch is fetched."""
+        """Runs at each start, once the model and this callback are restored."""
 
     def before_update(self, run: "Trainer") -> None:
-        """Runs when the gradients are whole, but not yet clipped or corrected to the mean's."""
+        """Runs when the gradients are whole, and not yet clipped."""
 
     def after_step(self, run: "Trainer") -> None:
-        """Runs once a step, after its update. A GPU may still be working on that."""
+        """Runs once a step, after its update."""
 
-    def after_result(self, run: "Trainer", row: Row, is_logged: bool) -> None:
-        """Runs when a step's loss has been read, which on a GPU is one step later."""
-
-    def after_eval(self, run: "Trainer", metrics: Row) -> None:
-        """Runs after each validation, and after the test."""
-
-    def before_save(self, run: "Trainer") -> None:
-        """Runs before a checkpoint is committed, to write what must reach the disk before it."""
-
-    def after_save(self, run: "Trainer", saved: TrainState) -> None:
-        """Runs on the main rank after the commit. By then training may be further than `saved`."""
+    def after_eval(self, run: "Trainer", metrics: "Row") -> None:
+        """Runs after each validation."""
 
     def on_end(self, run: "Trainer") -> None:
         """Runs when the run finishes, and not when it pauses, diverges or fails."""
 
-    def on_exit(self, ending: Ending | None) -> None:
+    def state_dict(self) -> Any:
+        """Returns what a checkpoint must hold: tensors, arrays, plain values and containers."""
+
+    def load_state_dict(self, state: Any) -> None:
+        """Takes back what `state_dict` has returned."""
+
+
+class InternalCallback(Callback):
+    """One of Evenstep's own callbacks, which have further hooks and keep their state in `run.state`.
+
+    They see this rank's shards, and gradients that `engine.gradient_scale()` makes true. Their
+    `after_eval` also runs after the test.
+    """
+
+    def before_step(self, run: "Trainer") -> None:
+        """Runs before a step's batch is fetched."""
+
+    def after_result(self, run: "Trainer", row: "Row", is_logged: bool) -> None:
+        """Runs when a step's loss has been read, which on a GPU is one step later."""
+
+    def before_judging(self, run: "Trainer", metrics: "Row") -> None:
+        """Runs between a validation and `after_eval`. What it logs joins the metrics."""
+
+    def on_log(self, run: "Trainer", row: "Row") -> None:
+        """Takes a row of numbers from `run.log` that no logged step or validation has taken in."""
+
+    def on_media(self, run: "Trainer", name: str, value: Any) -> None:
+        """Takes an image, a text or a histogram from `run.log`, which belongs to `run.step`."""
+
+    def before_save(self, run: "Trainer") -> None:
+        """Runs before a checkpoint is committed, to write what must reach the disk before it."""
+
+    def after_save(self, run: "Trainer", saved: "TrainState") -> None:
+        """Runs on the main rank after the commit. By then training may be further than `saved`."""
+
+    def on_exit(self, ending: "Ending | None") -> None:
         """Runs last, however the attempt ends. Without an `ending`, the run is being discarded."""
+
+
+def hooks_named(name: str, callbacks: Sequence[Callback]) -> list[Callable[..., None]]:
+    """Returns the method of each callback that has its own."""
+    default = getattr(InternalCallback, name)
+    return [getattr(c, name) for c in callbacks if getattr(type(c), name, default) is not default]
 
 
 class Hooks:
@@ -53,8 +81,7 @@ class Hooks:
 
     def __init__(self, callbacks: Sequence[Callback], run: "Trainer") -> None:
         def hook(name: str) -> Callable[..., None]:
-            default = getattr(Callback, name)
-            own = [getattr(c, name) for c in callbacks if getattr(type(c), name) is not default]
+            own = hooks_named(name, callbacks)
 
             def call(*arguments: Any) -> None:
                 for method in own:
@@ -67,7 +94,10 @@ class Hooks:
         self.before_update = hook("before_update")
         self.after_step = hook("after_step")
         self.after_result = hook("after_result")
+        self.before_judging = hook("before_judging")
         self.after_eval = hook("after_eval")
+        self.on_log = hook("on_log")
+        self.on_media = hook("on_media")
         self.before_save = hook("before_save")
         self.after_save = hook("after_save")
         self.on_end = hook("on_end")
