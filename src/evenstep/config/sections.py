@@ -347,5 +347,9 @@ class Wandb(Section):
     """The name that W&B shows. By default the experiment's name and the run id."""
     tags: Several[Annotated[str, AfterValidator(_check_tag)]] = ()
     """The run's tags in W&B."""
+    notes: str | None = None
+    """A description, which W&B shows with the run."""
+    artifact: bool = False
+    """Upload the final model to W&B, as the artifact `model-<W&B id>`."""
     timeout: Annotated[Positive, Field(le=86400)] = 30.0
-    """The most seconds that a run waits for W&B at its end."""
+    """The most seconds that a run waits for W&B at its end, plus one for each MB of artifact."""

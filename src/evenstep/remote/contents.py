@@ -5,22 +5,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from evenstep.runs.checkpoints import MANIFEST, NAME, all_saved_in, prefixes_of, saved_in
-from evenstep.runs.folder import RunFolder
+from evenstep.runs.folder import RunFolder, files_in
 
 _IN_CHECKPOINT = re.compile(rf"(?P<whole>checkpoints/{NAME.pattern})(?P<rest>/.+|\.partial)?")
-_TRAINED_SAMPLES = "seen.npz"
-"""Its digests would tell anyone whether a given sample is in the training data."""
-
-
-def files_in(path: Path, name: str) -> dict[str, Path]:
-    """Returns a file, or all files below a folder, by name. `name` is that of `path` itself."""
-    if not path.is_dir():
-        return {name: path}
-    found: dict[str, Path] = {}
-    for child in sorted(path.iterdir(), key=lambda child: (child.name == MANIFEST, child.name)):
-        if not child.name.startswith(".") and not re.match(r"damaged-[0-9]+-", child.name):
-            found |= files_in(child, f"{name}/{child.name}".lstrip("/"))
-    return found
 
 
 def checkpoint_files(folder: RunFolder) -> dict[str, Path]:
@@ -29,12 +16,6 @@ def checkpoint_files(folder: RunFolder) -> dict[str, Path]:
     for path in all_saved_in(folder.checkpoints):
         found |= files_in(path, f"{folder.checkpoints.name}/{path.name}")
     return found
-
-
-def public_preprocessing(folder: RunFolder) -> dict[str, Path]:
-    """Returns the files of `preprocessing/` that go with the model into an export or the Hub."""
-    files = files_in(folder.preprocessing, folder.preprocessing.name)
-    return {name: file for name, file in files.items() if file.name != _TRAINED_SAMPLES}
 
 
 def is_saved_by(folder: RunFolder, name: str) -> bool:

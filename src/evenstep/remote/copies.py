@@ -19,7 +19,6 @@ from evenstep.errors import UsageError
 from evenstep.remote.contents import (
     checkpoint_files,
     checkpoint_of,
-    files_in,
     is_saved_by,
     local_checkpoints,
     resumable,
@@ -27,7 +26,8 @@ from evenstep.remote.contents import (
 from evenstep.remote.store import Store, inside
 from evenstep.runs.checkpoints import MANIFEST, adopt, all_saved_in
 from evenstep.runs.files import sync
-from evenstep.runs.folder import RunFolder
+from evenstep.runs.folder import RunFolder, files_in
+from evenstep.runs.media import media_files
 from evenstep.runs.result import check_format
 from evenstep.worker import keep_alive
 
@@ -134,6 +134,8 @@ def upload(url: str, path: str) -> None:
     if after != before:
         after.write(store)
     obsolete = [n for n in store.listing() if n not in after.files and is_saved_by(folder, n)]
+    dropped = before.files.keys() - after.files.keys()  # Logged by an attempt that was killed.
+    obsolete += [name for name in dropped if name.startswith(f"{folder.media.name}/")]
     for name in sorted(obsolete, key=lambda name: not name.endswith(MANIFEST)):
         store.remove(name)
 
@@ -180,7 +182,7 @@ def _open_all(folder: RunFolder, cleanup: ExitStack) -> dict[str, _Opened]:
     # more than the record.
     result = opened({folder.result.name: folder.result} if folder.result.exists() else {})
     checkpoints = opened(checkpoint_files(folder))
-    rest: dict[str, _Opened] = {}
+    rest = opened({f"{folder.media.name}/{file.name}": file for file in media_files(folder)})
     for path in folder.contents():
         if path not in (folder.result, folder.checkpoints):
             rest |= opened(files_in(path, path.name))
@@ -249,6 +251,9 @@ def _move_in(draft: RunFolder, folder: RunFolder) -> None:
 
     The record goes before the checkpoints, and the result last.
     """
+    for path in media_files(draft):
+        folder.media.mkdir(exist_ok=True)
+        _replace(folder.media / path.name, path)
     for path in draft.contents():
         if path == draft.log:
             _extend(folder.log, path.read_bytes())

@@ -12,10 +12,10 @@ from typing import Any
 
 from evenstep.config.sections import Hub
 from evenstep.errors import UsageError, needs
-from evenstep.remote.contents import files_in, local_checkpoints, public_preprocessing
+from evenstep.remote.contents import local_checkpoints
 from evenstep.runs.checkpoints import MANIFEST, link_or_copy
 from evenstep.runs.files import replacing
-from evenstep.runs.folder import RunFolder
+from evenstep.runs.folder import RunFolder, files_in, public_preprocessing
 from evenstep.worker import NoLoginError, keep_alive
 
 _LAST = "last-checkpoint"

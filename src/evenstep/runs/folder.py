@@ -15,7 +15,7 @@ from evenstep.config.identity import with_legacy_values
 from evenstep.config.job import Submission
 from evenstep.config.settings import Settings, validate
 from evenstep.errors import UsageError
-from evenstep.runs.checkpoints import name_of, saved_in
+from evenstep.runs.checkpoints import MANIFEST, name_of, saved_in
 from evenstep.runs.files import Digest, sha256, write_text
 from evenstep.runs.result import Result, Status, new_wandb_id
 
@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 
 
 _HEADER = "# The settings of Evenstep run "
+_TRAINED_SAMPLES = "seen.npz"
+"""Its digests would tell anyone whether a given sample is in the training data."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,14 @@ class RunFolder:
         return self.path / "inspect"
 
     @property
+    def media(self) -> Path:
+        return self.path / "media"
+
+    @property
+    def media_index(self) -> Path:
+        return self.media / "index.jsonl"
+
+    @property
     def log(self) -> Path:
         return self.path / "log.txt"
 
@@ -80,7 +90,7 @@ class RunFolder:
         return self.path / ".uploads.json"
 
     def contents(self) -> list[Path]:
-        """Returns those of a run's files and folders that exist."""
+        """Returns those of a run's files and folders that exist. `media/` has its own index."""
         names = (self.config, self.metrics, self.result, self.checkpoints, self.weights, self.log)
         more = (self.preprocessing, self.inspection, self.inputs)
         return [path for path in (*names, *more) if path.exists()]
@@ -163,6 +173,23 @@ class RunFolder:
 
     def shown(self) -> str:
         return shown(self.path)
+
+
+def files_in(path: Path, name: str) -> dict[str, Path]:
+    """Returns a file, or all files below a folder, by name. `name` is that of `path` itself."""
+    if not path.is_dir():
+        return {name: path}
+    found: dict[str, Path] = {}
+    for child in sorted(path.iterdir(), key=lambda child: (child.name == MANIFEST, child.name)):
+        if not child.name.startswith(".") and not re.match(r"damaged-[0-9]+-", child.name):
+            found |= files_in(child, f"{name}/{child.name}".lstrip("/"))
+    return found
+
+
+def public_preprocessing(folder: RunFolder) -> dict[str, Path]:
+    """Returns the files of `preprocessing/` that go with the model wherever it is shared."""
+    files = files_in(folder.preprocessing, folder.preprocessing.name)
+    return {name: file for name, file in files.items() if file.name != _TRAINED_SAMPLES}
 
 
 def shown(path: Path) -> str:

@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import os
+import re
 import statistics
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
@@ -58,12 +59,28 @@ def last_training_row(path: Path) -> Row | None:
     """Returns the last row with a training loss. It reads only the end of the file."""
     try:
         with path.open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - 8192))
-            lines = file.read().splitlines()
+            size, window = file.seek(0, os.SEEK_END), 8192
+            while True:  # A callback's rows may be long, and many.
+                file.seek(max(0, size - window))
+                lines = (line for line in file.read().splitlines()[::-1] if b"train/loss" in line)
+                found = next((r for r in map(_parse, lines) if r and "train/loss" in r), None)
+                if found or window >= size:
+                    return found
+                window *= 8
     except OSError:
         return None
-    rows = filter(None, map(_parse, reversed(lines)))
-    return next((row for row in rows if "train/loss" in row), None)
+
+
+def is_of_split(metric: str, split: str) -> bool:
+    """Whether a metric is of `split` or of a further one, as `val_ema/loss` is of `val`."""
+    return bool(re.match(rf"{split}(_[^/]+)?/", metric))
+
+
+def is_counter(name: str) -> bool:
+    """Whether a key of metrics.jsonl says how much was done, and not how well."""
+    return name in ("step", "samples", "tokens", "epoch", "seconds") or (
+        name.endswith("/count") and any(is_of_split(name, s) for s in ("train", "val", "test"))
+    )
 
 
 def _parse(line: bytes) -> Row | None:

@@ -1,16 +1,19 @@
 """The TensorBoard logger, and the event files that it writes."""
 
+import heapq
 import logging
 import math
 import struct
+import textwrap
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from evenstep.config.settings import Settings
 from evenstep.runs.folder import RunFolder, shared_name
+from evenstep.runs.media import Entry, read_entries
 from evenstep.runs.metrics import Row, last_training_row, read_rows
 
 log = logging.getLogger(__name__)
@@ -20,13 +23,14 @@ _FILES = "events.out.tfevents.*.evenstep"
 
 
 class TensorBoardLogger:
-    """Writes the rows of metrics.jsonl as scalars to an event file.
+    """Writes the rows of metrics.jsonl as scalars to an event file, and with them the media.
 
     Each attempt writes the file anew, so that no step is stale or there twice.
     """
 
     def __init__(self, settings: Settings, folder: RunFolder, run_id: str) -> None:
-        """Starts with the rows that the record holds."""
+        """Starts with what the run's folder holds."""
+        self._run_folder, self._index_bytes = folder, 0
         self._file: BinaryIO | None = None
         if not (place := settings.log.tensorboard):
             return
@@ -47,14 +51,20 @@ class TensorBoardLogger:
                 earlier.write_bytes(b"")  # A TensorBoard that is watching sticks at a removed file.
             self._file = (self._folder / _FILES.replace("*", f"{time.time_ns()}.{tag}")).open("wb")
             self._file.write(_opening(self._epoch))
-            self._file.writelines(map(self._encoded, read_rows(folder.metrics)))
+            logged = heapq.merge(read_rows(folder.metrics), self._new_media(), key=_step_of)
+            self._file.writelines(map(self._encoded, logged))
             self._file.flush()
 
-    def append(self, row: Row) -> None:
+    def append(self, logged: Row | Entry) -> None:
         if self._file:
             with self._giving_up_on_errors():
-                self._file.write(self._encoded(row))
+                self._file.write(self._encoded(logged))
                 self._file.flush()
+
+    def append_media(self) -> None:
+        """Appends what `media/` has gained."""
+        for entry in self._new_media() if self._file else ():
+            self.append(entry)
 
     def close(self) -> None:
         if self._file:
@@ -71,10 +81,19 @@ class TensorBoardLogger:
                     file.unlink()
                 self._folder.rmdir()
 
-    def _encoded(self, row: Row) -> bytes:
-        self._seconds = row.get("seconds", self._seconds)
-        values = {k: math.nan if v is None else v for k, v in row.items() if k != "step"}
-        return _scalars(self._epoch + self._seconds, int(row["step"]), values)
+    def _new_media(self) -> list[Entry]:
+        entries = read_entries(self._run_folder, self._index_bytes)
+        if entries:
+            self._index_bytes = self._run_folder.media_index.stat().st_size
+        return entries
+
+    def _encoded(self, logged: Row | Entry) -> bytes:
+        if isinstance(logged, Entry):
+            summary = _media(logged, self._run_folder)
+        else:
+            self._seconds = logged.get("seconds", self._seconds)
+            summary = b"".join(_scalar(k, v) for k, v in logged.items() if k != "step")
+        return _event(self._epoch + self._seconds, _step_of(logged), _nested(5, summary))
 
     @contextmanager
     def _giving_up_on_errors(self) -> Iterator[None]:
@@ -89,6 +108,10 @@ class TensorBoardLogger:
             )
 
 
+def _step_of(logged: Row | Entry) -> int:
+    return logged.step if isinstance(logged, Entry) else int(logged["step"])
+
+
 def _own_folder(shared: Path, tag: str, owns_untagged: bool) -> Path:
     """Returns `shared`, or a folder beside it if a run in another folder with this id has that."""
     beside = shared.with_name(f"{shared.name}-{tag}")
@@ -97,7 +120,7 @@ def _own_folder(shared: Path, tag: str, owns_untagged: bool) -> Path:
     return shared if is_free and not beside.exists() else beside
 
 
-# Event files: `Event` protocol buffers in TFRecord frames. Scalars need little of the format, and
+# Event files: `Event` protocol buffers in TFRecord frames. A run needs little of the format, and
 # the libraries that write it are slow to import.
 
 
@@ -110,12 +133,42 @@ def _opening(wall_time: float) -> bytes:
     return version + _event(wall_time, 0, _nested(7, b"\x08\x01"))
 
 
-def _scalars(wall_time: float, step: int, values: Mapping[str, float]) -> bytes:
-    summary = b"".join(
-        _nested(1, _nested(1, tag.encode()) + b"\x15" + _float32(value))
-        for tag, value in values.items()
-    )
-    return _event(wall_time, step, _nested(5, summary))
+def _scalar(tag: str, value: float | None) -> bytes:
+    return _value(tag, b"\x15" + _float32(math.nan if value is None else value))
+
+
+def _media(entry: Entry, folder: RunFolder) -> bytes:
+    """Returns an entry's values. TensorBoard has no captions, so one is a text of its own."""
+    caption = _text(f"{entry.name}/caption", entry.caption) if entry.caption else b""
+    if entry.kind == "text":
+        return _text(entry.name, entry.text)
+    if entry.kind == "histogram":
+        return _histogram(entry) + caption
+    if not (png := entry.png(folder)):
+        return b""
+    width, height = struct.unpack_from(">II", png, 16)
+    image = b"\x08" + _varint(height) + b"\x10" + _varint(width) + _nested(4, png)
+    return _value(entry.name, _nested(4, image)) + caption
+
+
+def _text(tag: str, text: str) -> bytes:
+    """Returns a tensor of one string for the text plugin, which shows Markdown's code as it is."""
+    code = textwrap.indent(text, "    ", lambda line: True)
+    tensor = b"\x08\x07" + _nested(2, b"") + _nested(8, code.encode())
+    return _value(tag, _nested(8, tensor) + _nested(9, _nested(1, _nested(1, b"text"))))
+
+
+def _histogram(entry: Entry) -> bytes:
+    """Returns the lowest and highest edge, the count, and each bin's upper edge and count."""
+    edges, counts = entry.edges, entry.counts
+    totals = struct.pack("<BdBdBd", 0x09, edges[0], 0x11, edges[-1], 0x19, sum(counts))
+    doubles = struct.Struct(f"<{len(counts)}d")
+    bins = _nested(6, doubles.pack(*edges[1:])) + _nested(7, doubles.pack(*counts))
+    return _value(entry.name, _nested(5, totals + bins))
+
+
+def _value(tag: str, content: bytes) -> bytes:
+    return _nested(1, _nested(1, tag.encode()) + content)
 
 
 def _event(wall_time: float, step: int, content: bytes) -> bytes:

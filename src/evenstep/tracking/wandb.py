@@ -2,35 +2,39 @@
 
 So nothing that befalls the client or its server can block or end a training step. Rows reach W&B
 in order, and whoever goes online first sends those that are missing. W&B therefore holds the
-beginning of metrics.jsonl, and its last row tells how much.
+beginning of metrics.jsonl, and its last row tells how much. The same goes for the media.
 """
 
+import html
 import json
 import logging
 import os
 import subprocess
 import threading
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from functools import reduce
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
+from evenstep.config.credentials import shareable
+from evenstep.config.settings import Settings
+from evenstep.errors import without_credentials
 from evenstep.runs.files import Digest, read_json, strict_json, write_text
+from evenstep.runs.folder import RunFolder, public_preprocessing
+from evenstep.runs.media import Entry, parse_entries, read_entries
 from evenstep.runs.metrics import Row
+from evenstep.runs.result import Result, Status
 from evenstep.worker import WorkerProcess, receive
-
-if TYPE_CHECKING:  # The worker imports this module, and has no use for these.
-    from evenstep.config.settings import Settings
-    from evenstep.runs.folder import RunFolder
-    from evenstep.runs.result import Result, Status
 
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.2
 _CONNECT_SECONDS = 10
+_ARTIFACT_BYTES_A_SECOND = 1e6
 _ADDRESS = "wandb/evenstep-run.json"
 _CONFIRMED = "wandb/evenstep-confirmed.json"
 _ROWS = "evenstep-rows.json"
@@ -41,11 +45,15 @@ _QUERY = """query RunResumeStatus($project: String, $entity: String, $name: Stri
   }
 }"""
 
+Position = tuple[int, int]
+"""An `Entry.position`, which stands for all media up to that entry."""
+NO_MEDIA = (-1, 0)
+
 
 class WandbLogger:
     """Logs a run's settings and the rows of its metrics.jsonl to W&B, from a worker process."""
 
-    def __init__(self, settings: "Settings", folder: "RunFolder", result: "Result") -> None:
+    def __init__(self, settings: Settings, folder: RunFolder, result: Result) -> None:
         """Covers the rows that are written from now on, and any earlier ones that W&B lacks."""
         wandb = settings.wandb
         mode = os.environ.get("WANDB_MODE", "auto") if wandb.mode == "auto" else wandb.mode
@@ -54,8 +62,9 @@ class WandbLogger:
         self._request = _Request(
             mode=mode,
             folder=str(folder.path),
-            metrics=str(folder.metrics),
             offset=folder.metrics.stat().st_size,
+            media=max((entry.position for entry in read_entries(folder)), default=NO_MEDIA),
+            has_artifact=wandb.artifact,
             timeout=wandb.timeout,
             pid=os.getpid(),
             first_steps=[attempt.first_step for attempt in result.legs],
@@ -78,14 +87,17 @@ class WandbLogger:
             return
         self._worker = worker
 
-    def finish(self, status: "Status") -> None:
+    def finish(self, status: Status) -> None:
         """Gives W&B the run's status, and waits at most `wandb.timeout` for the last rows."""
         self.start()
         if not self._worker:
             return
         self._worker.send(status)
+        seconds = self._request.timeout
+        if self._request.has_artifact and status is Status.FINISHED:
+            seconds += artifact_seconds(RunFolder(Path(self._request.folder)))
         try:
-            if not self._worker.wait(self._request.timeout):
+            if not self._worker.wait(seconds):
                 log.warning("W&B's process ended early. `evenstep sync` sends what is missing.")
         except subprocess.TimeoutExpired:
             log.warning(
@@ -108,9 +120,11 @@ class _Request(NamedTuple):
 
     mode: str
     folder: str
-    metrics: str
     offset: int
     """The size of metrics.jsonl when this attempt began."""
+    media: Position
+    """The last of the media that it began with."""
+    has_artifact: bool
     timeout: float
     pid: int
     """The process whose use of the machine W&B shows."""
@@ -119,7 +133,7 @@ class _Request(NamedTuple):
     config: dict[str, Any]
 
 
-def address_of(settings: "Settings", result: "Result") -> dict[str, Any]:
+def address_of(settings: Settings, result: Result) -> dict[str, Any]:
     """Returns the arguments of `wandb.init` that name the run."""
     wandb = settings.wandb
     return {
@@ -129,13 +143,12 @@ def address_of(settings: "Settings", result: "Result") -> dict[str, Any]:
         "group": wandb.group,
         "name": wandb.name or f"{settings.name}-{result.run_id}",
         "tags": wandb.tags or None,
+        "notes": wandb.notes,
     }
 
 
-def config_of(settings: "Settings", result: "Result") -> dict[str, Any]:
+def config_of(settings: Settings, result: Result) -> dict[str, Any]:
     """Returns the settings as W&B gets them, with any secret masked."""
-    from evenstep.config.credentials import shareable  # Imports the settings, as above.
-
     return shareable(settings.stored()) | {"run_id": result.run_id}
 
 
@@ -148,13 +161,17 @@ def _log_run(request: list[Any]) -> None:
 
 
 class _Follower:
-    """Passes the rows of metrics.jsonl to the client as they are written."""
+    """Passes the rows of metrics.jsonl and the media to the client as they are written."""
 
     def __init__(self, request: _Request) -> None:
         self._request = request
-        # Opened at once: if the run is killed, its next attempt puts another file here.
-        self._record = Path(request.metrics).open("rb")  # noqa: SIM115
         self._folder, self._address = Path(request.folder), request.address
+        self._files = RunFolder(self._folder)
+        # Kept open: if the run is killed, its next attempt puts other files here.
+        self._record = self._files.metrics.open("rb")
+        self._index: BinaryIO | None = None
+        self._media = _position(request.media)
+        """The last of the media that need not be logged."""
         self._next = self._record.read(request.offset).count(b"\n")
         """The number of the row that is to be logged next."""
         self._status = "interrupted"
@@ -177,8 +194,7 @@ class _Follower:
                 is_usage = isinstance(error, wandb.errors.UsageError)
                 is_logged_out = is_usage and "API key" in str(error)
                 if wanted != "auto" or not is_logged_out:
-                    cause = str(error).strip().partition("\n")[0] or type(error).__name__
-                    log.warning("W&B failed %s: %s", mode, cause)
+                    log.warning("W&B failed %s: %s", mode, cause_of(error))
                 with suppress(Exception):
                     wandb.teardown(exit_code=1)  # Or else the id stays in use.
 
@@ -198,69 +214,179 @@ class _Follower:
             note_address(self._folder, self._address)
             for offline in unsynced_offline_runs(self._folder, run.id):
                 offline.mark_synced()
-            self._next = self._rows_received(wandb, self._next) if run.resumed else 0
+            self._next, self._media = self._received(wandb) if run.resumed else Progress()
             self._log_all(run)
-            self._confirm(wandb)
+            is_whole = self._upload_model(run)
+            run.finish(exit_code=exit_code(self._status))
+            self._confirm(wandb, is_whole)
         else:
-            offline, start = OfflineRun(Path(run.settings.sync_file)), self._next
-            offline.note_rows(start=start)
+            earlier = (o.end for o in offline_runs(self._folder, run.id) if o.end)
+            self._media = max([self._media, *(end.media for end in earlier)])
+            offline, start = OfflineRun(Path(run.settings.sync_file)), self._progress
+            offline.note(start)
             self._log_all(run)
-            offline.note_rows(start=start, end=self._next)
+            run.finish(exit_code=exit_code(self._status))
+            offline.note(start, self._progress)
+
+    @property
+    def _progress(self) -> "Progress":
+        return Progress(self._next, self._media)
 
     def _log_all(self, run: Any) -> None:
-        # Not W&B's own step, which would drop the rows that a resumed run writes again.
-        run.define_metric("*", step_metric="step")
-        for row in self._follow():
-            run.log(as_logged(row))
-            self._next += 1
-        run.summary["status"] = self._status
-        run.finish(exit_code=exit_code(self._status))
-
-    def _confirm(self, wandb: Any) -> None:
-        """Notes that the server has every row, if so. The client also finishes if it has not."""
-        if self._rows_received(wandb, self._next) < self._next:
-            log.warning("W&B has not confirmed every row. `evenstep sync` sends them.")
-            return
+        """Logs the rows and media that W&B lacks as they are written, until the run has ended."""
         self._record.seek(0)
-        confirm(self._folder, reduce(Digest.plus, self._record, Digest()))
-
-    def _rows_received(self, wandb: Any, most: int) -> int:
-        """Returns how many of the first `most` rows W&B has, or 0 if it does not say."""
-        try:
-            history = History.fetch(wandb.Api(), self._address, _CONNECT_SECONDS)
-        except Exception:
-            return 0
-        self._record.seek(0)
-        rows = map(json.loads, islice(self._record, most))
-        return history.rows_received(rows, self._request.first_steps) if history else 0
-
-    def _follow(self) -> Iterator[Row]:
-        """Yields the rows from `_next` on as they are written, until the run has ended."""
-        self._record.seek(0)
-        for _ in range(self._next):
-            self._record.readline()
+        before = deque(islice(self._record, self._next), maxlen=1)
+        writer = HistoryWriter(run, self._files, self._media, *map(json.loads, before))
+        if self._index:
+            self._index.seek(0)
         while True:
             is_last_look = self._run_has_ended.is_set()
-            while (line := self._record.readline()).endswith(b"\n"):
-                yield json.loads(line)
-            self._record.seek(-len(line), os.SEEK_CUR)
+            for line in _new_lines(self._record):
+                writer.log_row(json.loads(line))
+                self._next += 1
+            with suppress(FileNotFoundError):
+                self._index = self._index or self._files.media_index.open("rb")
+            for entry in parse_entries(_new_lines(self._index) if self._index else ()):
+                writer.log_media(entry)
+                self._media = writer.media
             if is_last_look:
-                return
+                break
             self._run_has_ended.wait(_POLL_SECONDS)
+        run.summary["status"] = self._status
+
+    def _upload_model(self, run: Any) -> bool:
+        """Uploads the model if that is due, and returns False if it has failed."""
+        if self._request.has_artifact and self._status == Status.FINISHED:
+            try:
+                upload_model(run, self._files)
+            except Exception as error:
+                log.warning("W&B lacks the model: %s. `evenstep sync` sends it.", cause_of(error))
+                return False
+        return True
+
+    def _confirm(self, wandb: Any, is_whole: bool) -> None:
+        """Notes that the server has everything, if so. The client also finishes if it has not."""
+        if not self._received(wandb).covers(self._progress):
+            log.warning("W&B has not confirmed every row. `evenstep sync` sends them.")
+        elif is_whole:
+            files = [self._record, *filter(None, [self._index])]
+            for file in files:
+                file.seek(0)
+            confirm(self._folder, reduce(Digest.plus, chain(*files), Digest()))
+
+    def _received(self, wandb: Any) -> "Progress":
+        """Returns what W&B has of the media and the rows before `_next`, if it says so."""
+        try:
+            history = History.fetch(wandb.Api(), self._address, _CONNECT_SECONDS) or History()
+        except Exception:
+            return Progress()
+        self._record.seek(0)
+        rows = map(json.loads, islice(self._record, self._next))
+        return history.received(rows, read_entries(self._files), self._request.first_steps)
 
     def _await_end(self) -> None:
         self._status = receive() or self._status
         self._run_has_ended.set()
 
 
+def _new_lines(file: BinaryIO) -> Iterator[bytes]:
+    """Yields the whole lines that a growing file has gained."""
+    while (line := file.readline()).endswith(b"\n"):
+        yield line
+    file.seek(-len(line), os.SEEK_CUR)
+
+
+# What is sent.
+
+
+class HistoryWriter:
+    """Logs rows and media, so that whichever comes last in W&B tells how far both have come.
+
+    For that, `_media` is the position of the last media, and `_row` repeats the last row.
+    """
+
+    def __init__(
+        self, run: Any, folder: RunFolder, media: Position, row: Row | None = None
+    ) -> None:
+        """Goes on after `media` and `row`."""
+        self._run, self._folder, self.media, self._row = run, folder, media, row
+        # Not W&B's own step, which would drop the rows that a resumed run writes again.
+        run.define_metric("*", step_metric="step")
+
+    def log_row(self, row: Row) -> None:
+        self._row = row
+        self._run.log(_as_logged(row) | ({"_media": self.media} if self.media != NO_MEDIA else {}))
+
+    def log_media(self, entry: Entry) -> None:
+        """Logs an entry, unless W&B has it from an attempt that was killed after this step."""
+        if entry.position > self.media:
+            self.media = entry.position
+            row = json.dumps(self._row and _as_logged(self._row))
+            marks = {"step": entry.step, "_media": self.media, "_row": row}
+            self._run.log(self._content(entry) | marks)
+
+    def _content(self, entry: Entry) -> dict[str, Any]:
+        import wandb
+
+        # The client makes a file's path of the name.
+        key = "/".join(part for part in entry.name.split("/") if part.strip(".")) or entry.kind
+        key = key.encode()[:200].decode(errors="ignore")
+        if entry.kind == "histogram":
+            return {key: wandb.Histogram(np_histogram=(entry.counts, entry.edges))}  # type: ignore[arg-type]
+        if entry.kind == "text":
+            page = f'<pre style="white-space:pre-wrap">{html.escape(entry.text)}</pre>'
+            return {key: wandb.Html(f'<meta charset="utf-8">{page}', inject=False)}
+        if not entry.png(self._folder):
+            return {}
+        return {key: wandb.Image(self._folder.media / entry.file, caption=entry.caption or None)}
+
+
+def upload_model(run: Any, folder: RunFolder) -> None:
+    """Uploads the final weights, with what `evenstep predict` needs, and waits for the server."""
+    import wandb
+
+    artifact = wandb.Artifact(f"model-{run.id}", type="model")
+    for name, file in (
+        {folder.weights.name: folder.weights} | public_preprocessing(folder)
+    ).items():
+        # Or else the client would make two copies in the home folder.
+        artifact.add_file(str(file), name, skip_cache=True, policy="immutable")
+    with artifact.new_file(folder.config.name, encoding="utf-8") as config:
+        config.write(folder.shareable_config())
+    run.log_artifact(artifact).wait(_CONNECT_SECONDS * 6 + artifact_seconds(folder))
+
+
+def artifact_seconds(folder: RunFolder) -> int:
+    return int(folder.weights.stat().st_size / _ARTIFACT_BYTES_A_SECOND)
+
+
+def _as_logged(row: Row) -> dict[str, Any]:
+    return {key: value for key, value in row.items() if value is not None}
+
+
 # How much of the record W&B has, and what the run's `wandb/` notes about that.
+
+
+class Progress(NamedTuple):
+    """A beginning of what a run has logged."""
+
+    rows: int = 0
+    """How many rows of metrics.jsonl."""
+    media: Position = NO_MEDIA
+
+    def covers(self, other: "Progress") -> bool:
+        return self.rows >= other.rows and self.media >= other.media
+
+
+def _position(stored: Sequence[int] | None) -> Position:
+    return (stored[0], stored[1]) if stored else NO_MEDIA
 
 
 class History(NamedTuple):
     """What the server says of a run."""
 
     length: int = 0
-    last_row: Row | None = None
+    last_row: dict[str, Any] | None = None
     status: str | None = None
 
     @staticmethod
@@ -274,23 +400,29 @@ class History(NamedTuple):
         status = json.loads(run["summaryMetrics"] or "{}").get("status")
         return History(run["historyLineCount"] or 0, json.loads(tail[-1]) if tail else None, status)
 
-    def rows_received(self, rows: Iterable[Row], first_steps: Sequence[int]) -> int:
-        """Returns how many of the record's leading rows W&B has.
+    def received(
+        self, rows: Iterable[Row], entries: Iterable[Entry], first_steps: Sequence[int]
+    ) -> Progress:
+        """Returns how much of these rows and media W&B has.
 
         `first_steps` are the steps at which the run's attempts began.
         """
-        if not (last := self.last_row):
-            return 0
+        last = self.last_row or {}
+        media = _position(last.get("_media"))
+        if "_row" in last:
+            last = json.loads(last["_row"]) or {}
         # A row that the record lacks is from a killed attempt, whose last steps were taken again.
         resumed_at = max((s for s in first_steps if s <= last.get("step", -1)), default=-1)
         received = 0
         for count, row in enumerate(rows, start=1):
-            is_last = as_logged(row).items() <= last.items()
+            is_last = _as_logged(row).items() <= last.items()
             if is_last or row["step"] <= resumed_at:
                 received = count
             if is_last:
                 break
-        return received if received <= self.length else 0  # There is a gap, at an unknown place.
+        if received + sum(entry.position <= media for entry in entries) > self.length:
+            return Progress()  # There is a gap, at an unknown place.
+        return Progress(received, media)
 
 
 class OfflineRun(NamedTuple):
@@ -299,16 +431,28 @@ class OfflineRun(NamedTuple):
     file: Path
 
     @property
-    def rows(self) -> dict[str, int]:
-        """Returns the `start` of its rows in the record, and their `end` if it was closed."""
-        return read_json(self.file.with_name(_ROWS))
+    def start(self) -> Progress | None:
+        """Returns what came before it. Earlier versions did not note that."""
+        return self._noted("start")
+
+    @property
+    def end(self) -> Progress | None:
+        """Returns how far it goes, if it was closed."""
+        return self._noted("end")
 
     @property
     def is_synced(self) -> bool:
         return self._mark.exists()
 
-    def note_rows(self, **bounds: int) -> None:
+    def note(self, start: Progress, end: Progress | None = None) -> None:
+        bounds = {"start": start.rows, "start_media": start.media}
+        bounds |= {"end": end.rows, "end_media": end.media} if end else {}
         write_text(self.file.with_name(_ROWS), json.dumps(bounds))
+
+    def _noted(self, bound: str) -> Progress | None:
+        noted = read_json(self.file.with_name(_ROWS))
+        media = _position(noted.get(f"{bound}_media"))
+        return Progress(noted[bound], media) if bound in noted else None
 
     def mark_synced(self) -> None:
         """Keeps `wandb sync` from uploading rows that are sent from the record."""
@@ -319,18 +463,22 @@ class OfflineRun(NamedTuple):
         return self.file.with_name(f"{self.file.name}.synced")
 
 
-def as_logged(row: Row) -> dict[str, float]:
-    return {key: value for key, value in row.items() if value is not None}
+def cause_of(error: Exception) -> str:
+    first_line = str(error).strip().partition("\n")[0] or type(error).__name__
+    return without_credentials(first_line).rstrip(".")
 
 
 def exit_code(status: str) -> int:
     return int(status not in ("finished", "paused"))
 
 
-def unsynced_offline_runs(folder: Path, wandb_id: str) -> list[OfflineRun]:
+def offline_runs(folder: Path, wandb_id: str) -> list[OfflineRun]:
     """Returns the run's files in order, without those of other programs in `wandb/`."""
-    found = map(OfflineRun, sorted(folder.glob(f"wandb/offline-run-*/run-{wandb_id}.wandb")))
-    return [offline for offline in found if not offline.is_synced]
+    return list(map(OfflineRun, sorted(folder.glob(f"wandb/offline-run-*/run-{wandb_id}.wandb"))))
+
+
+def unsynced_offline_runs(folder: Path, wandb_id: str) -> list[OfflineRun]:
+    return [offline for offline in offline_runs(folder, wandb_id) if not offline.is_synced]
 
 
 def read_address(folder: Path) -> dict[str, Any]:
@@ -342,6 +490,12 @@ def note_address(folder: Path, address: dict[str, Any]) -> None:
     with suppress(OSError):  # A logger must never end a run.
         (folder / _ADDRESS).parent.mkdir(exist_ok=True)
         write_text(folder / _ADDRESS, json.dumps(address))
+
+
+def digest_of(folder: RunFolder) -> Digest:
+    """Returns the digest of all that W&B is to get: the record, and then the index of the media."""
+    index = folder.media_index.read_bytes() if folder.media_index.is_file() else b""
+    return Digest.of(folder.metrics).plus(index)
 
 
 def is_confirmed(folder: Path, record: Digest) -> bool:

@@ -10,6 +10,7 @@ import os
 import subprocess
 import sys
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -17,24 +18,29 @@ from pathlib import Path
 from typing import Any
 
 from evenstep.config.wording import counted
-from evenstep.errors import UsageError, without_credentials
-from evenstep.runs.files import Digest
+from evenstep.errors import UsageError
 from evenstep.runs.folder import RunFolder
 from evenstep.runs.lock import holder_of
+from evenstep.runs.media import read_entries
 from evenstep.runs.metrics import read_rows
 from evenstep.runs.result import Status
 from evenstep.tracking.logs import log_to_console
 from evenstep.tracking.wandb import (
+    NO_MEDIA,
     History,
+    HistoryWriter,
     OfflineRun,
+    Progress,
     address_of,
-    as_logged,
+    cause_of,
     config_of,
     confirm,
+    digest_of,
     exit_code,
     is_confirmed,
     read_address,
     unsynced_offline_runs,
+    upload_model,
 )
 
 log = logging.getLogger("evenstep.tracking.wandb_sync")
@@ -72,7 +78,7 @@ def _needs_sync(folder: RunFolder) -> bool:
         return False
     has_files = any(folder.path.glob(f"wandb/*run-*/run-{wandb_id}.wandb"))
     has_used_wandb = has_files or bool(read_address(folder.path))
-    return has_used_wandb and not is_confirmed(folder.path, Digest.of(folder.metrics))
+    return has_used_wandb and not is_confirmed(folder.path, digest_of(folder))
 
 
 def _wandb_id(folder: RunFolder) -> str | None:
@@ -90,8 +96,9 @@ class _RunSync:
         self._result, self._settings = result, folder.read_settings()
         self._noted = read_address(folder.path)
         self._address = self._noted or address_of(self._settings, result)
-        self._record = Digest.of(folder.metrics)
-        self._length = sum(1 for _ in read_rows(folder.metrics))
+        self._record, self._entries = digest_of(folder), read_entries(folder)
+        last_media = max((entry.position for entry in self._entries), default=NO_MEDIA)
+        self._all = Progress(sum(1 for _ in read_rows(folder.metrics)), last_media)
         self._status = str(Status.INTERRUPTED if result.status is Status.RUNNING else result.status)
         self.to_upload: list[OfflineRun] = []
         """The offline files that `wandb sync` is to upload."""
@@ -101,17 +108,17 @@ class _RunSync:
         """Chooses the offline files that go on where W&B ends, and sends the rows before them."""
         unsynced = unsynced_offline_runs(self.folder.path, self._result.wandb_id)
         # Earlier versions noted no rows.
-        self.to_upload = [offline for offline in unsynced if not offline.rows]
-        noted = [offline for offline in unsynced if offline.rows]
+        self.to_upload = [offline for offline in unsynced if not offline.start]
+        noted = {offline: start for offline in unsynced if (start := offline.start)}
         if noted and not self.to_upload:
-            received, start = self._received(self._history()), noted[0].rows["start"]
-            end = start
-            for offline in noted if received <= start else ():
-                if "end" not in offline.rows or offline.rows["start"] > end:
+            received = self._received(self._history())
+            end = start = next(iter(noted.values()))
+            for offline, begins in noted.items() if start.covers(received) else ():
+                if not offline.end or begins.rows > end.rows or begins.media != end.media:
                     break
                 self.to_upload.append(offline)
-                end = offline.rows["end"]
-            if self.to_upload and received < start:
+                end = offline.end
+            if self.to_upload and received != start:
                 self._send(received, start)
         for offline in noted:
             if offline not in self.to_upload:
@@ -119,8 +126,8 @@ class _RunSync:
         self.was_sent |= bool(self.to_upload)
 
     def complete(self) -> None:
-        """Sends the rows that are still missing, and has the server confirm them."""
-        history = self._awaited(self._length) if self.was_sent else self._history()
+        """Sends what is still missing, and has the server confirm it."""
+        history = self._awaited(self._all) if self.was_sent else self._history()
         if not history and not self._noted and not self.to_upload:
             log.warning(
                 "%s is left out: W&B's project %s does not have it. If it is in another, set "
@@ -130,20 +137,28 @@ class _RunSync:
             )
             return
         received = self._received(history)
-        if received < self._length or not history or history.status != self._status:
-            self._send(received, self._length)
-        for (
-            offline
-        ) in self.to_upload:  # One that the client could not read has come from the record.
+        has_model = self._settings.wandb.artifact and self._status == Status.FINISHED
+        is_whole = history and history.status == self._status and received.covers(self._all)
+        if has_model or not is_whole:
+            self._send(received, self._all, has_model)
+        # One that the client could not read has come from the record.
+        for offline in self.to_upload:
             offline.mark_synced()
         confirm(self.folder.path, self._record)
 
-    def _send(self, start: int, end: int) -> None:
+    def _send(self, start: Progress, end: Progress, with_model: bool = False) -> None:
+        entries = [entry for entry in self._entries if start.media < entry.position <= end.media]
+        # An offline attempt may have gone further than the record, which a resume has cut.
+        goal = Progress(
+            min(end.rows, self._all.rows), entries[-1].position if entries else NO_MEDIA
+        )
         settings = self._wandb.Settings(
             console="off",
             silent=True,
             init_timeout=_ANSWER_SECONDS,
-            finish_timeout=_FINISH_SECONDS + (end - start) / _ROWS_A_SECOND,
+            finish_timeout=_FINISH_SECONDS
+            + (end.rows - start.rows) / _ROWS_A_SECOND
+            + len(entries),
             # This machine did not train the run.
             x_disable_meta=True,
             x_disable_stats=True,
@@ -155,29 +170,39 @@ class _RunSync:
             **self._address, dir=folder.path, config=config, resume="allow", settings=settings
         )
         try:
-            run.define_metric("*", step_metric="step")
-            for row in islice(read_rows(folder.metrics), start, end):
-                run.log(as_logged(row))
+            rows = read_rows(folder.metrics)
+            writer = HistoryWriter(run, folder, start.media, *deque(islice(rows, start.rows), 1))
+            for row in islice(rows, max(0, end.rows - start.rows)):
+                writer.log_row(row)
+            for entry in entries:
+                writer.log_media(entry)
             run.summary["status"] = self._status
+            if with_model:
+                upload_model(run, folder)
         finally:
             run.finish(exit_code=exit_code(self._status))
         self.was_sent = True
         # The client also returns when the server has refused the rows.
-        if (missing := min(end, self._length) - self._received(self._awaited(end))) > 0:
+        if not (received := self._received(self._awaited(goal))).covers(goal):
+            missing = max(0, goal.rows - received.rows)
+            missing += sum(entry.position > received.media for entry in entries)
             raise UsageError(f"W&B has not taken {counted(missing, 'row')}")
 
-    def _awaited(self, rows: int) -> History | None:
+    def _awaited(self, goal: Progress) -> History | None:
         deadline = time.monotonic() + _LAG_SECONDS
-        while self._received(history := self._history()) < rows and time.monotonic() < deadline:
+        while True:
+            history = self._history()
+            if self._received(history).covers(goal) or time.monotonic() > deadline:
+                return history
             time.sleep(0.5)
-        return history
 
     def _history(self) -> History | None:
         return History.fetch(self._api, self._address, _ANSWER_SECONDS)
 
-    def _received(self, history: History | None) -> int:
+    def _received(self, history: History | None) -> Progress:
         first_steps = [attempt.first_step for attempt in self._result.legs]
-        return history.rows_received(read_rows(self.folder.metrics), first_steps) if history else 0
+        rows = read_rows(self.folder.metrics)
+        return (history or History()).received(rows, self._entries, first_steps)
 
 
 def _complete_all(folders: Sequence[RunFolder]) -> bool:
@@ -186,7 +211,7 @@ def _complete_all(folders: Sequence[RunFolder]) -> bool:
 
         api = wandb.Api(timeout=_ANSWER_SECONDS)
     except Exception as error:
-        log.error("W&B cannot be reached: %s. %s", _cause(error), _ADVICE)
+        log.error("W&B cannot be reached: %s. %s", cause_of(error), _ADVICE)
         return False
     runs: dict[RunFolder, _RunSync] = {}
     failed = []
@@ -195,7 +220,7 @@ def _complete_all(folders: Sequence[RunFolder]) -> bool:
         try:
             action(folder)
         except Exception as error:
-            log.error("%s: %s.", folder.shown(), _cause(error))
+            log.error("%s: %s.", folder.shown(), cause_of(error))
             failed.append(folder)
             runs.pop(folder, None)
 
@@ -225,11 +250,6 @@ def _upload(runs: list[list[OfflineRun]]) -> None:
         ]
         command = [sys.executable, "-P", "-m", "wandb", "sync", "--yes", *map(str, batch)]
         subprocess.run(command, stdin=subprocess.DEVNULL, env=environment)
-
-
-def _cause(error: Exception) -> str:
-    first_line = str(error).strip().partition("\n")[0] or type(error).__name__
-    return without_credentials(first_line).rstrip(".")
 
 
 if __name__ == "__main__":

@@ -5,17 +5,19 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from evenstep.checkpoint.store import CheckpointStore
+from evenstep.media import Image, Media, Text
 from evenstep.memory.devices import peak_flops, peak_memory
 from evenstep.remote.remotes import Remotes
 from evenstep.runs.files import replacing, sha256
 from evenstep.runs.folder import RunFolder
+from evenstep.runs.media import MediaWriter, remove_media
 from evenstep.runs.metrics import MetricsFile, Row
 from evenstep.runs.result import PEER_FAILED, Attempt, Best, Ending, Result
 from evenstep.tracking.display import Display, Meters
 from evenstep.tracking.logs import FILE_ONLY
 from evenstep.tracking.tensorboard import TensorBoardLogger
 from evenstep.tracking.wandb import WandbLogger
-from evenstep.train.callbacks.base import Callback
+from evenstep.train.callbacks.base import InternalCallback
 from evenstep.train.experiment import Experiment
 from evenstep.train.memory import flops_per_sample
 from evenstep.train.state import TrainState
@@ -26,8 +28,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-class RunRecord(Callback):
-    """Writes metrics.jsonl, result.json and the final weights.
+class RunRecord(InternalCallback):
+    """Writes metrics.jsonl, media/, result.json and the final weights.
 
     To survive a crash, rows reach the disk before the checkpoint that follows them, and the result
     tells of a checkpoint only after its commit.
@@ -38,6 +40,7 @@ class RunRecord(Callback):
         self._write_result(state)
         self._metrics = MetricsFile(folder.metrics, keep=state.includes)
         state.record = self._metrics.digest
+        self._media = MediaWriter(folder, keep=state.media)
 
     def after_result(self, run: "Trainer", row: Row, is_logged: bool) -> None:
         if is_logged:
@@ -46,8 +49,22 @@ class RunRecord(Callback):
     def after_eval(self, run: "Trainer", metrics: Row) -> None:
         self._append({"step": run.state.step, **metrics})
 
+    def on_log(self, run: "Trainer", row: Row) -> None:
+        self._append(row)
+
+    def on_media(self, run: "Trainer", name: str, value: Media) -> None:
+        add = partial(self._media.add, run.state.step, name)
+        if isinstance(value, Text):
+            add(kind="text", text=value.text)
+        elif isinstance(value, Image):
+            add(kind="image", caption=value.caption, png=value.png())
+        else:
+            add(kind="histogram", caption=value.caption, edges=value.edges, counts=value.counts)
+        self._state.media = self._media.length
+
     def before_save(self, run: "Trainer") -> None:
         self._metrics.sync()
+        self._media.sync()
 
     def after_save(self, run: "Trainer", saved: TrainState) -> None:
         self._write_result(saved)
@@ -63,7 +80,10 @@ class RunRecord(Callback):
 
     def on_exit(self, ending: Ending | None) -> None:
         self._metrics.close()
-        if ending:
+        if not ending:
+            remove_media(self._folder)
+        else:
+            self._media.sync()
             self._result.status, self._result.reason = ending
             if ending.reason == PEER_FAILED and (recorded := self._folder.read_result()):
                 self._result.reason = recorded.reason or ending.reason
@@ -86,7 +106,7 @@ class RunRecord(Callback):
         result.write(self._folder.result)
 
 
-class LogToConsole(Callback):
+class LogToConsole(InternalCallback):
     """Shows the progress bar or its lines, and each evaluation."""
 
     def __init__(self, experiment: Experiment, attempt: Attempt) -> None:
@@ -108,8 +128,8 @@ class LogToConsole(Callback):
         self._display.close()
 
 
-class LogToTensorBoard(Callback):
-    """Gives TensorBoard each row that metrics.jsonl gets."""
+class LogToTensorBoard(InternalCallback):
+    """Gives TensorBoard each row that metrics.jsonl gets, and the media."""
 
     def __init__(self, logger: TensorBoardLogger) -> None:
         self._logger = logger
@@ -121,6 +141,12 @@ class LogToTensorBoard(Callback):
     def after_eval(self, run: "Trainer", metrics: Row) -> None:
         self._logger.append({"step": run.state.step, **metrics})
 
+    def on_log(self, run: "Trainer", row: Row) -> None:
+        self._logger.append(row)
+
+    def on_media(self, run: "Trainer", name: str, value: Media) -> None:
+        self._logger.append_media()
+
     def on_exit(self, ending: Ending | None) -> None:
         if ending:
             self._logger.close()
@@ -128,8 +154,8 @@ class LogToTensorBoard(Callback):
             self._logger.abandon()
 
 
-class LogToWandb(Callback):
-    """Starts and ends the process that sends metrics.jsonl to W&B."""
+class LogToWandb(InternalCallback):
+    """Starts and ends the process that sends metrics.jsonl and the media to W&B."""
 
     def __init__(self, logger: WandbLogger) -> None:
         self._logger = logger
@@ -145,7 +171,7 @@ class LogToWandb(Callback):
             self._logger.abandon()
 
 
-class Upload(Callback):
+class Upload(InternalCallback):
     """Sends each checkpoint to `checkpoint.copy_to` and to the Hub, in the background."""
 
     def __init__(self, remotes: Remotes) -> None:
