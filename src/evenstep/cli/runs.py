@@ -82,6 +82,13 @@ def _remark(state: "RunState") -> str:
     result = state.result
     if state.status == "finished" and result and result.best:
         return f"{result.best.metric} {format_number(result.metrics.get(result.best.metric))}"
+    if (
+        state.status == "finished"
+        and result
+        and not state.detail
+        and "train/loss" in result.metrics
+    ):
+        return f"train/loss {format_number(result.metrics['train/loss'])}"
     return (state.detail or "").partition("\n")[0]
 
 

@@ -10,6 +10,7 @@ from evenstep.config.wording import counted
 from evenstep.errors import listing
 from evenstep.inputs.changes import Contents, conflicts
 from evenstep.report.comparison import RATE, Comparison, Configuration, spell
+from evenstep.runs.metrics import is_of_split
 from evenstep.runs.result import AT_RUNG, Status
 
 _SIGNIFICANT = 0.05
@@ -51,7 +52,7 @@ def _unread(comparison: Comparison) -> Iterator[Caution]:
             yield Caution(f"This leaves out {count}; {which}. --superseded includes them.")
     if repeats := [run.folder.shown() for run in comparison.repeats]:
         yield Caution(f"Left out, as repeats of a configuration and seed: {listing(repeats, 3)}.")
-    if not comparison.metric.startswith("val/"):
+    if not is_of_split(comparison.metric, "val"):
         yield Caution(
             f"The runs are compared by {comparison.metric}, which is no validation metric."
         )

@@ -15,7 +15,7 @@ from evenstep.errors import UsageError, choices
 from evenstep.inputs.changes import Contents, Records, versions_of
 from evenstep.report.records import Record
 from evenstep.runs.folder import RunFolder
-from evenstep.runs.metrics import rank
+from evenstep.runs.metrics import is_counter, is_of_split, rank
 from evenstep.runs.result import Status
 from evenstep.runs.status import successors
 
@@ -266,7 +266,7 @@ class Comparison:
     def test_metrics(self) -> list[str]:
         results = (run.result for c in self.winners for run in c.runs.values() if run.result)
         names = dict.fromkeys(name for result in results for name in result.metrics)
-        return [name for name in names if name.startswith("test/") and name != "test/count"]
+        return [name for name in names if is_of_split(name, "test") and not is_counter(name)]
 
     def arrival(self, configuration: Configuration) -> Arrival:
         """Measures the runs at the first validation that is as good as the target."""
@@ -296,17 +296,22 @@ class Comparison:
         return [*ranked, *(c for c in found if not c.scores(self.metric))]
 
 
+def metrics_of(records: Sequence[Record]) -> list[str]:
+    """Returns the metrics that may choose a run, those of validation first. Tests' may not."""
+    names = {key for run in records for key in run.columns}
+    usable = (name for name in names if not is_counter(name) and not is_of_split(name, "test"))
+    return sorted(usable, key=lambda n: (not is_of_split(n, "val"), n.count("/") > 1, n))
+
+
 def _choose_metric(records: Sequence[Record], question: Question) -> tuple[str, bool]:
-    logged = sorted(
-        {key for run in records for key in run.columns if key.startswith(("val/", "train/"))}
-    )
+    logged = metrics_of(records)
     metric = (
         question.metric or Counter(r.settings.eval.metric for r in records).most_common(1)[0][0]
     )
     if question.metric and metric not in logged:
         why = (
             "choosing by a test metric would flatter it"
-            if metric.startswith("test/")
+            if is_of_split(metric, "test")
             else "no run has it"
         )
         raise UsageError(f"--metric {metric}: {why}. {choices(metric, logged)}")
@@ -316,7 +321,7 @@ def _choose_metric(records: Sequence[Record], question: Question) -> tuple[str, 
         return metric, question.higher_is_better
     own = next((run.settings.eval for run in records if run.settings.eval.metric == metric), None)
     usual = records[0].settings.eval.model_copy(
-        update={"metric": metric.replace("train/", "val/"), "mode": "auto"}
+        update={"metric": f"val/{metric.rpartition('/')[2]}", "mode": "auto"}
     )
     if not own and not usual.usual_mode():
         raise UsageError(f"--metric {metric}: is lower or higher better? Add --mode min or max.")

@@ -12,7 +12,7 @@ import numpy as np
 from evenstep.config.wording import counted
 from evenstep.report import tables
 from evenstep.report.cautions import Caution
-from evenstep.report.comparison import AXES, Comparison
+from evenstep.report.comparison import AXES, Comparison, Configuration, metrics_of
 from evenstep.report.figures import (
     COLOURS,
     Curve,
@@ -22,14 +22,19 @@ from evenstep.report.figures import (
     sensitivity,
     shades_of,
 )
+from evenstep.report.media import galleries
 from evenstep.report.records import Numbers
 from evenstep.report.tables import Spread, Table, is_number, text_of
+from evenstep.runs.metrics import is_counter
 
 MARK = '<meta name="generator" content="evenstep report">'
 
 _ASSETS = Path(__file__).parent / "assets"
 _POINTS_IN_ALL = 45_000
 """The points of each metric, shared among the configurations to keep the page small."""
+_FURTHER_POINTS = 90_000
+"""The points of all metrics together, besides the three that are drawn at first."""
+_MOST_COLUMNS = 10
 
 
 def render_page(comparison: Comparison, cautions: Sequence[Caution]) -> str:
@@ -42,7 +47,10 @@ def render_page(comparison: Comparison, cautions: Sequence[Caution]) -> str:
         f"{comparison.metric}; {direction} is better. ± is the SD over seeds, and a curve's band "
         "runs from the lowest seed to the highest."
     )
+    leading = comparison.contenders[: len(COLOURS)]
+    media, left_out = galleries([("" if is_single else _name(comparison, c), c) for c in leading])
     sections = {
+        "Media": _media(comparison, leading, left_out) if media else "",
         "Heat map": _heat_map(comparison),
         "Configurations": ""
         if is_single
@@ -50,6 +58,8 @@ def render_page(comparison: Comparison, cautions: Sequence[Caution]) -> str:
         "Run" if is_single else "Runs": _filtered(tables.runs(comparison), "runs"),
         "Settings" if is_single else "Settings that all share": _shared_settings(comparison),
     }
+    data = json.dumps(_data(comparison, leading) | {"media": media}, separators=(",", ":"))
+    scripts = ("charts.js", "media.js", "page.js")
     return Template((_ASSETS / "page.html").read_text("utf-8")).substitute(
         mark=MARK,
         title=escape(names),
@@ -60,9 +70,9 @@ def render_page(comparison: Comparison, cautions: Sequence[Caution]) -> str:
         ),
         cautions="".join(map(_caution, cautions)),
         sections="".join(f"<h2>{title}</h2>{body}" for title, body in sections.items() if body),
-        data=json.dumps(_data(comparison), separators=(",", ":")).replace("<", "\\u003c"),
+        data=data.replace("<", "\\u003c"),
         style=(_ASSETS / "page.css").read_text("utf-8"),
-        script="\n".join((_ASSETS / name).read_text("utf-8") for name in ("charts.js", "page.js")),
+        script="\n".join((_ASSETS / name).read_text("utf-8") for name in scripts),
     )
 
 
@@ -74,12 +84,21 @@ def _caution(caution: Caution) -> str:
 def _all_metrics(comparison: Comparison) -> Table:
     (run,) = comparison.records
     metrics = run.result.metrics if run.result else {}
-    shown = {
-        key: tables.measured(value)
-        for key, value in metrics.items()
-        if "/" in key and not key.endswith("/count")
-    }
+    shown = {key: tables.measured(value) for key, value in metrics.items() if not is_counter(key)}
+    if len(shown) > _MOST_COLUMNS or "status" in shown:
+        # The splits' own first, ahead of what a callback logs for each layer.
+        names = sorted(shown, key=lambda name: not name.startswith(("val", "test", "train")))
+        return Table([{"metric": name, "last value": shown[name]} for name in names])
     return Table([{"status": str(run.status), **shown}])
+
+
+def _media(comparison: Comparison, leading: Sequence[Configuration], left_out: int) -> str:
+    notes = ["Of a long run, only some steps are shown. Its media/ has them all, at full size."]
+    if len(leading) < len(comparison.configurations):
+        notes.append("These are the leading configurations. For another, report on its folder.")
+    if left_out:
+        notes.append(f"There is no room for {counted(left_out, 'further name')}.")
+    return f'<p class="quiet">{" ".join(notes)}</p><div id="media"></div>'
 
 
 def _filtered(table: Table, name: str) -> str:
@@ -143,29 +162,33 @@ def _shared_settings(comparison: Comparison) -> str:
     return f"<details><summary>{counted(len(shared), 'setting')}</summary>{table}</details>"
 
 
-def _data(comparison: Comparison) -> dict[str, Any]:
+def _name(comparison: Comparison, configuration: Configuration) -> str:
+    return configuration.short_label() or comparison.name_of(configuration)
+
+
+def _data(comparison: Comparison, leading: Sequence[Configuration]) -> dict[str, Any]:
     configurations, metric = comparison.configurations, comparison.metric
     points = min(300, max(10, _POINTS_IN_ALL // len(configurations)))
-    others = (
-        key for run in comparison.records[:1] for key in run.columns if key.startswith("val/")
-    )
-    # With few configurations there is room for every metric.
-    metrics = dict.fromkeys(
-        [metric, *(others if len(configurations) <= 50 else ()), "train/loss", "train/lr"]
-    )
-    metrics.pop("val/count", None)
+    main = dict.fromkeys([metric, "train/loss", "train/lr"], points)
+    others = [name for name in metrics_of(comparison.records) if name not in main]
+    # Where there are many of both, only the leading configurations have every metric.
+    is_roomy = len(configurations) * len(others) * 100 <= _FURTHER_POINTS
+    with_all = configurations if is_roomy else leading
+    share = _FURTHER_POINTS // max(1, len(with_all) * len(others))
+    every = main | dict.fromkeys(others, min(300, max(10, share)))
+
+    def curves(configuration: Configuration) -> dict[str, Any]:
+        wanted = every if configuration in with_all else main
+        return {name: _curve(curve(configuration, name, most)) for name, most in wanted.items()}
+
     return {
         "axes": AXES,
         "colours": COLOURS,
         "metric": metric,
-        "metrics": list(metrics),
-        "shown": [configurations.index(c) for c in comparison.contenders[: len(COLOURS)]],
+        "metrics": list(every),
+        "shown": [configurations.index(c) for c in leading],
         "configurations": [
-            {
-                "name": c.short_label() or comparison.name_of(c),
-                "curves": {m: _curve(curve(c, m, points)) for m in metrics},
-            }
-            for c in configurations
+            {"name": _name(comparison, c), "curves": curves(c)} for c in configurations
         ],
         "sensitivity": [
             _rates(method, {rate: list(c.scores(metric).values()) for rate, c in by_rate.items()})

@@ -106,12 +106,18 @@ def load_runs(*paths: str | PathLike[str]) -> Runs:
     rows, histories = [], []
     for record in (*comparison.records, *comparison.superseded):
         name, result = record.folder.shown(), record.result
-        state: dict[str, Any] = (
-            {"run_id": result.run_id, "step": result.step, **result.metrics} if result else {}
-        )
+        taken = {"run", "status", "run_id", "superseded", *record.values}
+        state: dict[str, Any] = {"run_id": result.run_id, "step": result.step} if result else {}
+        state |= _apart(result.metrics if result else {}, taken)
         state["superseded"] = record.folder in comparison.successors
         rows.append({"run": name, "status": str(record.status), **record.values, **state})
-        histories.append(pandas.DataFrame({"run": name, "step": None} | record.columns))
+        columns = _apart(record.columns, taken)
+        histories.append(pandas.DataFrame({"run": name, "step": None} | columns))
     metrics = pandas.concat(histories, ignore_index=True).astype({"step": int})
     configurations = pandas.DataFrame(summary(comparison).rows)
     return Runs(pandas.DataFrame(rows).set_index("run"), metrics, configurations)
+
+
+def _apart(metrics: dict[str, Any], taken: set[str]) -> dict[str, Any]:
+    """Renames any metric that has the name of another column, such as `seed`."""
+    return {"metrics." * (name in taken) + name: value for name, value in metrics.items()}

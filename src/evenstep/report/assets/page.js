@@ -67,6 +67,7 @@ byId("log").checked = data.shown.some((index) => {
   return 0 < 20 * Math.min(...losses) && 20 * Math.min(...losses) < Math.max(...losses);
 });
 byId("controls").addEventListener("change", draw);
+byId("media")?.append(...data.media.map(gallery));
 if (byId("configurations")) addPlotBoxes(byId("configurations"));
 for (const button of document.querySelectorAll("th button")) {
   button.addEventListener("click", () => sortBy(button.parentElement));
