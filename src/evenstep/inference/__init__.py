@@ -1,1 +1,1 @@
-"""Prediction, generation and export with a trained model, given only its run folder."""
+"""Prediction and export with a trained model, given only its run folder."""
