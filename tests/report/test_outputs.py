@@ -1,16 +1,23 @@
 import csv
+import json
 import os
 import shutil
 
+import numpy as np
 import pytest
 from PIL import Image
 from playwright.sync_api import sync_playwright
 
-from evenstep.report import figures
+import evenstep
+from evenstep.report import figures, media
 from evenstep.report import figures as series
 from evenstep.report.comparison import Question
 from evenstep.report.writing import compare
+from evenstep.runs.folder import RunFolder
+from evenstep.runs.media import MediaWriter
+from evenstep.runs.metrics import last_training_row
 from evenstep.runs.status import find_runs
+from tests.support import gallery, toys
 from tests.support.lab import Lab
 from tests.support.records import write_grid, write_run
 
@@ -34,6 +41,8 @@ def reports(tmp_path_factory):
     lab.evenstep("report grid --out of_grid --target 1")
     lab.evenstep("report odd --out of_odd --by model.note")
     lab.evenstep("report grid/run000 --out of_one --no-figures")
+    lab.train(toys.IDS, gallery.LOGGING, into="shown")
+    lab.evenstep("report shown --out of_media --no-figures")
     return lab
 
 
@@ -90,6 +99,54 @@ def test_the_latex_compiles(reports):
     )
 
 
+def test_the_media_of_a_sweep_keep_to_their_budget(tmp_path, monkeypatch):
+    monkeypatch.setattr(media, "_BYTES_IN_ALL", 300_000)
+    noise = evenstep.Image(np.random.default_rng(0).random((3, 90, 90))).png()
+    for number in range(7):
+        folder = RunFolder(write_run(tmp_path, 0.1 * (1 + number), lr=number + 1))
+        writer = MediaWriter(folder, keep=0)
+        for step in range(1, 16):
+            writer.add(step, "noise", kind="image", png=noise)
+            writer.add(step, "story", kind="text", text="long " * 9000)
+    for file in tmp_path.glob("run000/media/noise-00000015-*"):
+        file.write_bytes(noise[:100])
+    with (tmp_path / "run000/media/index.jsonl").open("a") as index:
+        line = {"step": 16, "number": 0, "name": "noise", "kind": "image", "file": "../config.yaml"}
+        index.write(f"{json.dumps(line)}\ngarbage\n")
+
+    leading = compare(find_runs(tmp_path), Question()).contenders
+    found, _ = media.galleries([(c.label(), c) for c in leading])
+    assert 100_000 < len(json.dumps(found)) < 310_000
+    best, second, *others = (one["frames"] for one in found[0]["series"])
+    assert (len(others), second[0]["step"], second[-1]["step"]) == (3, 1, 15)
+    assert len(second) >= 6
+    assert best[-1]["text"].endswith(".png is missing or damaged.")
+
+
+def test_metrics_of_any_name_without_a_validation_loss(lab):
+    norms = {f"norms/blocks.{n}.attention/weight": 1.0 for n in range(400)}
+    for final in (0.2, 0.1):
+        folder = write_run(lab.path / "runs", final, lr=final)
+        for file in (folder / "metrics.jsonl", folder / "result.json"):
+            text = file.read_text().replace("val/loss", "val_ema/loss")
+            file.write_text(text.replace("val/accuracy", "seed").replace("test/", "test_ood/"))
+        with (folder / "metrics.jsonl").open("a") as record:
+            record.write(json.dumps({"step": 30, **norms}) + "\n")
+        (folder / "model.safetensors").touch()
+    assert last_training_row(folder / "metrics.jsonl")["step"] == 30
+    assert "train/loss 0.1000" in lab.evenstep("status").out
+    assert "is best: train/loss 0.1000" in lab.evenstep("report runs --no-figures").out
+    page = (lab.path / "report/index.html").read_text()
+    assert '"metrics":["train/loss","train/lr","val_ema/loss","seed","norms/' in page
+    out = lab.evenstep("report runs --no-figures --metric val_ema/loss").out
+    assert "is best: val_ema/loss 0.1000" in out
+    assert ("test_ood/loss" in out, "no validation metric" in out) == (True, False)
+    assert "flatter" in lab.refused("report runs --metric test_ood/loss")
+    runs, metrics, _ = evenstep.load_runs(lab.path / "runs")
+    assert runs[["seed", "metrics.seed"]].round(6).values.tolist() == [[0, 0.02], [0, 0.01]]
+    assert metrics["norms/blocks.7.attention/weight"].count() == 2
+
+
 def column(page, table, number):
     return page.locator(f"#{table} tbody tr:visible td:nth-child({number})").all_inner_texts()
 
@@ -111,7 +168,8 @@ def test_the_page_in_a_browser(reports):
             page.on(event, lambda what: complaints.append(what))
         page.on("request", lambda request: requests.append(request.url))
         addresses = [
-            (reports.path / f"of_{name}/index.html").as_uri() for name in ("grid", "odd", "one")
+            (reports.path / f"of_{name}/index.html").as_uri()
+            for name in ("grid", "odd", "one", "media")
         ]
 
         page.goto(addresses[0])
@@ -155,4 +213,18 @@ def test_the_page_in_a_browser(reports):
             "train/loss",
             "train/lr",
         ]
+
+        page.goto(addresses[3])
+        assert page.locator(".gallery h3").all_inner_texts() == list(gallery.NAMES.values())
+        assert page.inner_text(".gallery pre") == f"{gallery.MARKUP}20"
+        images = page.locator(".gallery").first
+        images.locator("input").fill("1")
+        assert images.locator("p").inner_text() == "Step 8 · <i>8</i>"
+        sources = [image.get_attribute("src") for image in images.locator("img").all()]
+        assert (len(set(sources)), sources[0]) == (5, sources[2])
+        images.locator("button").first.click()
+        assert images.locator("p").inner_text() == "Step 4 · <i>4</i>"
+        assert page.locator("b, i").count() == 0
+        page.select_option("#metric", "sharpness")
+        assert page.locator("figcaption").first.inner_text() == "sharpness"
     assert (complaints, requests) == ([], addresses)
