@@ -153,7 +153,7 @@ def _walk(path: Path) -> Iterator[RunFolder]:
         skipped = set()
         if {"result.json", "config.yaml"} & set(files) and run.is_evensteps():
             yield run
-            skipped = {"checkpoints", "wandb"}
+            skipped = {"checkpoints", "media", "wandb"}
         subfolders[:] = sorted(
             name for name in subfolders if name[0] != "." and name not in skipped
         )

@@ -6,7 +6,7 @@ import math
 import struct
 import textwrap
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -51,7 +51,8 @@ class TensorBoardLogger:
                 earlier.write_bytes(b"")  # A TensorBoard that is watching sticks at a removed file.
             self._file = (self._folder / _FILES.replace("*", f"{time.time_ns()}.{tag}")).open("wb")
             self._file.write(_opening(self._epoch))
-            logged = heapq.merge(read_rows(folder.metrics), self._new_media(), key=_step_of)
+            sources: list[Iterable[Row | Entry]] = [read_rows(folder.metrics), self._new_media()]
+            logged = heapq.merge(*sources, key=_step_of)
             self._file.writelines(map(self._encoded, logged))
             self._file.flush()
 

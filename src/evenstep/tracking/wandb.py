@@ -346,9 +346,7 @@ def upload_model(run: Any, folder: RunFolder) -> None:
     import wandb
 
     artifact = wandb.Artifact(f"model-{run.id}", type="model")
-    for name, file in (
-        {folder.weights.name: folder.weights} | public_preprocessing(folder)
-    ).items():
+    for name, file in _model_files(folder).items():
         # Or else the client would make two copies in the home folder.
         artifact.add_file(str(file), name, skip_cache=True, policy="immutable")
     with artifact.new_file(folder.config.name, encoding="utf-8") as config:
@@ -357,7 +355,13 @@ def upload_model(run: Any, folder: RunFolder) -> None:
 
 
 def artifact_seconds(folder: RunFolder) -> int:
-    return int(folder.weights.stat().st_size / _ARTIFACT_BYTES_A_SECOND)
+    size = sum(file.stat().st_size for file in _model_files(folder).values())
+    return int(size / _ARTIFACT_BYTES_A_SECOND)
+
+
+def _model_files(folder: RunFolder) -> dict[str, Path]:
+    weights = {file.name: file for file in folder.contents() if file.suffix == ".safetensors"}
+    return weights | public_preprocessing(folder)
 
 
 def _as_logged(row: Row) -> dict[str, Any]:
