@@ -6,15 +6,21 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from evenstep.api import RunHandle, multirun, run
     from evenstep.errors import RunError, UsageError
+    from evenstep.media import Histogram, Image, Text
     from evenstep.report.writing import load_runs
     from evenstep.tasks.base import Task
+    from evenstep.train.callbacks.base import Callback
     from evenstep.train.step import Step
 
 __all__ = [
+    "Callback",
+    "Histogram",
+    "Image",
     "RunError",
     "RunHandle",
     "Step",
     "Task",
+    "Text",
     "UsageError",
     "__version__",
     "load_runs",
@@ -24,14 +30,13 @@ __all__ = [
 __version__ = "0.1.0"
 
 _HOMES = {
+    **dict.fromkeys(("RunHandle", "multirun", "run"), "api"),
+    **dict.fromkeys(("RunError", "UsageError"), "errors"),
+    **dict.fromkeys(("Histogram", "Image", "Text"), "media"),
     "load_runs": "report.writing",
-    "Step": "train.step",
     "Task": "tasks.base",
-    "run": "api",
-    "multirun": "api",
-    "RunHandle": "api",
-    "RunError": "errors",
-    "UsageError": "errors",
+    "Callback": "train.callbacks.base",
+    "Step": "train.step",
 }
 
 

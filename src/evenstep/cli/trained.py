@@ -87,10 +87,10 @@ def predict_command(argv: list[str]) -> int:
 
     from evenstep.compose.app import import_from_working_folder
     from evenstep.compose.overrides import parse
-    from evenstep.inference.generation import Sampling
     from evenstep.inference.prediction import input_settings, predict
     from evenstep.inference.trained import TrainedRun
     from evenstep.runs.files import write_text
+    from evenstep.train.generation import Sampling
 
     if words := [word for word in arguments.overrides if "=" not in word]:
         raise UsageError(f"{words[0]}: INPUT is one argument. Put quotes around a text or a glob.")

@@ -4,15 +4,17 @@ import re
 from collections.abc import Mapping
 from typing import Annotated
 
-from pydantic import BeforeValidator, SerializeAsAny
+from pydantic import BeforeValidator, Field, SerializeAsAny
 
 from evenstep.config.fields import (
     BadSettingError,
     BelowOne,
     Implemented,
+    NonNegative,
     PositiveInt,
     Registry,
     Section,
+    Several,
     Target,
 )
 from evenstep.errors import choices
@@ -43,6 +45,20 @@ class Norms(BuiltInCallback):
 
     every: PositiveInt = 10
     """The steps from one measurement to the next."""
+
+
+@CALLBACKS.register("samples")
+class Samples(BuiltInCallback):
+    """Logs the text that a language model generates at each validation."""
+
+    implementation = "evenstep.train.callbacks.samples:Samples"
+
+    prompts: Annotated[Several[str], Field(min_length=1)]
+    """The texts to continue."""
+    max_tokens: PositiveInt = 100
+    """The most tokens to add to each."""
+    temperature: Annotated[NonNegative, Field(le=100)] = 0.8
+    """At 0, each token is the likeliest."""
 
 
 def _validate_one(node: object) -> object:

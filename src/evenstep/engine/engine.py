@@ -326,14 +326,19 @@ class Engine:
 
     def evaluate(self, batches: Iterable[MicroBatch]) -> dict[str, float]:
         """Returns the task's metrics over all ranks' batches, and their `count` of samples."""
-        self._model.align_buffers()
-        roots = self.module, self._task
-        # With the snapshot, training goes on as if there had been no evaluation.
-        with self._evaluation_weights(), _eval_mode(*roots), Snapshot(*roots):
+        with self.evaluating():
             means, count = self._scorer.score(batches)
         if means and isinstance(self._task, PairTask):
             means = self._task.summarize(means)
         return means | {"count": count}
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Readies the model for evaluation. Afterwards, training goes on as if there were none."""
+        self._model.align_buffers()
+        roots = self.module, self._task
+        with self._evaluation_weights(), _eval_mode(*roots), Snapshot(*roots):
+            yield
 
     def calibrate(self, batches: Iterable[MicroBatch], statistics: Statistics) -> None:
         """Runs the batches in training mode, so that batch norm and observers take them in."""

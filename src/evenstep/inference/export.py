@@ -12,8 +12,8 @@ from evenstep.data.text.tokenizers import Pretrained
 from evenstep.engine.precision import Numerics
 from evenstep.errors import UsageError
 from evenstep.inference.trained import TrainedRun
-from evenstep.remote.contents import public_preprocessing
 from evenstep.runs.files import replacing
+from evenstep.runs.folder import public_preprocessing
 
 _FILES = (".safetensors", ".pt", ".pth")
 

@@ -29,10 +29,10 @@ from evenstep.data.text.source import FORMATS, TABLES, is_file_name
 from evenstep.data.text.tokenizers import Pretrained
 from evenstep.engine.precision import Numerics
 from evenstep.errors import UsageError, listing
-from evenstep.inference.generation import Sampling, generate
 from evenstep.inference.trained import TrainedRun
 from evenstep.protocols import SampleSpec, call
 from evenstep.tasks.builtin import prediction_in
+from evenstep.train.generation import Sampling, generate
 
 log = logging.getLogger(__name__)
 

@@ -53,6 +53,7 @@ from evenstep.tasks import build_task
 from evenstep.tasks.base import PairTask, Task
 from evenstep.tasks.custom import check_layout as check_task_layout
 from evenstep.tasks.metrics import scores_of
+from evenstep.train.callbacks.samples import check_samples
 from evenstep.train.inheritance import Inheritance
 from evenstep.train.inputs import known_inputs, mark_outputs, values_of, values_of_start
 from evenstep.train.preprocessing import Preprocessing
@@ -303,6 +304,7 @@ class Preparer:
         )
         data = loaded.data
         _check_stream_settings(settings, data)
+        check_samples(settings, data)
         plan = make_plan(settings, data.size, _start(settings, origin))
         Schedule(settings.scheduler, settings.peak_lr, plan).check()
         task = make_task(settings, data)

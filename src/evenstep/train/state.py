@@ -44,6 +44,8 @@ class TrainState:
     """The last value of each metric."""
     record: Digest | None = None
     """The digest of metrics.jsonl so far, which `RunRecord` keeps on the main rank."""
+    media: int = 0
+    """The entries in media/ so far, which it keeps too."""
     start: Start | None = None
     """What the plan counts on from. None in checkpoints from before it was kept."""
     tokens: int | None = 0

@@ -72,7 +72,7 @@ class TextCodec:
         return Inputs(samples, {name: [_plain(v.get(name)) for v in own] for name in names}, notes)
 
     def prompts(
-        self, source: str, options: ReadOptions | None = None
+        self, source: str | Row, options: ReadOptions | None = None
     ) -> Iterator[tuple[str, Tokens]]:
         """Yields texts to continue, each with its tokens as training would have had them."""
         recipe, form, tokenizer = self.recipe, self.recipe.form, self.recipe.tokenizer
@@ -92,8 +92,10 @@ class TextCodec:
             tokens = np.concatenate([recipe.opening(), *tokenizer.encode([text])])
             yield shown, tokens if len(tokens) else np.array([tokenizer.padding], np.int32)
 
-    def _rows(self, source: str, options: ReadOptions | None, whole: bool) -> list[Row]:
+    def _rows(self, source: str | Row, options: ReadOptions | None, whole: bool) -> list[Row]:
         """Returns the rows of a file, or `source` itself as the one text."""
+        if isinstance(source, Row):
+            return [source]
         if not is_file_name(source) and not is_hub(source):
             return [Row(source, "INPUT")]
         opened = TextSource("INPUT", source, [self.recipe.form.column], options=options)
