@@ -89,7 +89,7 @@ def test_an_own_step_sees_true_gradients_in_16_bits_and_its_edits_last(lab, prec
     command = COMMAND, f"task._target_={PREFIX}.Sam precision={precision}"
     run, plain = lab.train(*command), algorithms.plain_sam()
     assert run.series("train/loss") == pytest.approx(plain.losses, rel=0.02)
-    assert run.weights["head.weight"].abs().max() == pytest.approx(0.4, rel=0.005)
+    assert run.weights["head.weight"].abs().max().item() == pytest.approx(0.4, rel=0.005)
     lab.train(*command, "train.stop_after=2", into="resumed")
     lab.train(*command, into="resumed").assert_identical_to(run)
 
