@@ -1,2 +1,2 @@
-# Cross-entropy of logits [..., classes] against integer targets [...]; -100 is ignored.
+# Cross-entropy of logits [..., classes] against classes [...] or their probabilities; -100 is ignored.
 name: classification

@@ -1,16 +1,20 @@
 """The arithmetic of a run: its epochs, and every count of steps."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
+from typing import Self
 
 from evenstep.config.fields import Duration, Section, Unit
 from evenstep.config.layout import Layout, limits_in, make_layout
 from evenstep.config.schedulers import Timeline
 from evenstep.config.settings import Settings
-from evenstep.errors import UsageError
+from evenstep.errors import UsageError, listing
+
+TRAIN_EVAL = "train_eval"
+"""The name under which `eval.train` scores the training split."""
 
 
 @dataclass(frozen=True)
@@ -205,10 +209,29 @@ class DataSize:
     val: int | None = 0
     test: int | None = 0
     tokens_per_sample: int | None = None
+    further: tuple[tuple[str, int | None], ...] = ()
+    """Each split `val_NAME` or `test_NAME`, with its size."""
+
+    @classmethod
+    def of(cls, sizes: Mapping[str, int | None], tokens_per_sample: int | None) -> Self:
+        further = tuple(item for item in sizes.items() if "_" in item[0])
+        usual = sizes["train"], sizes.get("val", 0), sizes.get("test", 0)
+        return cls(*usual, tokens_per_sample, further)
+
+    @property
+    def splits(self) -> dict[str, int | None]:
+        """The sizes of the splits that have samples: train, those of val, and those of test."""
+        sizes = {"train": self.train, "val": self.val, "test": self.test, **dict(self.further)}
+        in_order = sorted(sizes, key=lambda split: split.startswith("test"))
+        return {split: sizes[split] for split in in_order if sizes[split] != 0}
+
+    def named(self, kind: str) -> list[str]:
+        """Returns the splits of one kind, `val` or `test`."""
+        return [split for split in self.splits if split.startswith(kind)]
 
     @property
     def has_val(self) -> bool:
-        return self.val != 0
+        return bool(self.named("val"))
 
 
 @dataclass(frozen=True)
@@ -261,6 +284,11 @@ class Plan:
     keep_every: Interval
     summarize_every: Interval
     stop_after: Interval
+    scores_train: bool = False
+
+    def scored(self, kind: str) -> list[str]:
+        """Returns the names that a validation (`val`) or the final `test` gives scores under."""
+        return self.data.named(kind) + [TRAIN_EVAL] * (self.scores_train and kind == "val")
 
     def is_over(self, step: int, epoch: int, samples: int) -> bool:
         if samples < (self.samples or 0):
@@ -344,6 +372,7 @@ def make_plan(settings: Settings, data: DataSize, start: Start | None = None) ->
         keep_every=interval("checkpoint.keep_every", settings.checkpoint.keep_every),
         summarize_every=interval("inspect.every", settings.inspect.every),
         stop_after=interval("train.stop_after", settings.train.stop_after),
+        scores_train=settings.eval.train,
     )
 
 
@@ -357,7 +386,12 @@ def _first_offset(settings: Settings, epoch: Epoch, start: Start) -> int:
 
 
 def objections_to_start(settings: Settings, plan: Plan) -> Iterator[str]:
-    """Yields the reasons why a run cannot go on from the progress of `init.path`."""
+    """Yields why a run cannot begin: `eval.metric` lacks its split, or `init.path` is too far."""
+    split, _, name = settings.eval.metric.partition("/")
+    splits = plan.data.named("val")
+    if split.removesuffix("_ema") not in (splits or ["val"]):
+        fix = f"Choose from: {listing(f'{s}/{name}' for s in splits)}." if splits else "Add it."
+        yield f"eval.metric={settings.eval.metric}: the data has no split {split}. {fix}"
     start, duration = plan.epoch.start, settings.train.duration
     if start.step and plan.is_over(start.step, start.passes, start.samples):
         yield (

@@ -38,7 +38,7 @@ from evenstep.errors import UsageError, choices
 
 _BETTER = {
     **dict.fromkeys(("loss", "perplexity", "mse", "mae", "rmse", "error"), "min"),
-    **dict.fromkeys(("accuracy", "r2", "f1"), "max"),
+    **dict.fromkeys(("accuracy", "r2", "f1", "auc", "auroc", "precision", "recall"), "max"),
 }
 
 
@@ -106,9 +106,11 @@ class Eval(Section):
     at_start: Annotated[bool, Unhashed] = False
     """Also validate before the first step. This baseline is recorded, but is never the best."""
     max_samples: PositiveInt | None = None
-    """Evaluate only the first so many samples of val, and of test."""
+    """Evaluate only the first so many samples of each split."""
     rotate: bool = False
     """Each validation takes the next `max_samples` of val, going round, instead of the first."""
+    train: Annotated[bool, Unhashed] = False
+    """With each validation, also score the training split, as `train_eval/loss` and so on."""
     trust_holdout: Annotated[bool, Unhashed] = False
     """States that val and test are new to the weights of `init.path` or `evenstep eval`, where the
     data looks like an edit of theirs. Samples that are recognised are still left out."""
@@ -122,15 +124,22 @@ class Eval(Section):
     """The least change that early stopping counts as an improvement."""
 
     @property
+    def split(self) -> str:
+        """The split that `metric` is of."""
+        return self.metric.partition("/")[0]
+
+    @property
     def higher_is_better(self) -> bool:
         return (self.usual_mode() if self.mode == "auto" else self.mode) == "max"
 
     def usual_mode(self) -> str | None:
-        return _BETTER.get(self.metric.removeprefix("val/").rpartition("_")[2])
+        # A score of one class has that after it, as in val/recall/cat.
+        names = (part.rpartition("_")[2] for part in self.metric.split("/")[1:])
+        return next(filter(None, map(_BETTER.get, names)), None)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if not self.metric.startswith("val/"):
+        if not re.match(r"val(_[^/]+)?/", self.metric):
             reason = f"it must be a validation metric, such as val/{self.metric.split('/')[-1]}"
             raise BadSettingError("metric", self.metric, reason)
         self.refuse_unless(self.every, "eval.every", "after")
@@ -147,9 +156,13 @@ class Eval(Section):
 
     def check_metric(self, available: list[str]) -> None:
         """Refuses a metric that the task lacks, which shows only once the task is built."""
-        setting = f"eval.metric={self.metric}"
+        setting, (split, _, name) = f"eval.metric={self.metric}", self.metric.partition("/")
+        # Every further split has the metrics of val.
+        available = [re.sub("^val", split.removesuffix("_ema"), other) for other in available]
         if self.metric not in available:
             hint = choices(self.metric, available)
+            if name.startswith("auc") or "/" in name:
+                hint += " A classifier has more with task.auc=true and task.per_class=true."
             raise UsageError(f"{setting}: the task has no such metric. {hint}")
         if self.mode == "auto" and not self.usual_mode():
             raise UsageError(f"{setting}: is lower or higher better? Set eval.mode to min or max.")

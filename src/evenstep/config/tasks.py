@@ -1,13 +1,14 @@
 """The `task` group: each built-in task's settings, and the targets that it needs."""
 
-from abc import abstractmethod
+import math
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
 from evenstep.config.fields import (
     BelowOne,
     Implemented,
+    NonNegative,
     PositiveInt,
     Registry,
     Section,
@@ -33,12 +34,47 @@ def check_pairs(setting: str, spec: "SampleSpec") -> None:
         )
 
 
-class BuiltInTask(Implemented):
-    """A task that is built as `implementation(*arguments_for(spec))`."""
+def _check_metric(metric: object) -> object:
+    if isinstance(metric, str | Target) or (isinstance(metric, dict) and "_target_" in metric):
+        return metric
+    raise ValueError("name a function, as in my_module.f, or give a _target_ with its arguments")
 
-    @abstractmethod
-    def arguments_for(self, spec: "SampleSpec") -> tuple[object, ...]:
-        """Returns the arguments of its implementation."""
+
+def _read_weights(given: object) -> object:
+    if given is None or given == "balanced":
+        return given
+    try:
+        if isinstance(given, dict):
+            names = TypeAdapter(dict[str, NonNegative])
+            return names.validate_python({str(name): value for name, value in given.items()})
+        weights = TypeAdapter(Several[NonNegative]).validate_python(given)
+    except ValidationError:
+        weights = ()
+    if not any(weights) or not all(map(math.isfinite, weights)):
+        raise ValueError("write balanced, or weights from 0 up, such as [1,5] or {rare:5}")
+    return weights
+
+
+Weights = Annotated[
+    tuple[float, ...] | dict[str, float] | Literal["balanced"] | None,
+    BeforeValidator(_read_weights),
+]
+
+
+class TaskSettings(Section):
+    """What every choice of task has."""
+
+    metrics: dict[str, Annotated[str | Target, BeforeValidator(_check_metric)]] = Field(default={})
+    """Further metrics by name: the dotted path of a function of `(output, target)`, or a
+    `_target_` with its arguments."""
+
+
+class BuiltInTask(TaskSettings, Implemented):
+    """A task that is built as `implementation(settings, spec)`."""
+
+    def predicts_classes(self, spec: "SampleSpec") -> bool:
+        """Whether the model gives a logit for each class, instead of a number for each target."""
+        return False
 
     def check_data(self, spec: "SampleSpec") -> None:
         """Refuses data whose targets do not suit the task."""
@@ -50,26 +86,68 @@ class BuiltInTask(Implemented):
             )
 
 
-@TASKS.register("classification")
-class Classification(BuiltInTask):
-    """Cross-entropy against integer targets."""
-
-    implementation = "evenstep.tasks.builtin:Classification"
+class CrossEntropy(BuiltInTask):
+    """What classification and language modelling share."""
 
     label_smoothing: BelowOne = 0.0
     """The share of each training target that is spread over all classes. Evaluation has none."""
     top_k: Annotated[Several[PositiveInt], Unhashed] = ()
     """Also measure how often the target is among the k likeliest, as in `val/top5_accuracy`."""
 
-    def arguments_for(self, spec: "SampleSpec") -> tuple[object, ...]:
-        return self.top_k, self.label_smoothing
+    def predicts_classes(self, spec: "SampleSpec") -> bool:
+        return spec.target_is_integer
+
+
+@TASKS.register("classification")
+class Classification(CrossEntropy):
+    """Cross-entropy against classes, or against their probabilities."""
+
+    implementation = "evenstep.tasks.classification:Classification"
+
+    class_weights: Weights = None
+    """Each class's weight in the loss: a list, `{NAME:WEIGHT}` with 1 for the others, or
+    `balanced`, which is inverse to its frequency in training."""
+    auc: Annotated[bool, Unhashed] = False
+    """Also measure the area under the ROC curve, as the mean of each class against the rest."""
+    per_class: Annotated[bool, Unhashed] = False
+    """Also score each class or label under its name, as in `val/recall/cat`."""
 
     def check_data(self, spec: "SampleSpec") -> None:
         super().check_data(spec)
-        if not spec.target_is_integer:
+        if not spec.target_is_integer and spec.target_shape[-1:] in ((), (1,)):  # type: ignore[index]
             raise UsageError(
-                f"task={self.name} needs integer targets, and this data has floats. "
-                "Use task=regression, or return class indices."
+                "task=classification needs integer targets, and this data has floats. Use "
+                "task=regression, or task=binary for 0 and 1, or return class indices."
+            )
+
+
+@TASKS.register("binary")
+class Binary(BuiltInTask):
+    """Binary cross-entropy of one logit for each target."""
+
+    implementation = "evenstep.tasks.classification:Binary"
+
+    pos_weight: Weights = None
+    """The weight of positive targets, as in torch: a number, or `balanced` for the ratio of
+    negatives to positives in training. For several labels, also a list or `{NAME:WEIGHT}`."""
+    auc: Annotated[bool | None, Unhashed] = None
+    """Whether to measure the area under the ROC curve. By default it is, unless there are targets
+    for each pixel or token."""
+
+
+@TASKS.register("multilabel")
+class MultiLabel(Binary):
+    """Binary cross-entropy of one logit for each of several labels."""
+
+    per_class: Annotated[bool, Unhashed] = False
+    """Also score each class or label under its name, as in `val/recall/cat`."""
+
+    def check_data(self, spec: "SampleSpec") -> None:
+        super().check_data(spec)
+        if not spec.target_shape:
+            raise UsageError(
+                "task=multilabel needs a 0 or 1 for each of several labels, and this data has one "
+                "target for each sample. Use task=binary or task=classification."
             )
 
 
@@ -82,18 +160,20 @@ class Regression(BuiltInTask):
     loss: Literal["mse", "mae", "huber"] = "mse"
     """The loss to train on."""
 
-    def arguments_for(self, spec: "SampleSpec") -> tuple[object, ...]:
-        return self.loss, spec
-
 
 @TASKS.register("causal_lm")
-class CausalLM(Classification):
+class CausalLM(CrossEntropy):
     """Cross-entropy of each next token."""
 
     implementation = "evenstep.tasks.builtin:CausalLM"
 
     def check_data(self, spec: "SampleSpec") -> None:
         super().check_data(spec)
+        if not spec.target_is_integer:
+            raise UsageError(
+                "task=causal_lm needs integer targets, and this data has floats. "
+                "Use task=regression, or return token ids."
+            )
         if not spec.target_shape:
             raise UsageError(
                 "task=causal_lm needs a target for each token, and this data has one for each "
@@ -102,8 +182,7 @@ class CausalLM(Classification):
 
 
 @TASKS.register("custom")
-class CustomTask(Target):
-    """A user's own loss and metrics."""
+class CustomTask(TaskSettings, Target):
+    """A user's own `Task`, or their own loss."""
 
-    metrics: dict[str, str] = Field(default={})
-    """Metric names, each with the dotted path of a function of `(output, target)`."""
+    model_config = Target.model_config

@@ -1,5 +1,6 @@
 """Loads the data that the settings name."""
 
+import re
 from collections.abc import Mapping
 from importlib import import_module
 from typing import Any
@@ -17,7 +18,7 @@ from evenstep.data.streams import OwnStream
 from evenstep.errors import UsageError, choices
 from evenstep.seeding import seed_host
 
-_SPLITS = ("train", "val", "test")
+_SPLIT = re.compile(r"train|(val|test)(_[\w-]+)?")
 
 
 def load_data(
@@ -27,7 +28,11 @@ def load_data(
     if isinstance(settings, FileData):
         if not settings.splits_may_nest:
             check_are_apart({setting_of(split): at for split, at in settings.sources.items()})
-        return Data(reader_of(settings.name).load(settings, options or LoadOptions(), codec))
+        options = options or LoadOptions()
+        data = Data(reader_of(settings.name).load(settings, options, codec))
+        if options.task == "binary" and (labels := data.targets.labels):
+            data.summary += f", of which {labels[-1]} is the positive one"
+        return data
     if isinstance(settings, Target):
         return Data(Loaded(_load_own(settings)))
     assert isinstance(settings, Implemented)
@@ -55,8 +60,11 @@ def _load_own(settings: Target) -> dict[str, Split]:
         )
     splits = {split: dataset for split, dataset in splits.items() if dataset is not None}
     for split, dataset in splits.items():
-        if split not in _SPLITS:
-            raise UsageError(f"{setting} returned a split {split}. {choices(str(split), _SPLITS)}")
+        if not _SPLIT.fullmatch(str(split)):
+            hint = choices(str(split), ("train", "val", "test", "val_NAME", "test_NAME"))
+            raise UsageError(f"{setting} returned a split {split}. {hint}")
+        if split.endswith("_ema"):
+            raise UsageError(f"{setting}: {split} names the scores of callbacks.ema. Rename it.")
         if isinstance(dataset, IterableDataset):
             splits[split] = OwnStream(dataset)
         elif not isinstance(dataset, Indexed):

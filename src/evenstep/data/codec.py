@@ -31,7 +31,7 @@ class LoadOptions:
     """What the task and the model ask of the data."""
 
     task: str = "classification"
-    """`classification`, `regression`, `causal_lm` or `custom`."""
+    """The name of a built-in task, or `custom`."""
     tokenizer: str | None = None
     """The folder of a pretrained model's tokenizer."""
 

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterator, Mapping, Sized
 from contextlib import suppress
+from dataclasses import fields, is_dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -43,6 +44,20 @@ def digest_of(value: object) -> bytes:
     digest = hashlib.sha256()
     _feed(digest, value)
     return digest.digest()
+
+
+def digest_with_fields(value: object) -> bytes:
+    return digest_of(with_fields(value))
+
+
+def with_fields(value: Any) -> Any:
+    """Returns a value with its data classes as lists, which `digest_of` does not leave out."""
+    if is_dataclass(value):
+        return [with_fields(getattr(value, field.name, None)) for field in fields(value)]
+    if isinstance(value, Mapping):
+        return with_fields(list(value.items()))
+    is_nested = isinstance(value, list | tuple) and not set(map(type, value)) <= _PLAIN
+    return list(map(with_fields, value)) if is_nested else value
 
 
 def _content(holder: object, depth: int = 0) -> list[object]:

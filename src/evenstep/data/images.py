@@ -188,6 +188,11 @@ class ImageFiles:
         pixels = np.atleast_3d(np.array(to_square(image, self.size, self.augment), np.float32))
         return torch.from_numpy(pixels / 127.5 - 1).permute(2, 0, 1).contiguous(), sample.label
 
+    @property
+    def all_targets(self) -> Tensor:
+        """The labels, without any image being read."""
+        return torch.tensor([sample.label for sample in self.samples])
+
     def digested(self) -> Digested:
         parts = [sample.identity.rpartition("/") for sample in self.samples]
         contents = np.array([int(digest[:16], 16) for _, _, digest in parts], np.uint64)
@@ -480,7 +485,7 @@ class Codec:
 
 def load(settings: Images, options: LoadOptions, codec: Codec | None = None) -> Loaded:
     """Returns the splits of `data=images`. With a run's `codec`, its classes and shape hold."""
-    if options.task not in ("classification", "custom"):
+    if options.task not in ("classification", "binary", "custom"):
         raise UsageError(
             f"data=images gives each image a class, which does not suit task={options.task}. "
             "Use task=classification, or load the images yourself with data=custom."

@@ -12,7 +12,6 @@ import numpy as np
 from evenstep.config.plan import Plan
 from evenstep.config.settings import Settings
 from evenstep.data.batches import Indexed, Indices, Samples
-from evenstep.data.fingerprint import digest_of
 from evenstep.data.splits import Data
 from evenstep.data.streams import Reading, Stream, of_length, require_samples
 from evenstep.errors import UsageError
@@ -135,11 +134,11 @@ def _shuffled(
     else:
         source = of_length(stream, reading, length) if length else stream.read(reading)
         for sample in itertools.islice(source, first):
-            digest.update(digest_of(sample) if is_checked else b"")
+            digest.update(data.digest_of(sample) if is_checked else b"")
     for position in itertools.count(first, window):
         buffer = list(itertools.islice(source, window))
         for sample in buffer if is_checked else ():
-            digest.update(digest_of(sample))
+            digest.update(data.digest_of(sample))
         mark = digest.hexdigest()[:16] if is_checked else None
         if position == first and start.digest and mark != start.digest:
             raise _changed(f"first {first + len(buffer):,}")

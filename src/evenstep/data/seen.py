@@ -7,7 +7,7 @@ import time
 import zipfile
 from collections.abc import Collection, Iterator, Sequence
 from copy import copy
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, is_dataclass, replace
 from functools import cached_property
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple, Self
@@ -20,6 +20,7 @@ from torch.utils.data import Subset
 
 from evenstep.config.data import FileData, RandomTokens
 from evenstep.config.fields import Section, Target
+from evenstep.config.plan import DataSize
 from evenstep.data.batches import Arrays, Indices, is_in_memory, load_batch, own_attribute
 from evenstep.data.digests import (
     Digested,
@@ -35,7 +36,7 @@ from evenstep.data.digests import (
     paired,
     survive,
 )
-from evenstep.data.fingerprint import digest_of
+from evenstep.data.fingerprint import digest_with_fields
 from evenstep.data.images import ImageFiles
 from evenstep.data.sketches import Features, features_of, reappears, share_columns, sketch
 from evenstep.data.splits import Data, size_of
@@ -49,6 +50,7 @@ Members = dict[str, Indices]
 """The numbers of the samples that each split is made of."""
 
 _TENSORS = "tensors"
+_TRADING = ("train", "val")
 _SECONDS_TO_HASH = 1.0
 _SECONDS_TO_TRY = 0.2
 _MOST_ITEMS = 100_000
@@ -59,7 +61,7 @@ _MOST_STREAMED_ROWS = 10_000_000
 
 @dataclass(frozen=True)
 class AllSamples:
-    """A run's samples under one numbering: train, then val, then test."""
+    """A run's samples under one numbering: train, val, test, and then the further splits."""
 
     data: Data
     settings: Section
@@ -134,12 +136,12 @@ class AllSamples:
             if np.array_equal(chosen, self.members[split]):
                 splits[split] = self.data.splits[split]
             elif len(chosen):
-                names = ("train", "val") if self.can_trade and split != "test" else (split,)
+                names = _TRADING if self.can_trade and split in _TRADING else (split,)
                 parts = [self.data.splits[name] for name in names]
                 indices = chosen - self.members[names[0]][0]
                 splits[split] = _picked(self.data.splits[split], parts, indices)
         sizes = {split: size_of(splits.get(split, ())) for split in members}
-        data.splits, data.size = splits, replace(data.size, **sizes)
+        data.splits, data.size = splits, DataSize.of(sizes, data.size.tokens_per_sample)
         return data
 
     def _digest(self, split: str, dataset: Any) -> Digested | None:
@@ -184,7 +186,7 @@ def _hash(dataset: Any, is_hurried: bool) -> Digests | None:
         if is_hurried and row_bytes * len(plain) > _MOST_BYTES:
             return None
         batches = (load_batch(plain, part, seed=0) for part in _blocks(len(plain), row_bytes))
-        return np.concatenate([paired(_of_tensor(b[0]), _of_tensor(b[-1])) for b in batches])
+        return np.concatenate(list(map(_of_tensors, batches)))
     whole, numbers = dataset, np.arange(len(dataset))
     while type(whole) is Subset:
         numbers = np.asarray(whole.indices)[numbers]
@@ -240,8 +242,8 @@ def _of_items(items: list[Any]) -> Digests | None:
         items = [item[0] for item in items]
     if isinstance(items[0], str | PurePath):
         return of_texts(map(str, items))
-    if isinstance(items[0], Tensor | np.ndarray | list | dict):
-        return np.frombuffer(b"".join(digest_of(item)[:8] for item in items), np.uint64)
+    if isinstance(items[0], Tensor | np.ndarray | list | tuple | dict) or is_dataclass(items[0]):
+        return np.frombuffer(b"".join(digest_with_fields(item)[:8] for item in items), np.uint64)
     return None
 
 
@@ -260,7 +262,13 @@ def _hash_each(dataset: Any) -> Iterator[Digests]:
 def _of_value(value: object) -> Digests:
     if isinstance(value, Tensor) and value.layout is torch.strided:
         return _of_tensor(value[None])
-    return np.frombuffer(digest_of(value), np.uint64, count=1)
+    return np.frombuffer(digest_with_fields(value), np.uint64, count=1)
+
+
+def _of_tensors(batch: Sequence[Tensor]) -> Digests:
+    """Hashes the first tensor as the input, and any others as the target."""
+    inputs, *targets = map(_of_tensor, batch)
+    return paired(inputs, sum(targets, np.zeros_like(inputs)))
 
 
 def _of_tensor(batch: Any) -> Digests:
@@ -326,7 +334,7 @@ class Seen:
     passages: _NamedArrays = field(default_factory=dict)
     """The digests of passages, by whether the text was `packed` or in `rows`, and its thinning."""
     held_out: _NamedArrays = field(default_factory=dict)
-    """The run's own val and test samples, by split and scheme."""
+    """The run's own scored samples, by split and scheme."""
     members: Members = field(default_factory=dict)
     """The splits that differ from those that were loaded."""
     fingerprint: str | None = None
@@ -489,7 +497,7 @@ class Seen:
             if split == "val" and may_trade and samples.can_trade:
                 members |= self._trade(digested, verdict, members["train"], own)
             else:
-                was_held_out = self._were_held_out(digested, own, "val", "test")
+                was_held_out = self._were_held_out(digested, own)
                 members[split] = own[was_held_out | ~verdict.trained[own]]
         return members
 
@@ -514,9 +522,12 @@ class Seen:
         train[vacated] = np.setdiff1d(val, chosen)[: len(vacated)]
         return {"train": train, "val": chosen}
 
-    def _were_held_out(self, digested: Digested, numbers: Indices, *splits: str) -> Flags:
-        """Flags as many copies of each sample as the run held out, the first ones."""
-        held = [self.held_out.get(f"{split} {digested.scheme}", _NONE) for split in splits]
+    def _were_held_out(self, digested: Digested, numbers: Indices, split: str = "") -> Flags:
+        """Flags as many copies of each sample as the run held out, in `split` or in any."""
+        held = [_NONE]
+        for key, known in self.held_out.items():
+            name, _, scheme = key.partition(" ")
+            held += [known] * (scheme == digested.scheme and split in ("", name))
         digests = digested.samples[numbers]
         order = np.argsort(digests, kind="stable")
         copy_number = np.empty(len(order), np.int64)

@@ -4,12 +4,14 @@ import hashlib
 import itertools
 import logging
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from fractions import Fraction
+from functools import cache, reduce
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from evenstep.config import tasks
@@ -28,7 +30,7 @@ from evenstep.data.batches import (
     token_count,
 )
 from evenstep.data.codec import Loaded, Targets
-from evenstep.data.fingerprint import digest_of, fingerprint
+from evenstep.data.fingerprint import digest_of, digest_with_fields, fingerprint, with_fields
 from evenstep.data.streams import OwnStream, Reading, Stream, require_samples
 from evenstep.errors import UsageError
 from evenstep.protocols import IGNORED_TARGET, MicroBatch, SampleSpec, input_of, target_of
@@ -50,13 +52,19 @@ class Data:
         self.codec, self.summary, self.notes = loaded.codec, loaded.summary, loaded.notes
         self.objections = loaded.objections
         self.targets = loaded.codec.targets if loaded.codec else Targets()
-        given = {split: loaded.splits.get(split, ()) for split in ("train", "val", "test")}
+        # In this order, the further splits leave the others' fingerprint and numbers as they are.
+        names = dict.fromkeys(["train", "val", "test", *sorted(loaded.splits)])
+        given = {split: loaded.splits.get(split, ()) for split in names}
         probes = {split: found for split, dataset in given.items() if (found := _probe(dataset))}
         require_samples(len(probes.get("train", ())))
         self.splits: dict[str, Split] = {split: given[split] for split in probes}
         train = self.splits["train"]
         examples = [collate(train, [sample]) for sample in probes["train"]]
-        self.is_repeatable = digest_of(probes["train"]) == digest_of(_probe(train))
+        is_pair = isinstance(examples[0], tuple) and len(examples[0]) == 2
+        self.digest_of = digest_of if is_pair else digest_with_fields
+        """Hashes samples. Stored runs, all on pairs, have left their data classes out."""
+        again = _probe(train, self.digest_of)
+        self.is_repeatable = self.digest_of(probes["train"]) == self.digest_of(again)
         """False if samples draw on a random generator that Evenstep cannot seed."""
 
         digest = hashlib.sha256()
@@ -64,13 +72,14 @@ class Data:
         for split, dataset in self.splits.items():
             digest.update(split.encode())
             seen = probes[split] if self.is_repeatable else []
+            seen = seen if is_pair else with_fields(seen)
             holder = dataset.dataset if isinstance(dataset, OwnStream) else dataset
             digest.update(fingerprint(holder, sizes[split], seen))
         self.fingerprint = digest.hexdigest()[:16]
 
         lengths = {token_count(input_of(example)) for example in examples}
         is_even = len(lengths) == 1 and not own_attribute(train, "varies_in_length")
-        self.size = DataSize(**sizes, tokens_per_sample=lengths.pop() if is_even else None)
+        self.size = DataSize.of(sizes, lengths.pop() if is_even else None)
 
         self.varies_in_shape = not is_even or own_attribute(train, "collate_fn") is not None
         self.known_classes: int | None = None
@@ -82,11 +91,13 @@ class Data:
             target_shape=_sample_shape(targets),
             target_is_integer=isinstance(targets, Tensor) and not targets.is_floating_point(),
             count_classes=self._count_classes_once,
-            is_pair=isinstance(examples[0], tuple) and len(examples[0]) == 2,
+            is_pair=is_pair,
             is_collated=own_attribute(train, "collate_fn") is not None,
-            labels=self.targets.labels,
+            labels=self.targets.labels or self._names(targets),
             target_scale=self.targets.scale,
             vocabulary=loaded.vocabulary,
+            some_targets=cache(self._some_targets),
+            sum_targets=cache(self._sum_targets),
         )
 
     def first_batch(self, count: int, skip: int = 0) -> MicroBatch:
@@ -100,30 +111,68 @@ class Data:
         indices = np.arange(skip, skip + count) % len(train)
         return MicroBatch(load_batch(train, indices, seed=0), count)
 
+    @property
+    def class_names(self) -> tuple[str, ...] | None:
+        """The names of a user's own classes, from the attribute that torchvision uses."""
+        classes = own_attribute(self.splits["train"], "classes")
+        return tuple(map(str, classes)) if isinstance(classes, Collection) else None
+
+    @property
+    def stated_classes(self) -> int | None:
+        """The number of classes, if the data tells it without being read."""
+        classes = own_attribute(self.splits["train"], "classes")
+        count = own_attribute(self.splits["train"], "num_classes")
+        return int(count or (classes is not None and len(classes))) or None
+
+    def _names(self, targets: Any) -> tuple[str, ...] | None:
+        if self.codec:
+            return (self.targets.names or None) if _sample_shape(targets) else None
+        return self.class_names if len(self.class_names or ()) == self.stated_classes else None
+
     def _count_classes_once(self) -> int:
-        self.known_classes = self.known_classes or self._count_classes()
+        self.known_classes = self.known_classes or self.stated_classes or self._count_classes()
         return self.known_classes
 
     def _count_classes(self) -> int:
-        train = self.splits["train"]
-        classes = own_attribute(train, "classes")
-        if count := own_attribute(train, "num_classes") or (classes is not None and len(classes)):
-            return int(count)
         if (self.size.train or 0) > _LONG_SCAN:
             log.info("Reading all targets. A num_classes attribute on the data set saves this.")
+        too_long = (
+            "The model needs the number of classes, and the stream is too long to find it in. Give "
+            "the stream an attribute num_classes."
+        )
         largest = 0
-        for batch in itertools.chain(*map(_scan, self.splits.values())):
-            inputs, targets = input_of(batch), target_of(batch)
-            is_text = self.spec.input_is_tokens and inputs.shape == targets.shape
-            largest = max(largest, int(targets.max()), int(inputs.max()) if is_text else 0)
+        for batch in (batch for split in self.splits.values() for batch in _scan(split, too_long)):
+            ids, targets = _ids_in(input_of(batch)), target_of(batch)
+            if self.spec.input_is_tokens and ids is not None and ids.shape == targets.shape:
+                largest = max(largest, int(ids.max()))
+            # Training's targets may be mixed into probabilities, and those of val not.
+            is_soft = targets.is_floating_point() and targets.ndim > 1
+            largest = max(largest, targets.shape[-1] - 1 if is_soft else int(targets.max()))
         return largest + 1
+
+    def _some_targets(self) -> list[Tensor]:
+        train = self.splits["train"]
+        if isinstance(train, Stream):
+            return [self.first_batch(_STREAM_PROBES).target]
+        count = _SCAN_BATCH if is_in_memory(train) else _STREAM_PROBES
+        spread = np.unique(np.linspace(0, len(train) - 1, count, dtype=np.int64))
+        parts = np.array_split(spread, min(len(spread), _STREAM_PROBES))
+        return [target_of(load_batch(train, part, seed=0)) for part in parts]
+
+    def _sum_targets(self, count: Callable[..., Tensor], *arguments: object) -> Tensor:
+        train = self.splits["train"]
+        if (labels := getattr(train, "all_targets", None)) is not None:
+            return count(labels, *arguments)
+        too_long = "The stream is too long to count its classes in. Give their weights as numbers."
+        counts = (count(target_of(batch), *arguments) for batch in _scan(train, too_long))
+        return reduce(torch.add, counts)
 
 
 def size_of(dataset: Split) -> int | None:
     return dataset.size if isinstance(dataset, Stream) else len(dataset)
 
 
-def _scan(dataset: Split) -> Iterator[Any]:
+def _scan(dataset: Split, too_long: str) -> Iterator[Any]:
     if not isinstance(dataset, Stream):
         for start in range(0, len(dataset), _SCAN_BATCH):
             indices = np.arange(start, min(start + _SCAN_BATCH, len(dataset)))
@@ -134,18 +183,15 @@ def _scan(dataset: Split) -> Iterator[Any]:
         if not (some := list(itertools.islice(samples, _SCAN_BATCH))):
             return
         yield collate(dataset, some)
-    raise UsageError(
-        "The model needs the number of classes, and the stream is too long to find it in. Give "
-        "the stream an attribute num_classes."
-    )
+    raise UsageError(too_long)
 
 
-def _probe(dataset: Split) -> list[Any]:
+def _probe(dataset: Split, digest: Callable[[object], bytes] = digest_of) -> list[Any]:
     """Returns a few samples: a stream's first, or a data set's first and last."""
     if isinstance(dataset, Stream):
         taken = itertools.islice(dataset.read(Reading()), _STREAM_PROBES)
-        probes = [(sample, digest_of(sample)) for sample in taken]
-        if any(digest_of(sample) != as_it_came for sample, as_it_came in probes):
+        probes = [(sample, digest(sample)) for sample in taken]
+        if any(digest(sample) != as_it_came for sample, as_it_came in probes):
             raise UsageError(
                 "data: the stream changes a sample after it has yielded it. Yield a copy, since "
                 "samples are kept for shuffling."
@@ -200,7 +246,7 @@ def token_objections(settings: Settings, data: Data) -> Iterator[str]:
         return
     if (budget := token_budget(settings)) and could_be_ragged(settings, data) and _is_ragged(data):
         yield ragged_message(budget)
-    if isinstance(settings.task, tasks.Classification) and _targets_are_inputs(data):
+    if isinstance(settings.task, tasks.CrossEntropy) and _targets_are_inputs(data):
         yield (
             f"task={settings.task.name}: each target is the input's token at the same position, "
             "so the model would learn to copy. Nothing shifts them: let the data give the token "

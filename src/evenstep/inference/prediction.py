@@ -17,7 +17,7 @@ from evenstep.config.data import DecimalMark, Encoding, Header, ReadOptions, Tab
 from evenstep.config.decoding import UTF8
 from evenstep.config.fields import Section
 from evenstep.config.settings import show, validate_as
-from evenstep.config.tasks import Regression
+from evenstep.config.tasks import Binary, Classification, MultiLabel
 from evenstep.data import table
 from evenstep.data.batches import Samples, load_batch
 from evenstep.data.codec import Codec, Inputs, Targets
@@ -30,6 +30,7 @@ from evenstep.data.text.tokenizers import Pretrained
 from evenstep.engine.precision import Numerics
 from evenstep.errors import UsageError, listing
 from evenstep.inference.trained import TrainedRun
+from evenstep.models import has_classes
 from evenstep.protocols import SampleSpec, call
 from evenstep.tasks.builtin import prediction_in
 from evenstep.train.generation import Sampling, generate
@@ -140,6 +141,8 @@ def read_tensor_inputs(source: str, spec: SampleSpec, options: ReadOptions) -> I
         if len(arrays) != 1:
             raise UsageError(f"{source} holds {len(arrays)} arrays, and the model takes one.")
         samples: list[Any] = list(_shaped(next(iter(arrays.values())), spec, source))
+    elif "" in arrays:  # One array without a name is the model's one argument.
+        samples = list(arrays[""])
     elif len({array.shape[:1] for array in arrays.values()} - {()}) == 1:
         samples = [
             dict(zip(arrays, row, strict=True)) for row in zip(*arrays.values(), strict=True)
@@ -239,17 +242,52 @@ def predict(
         indices = np.arange(start, min(start + size, count))
         with torch.no_grad(), numerics.autocast():
             output = call(model, numerics.place_input(load_batch(inputs.dataset, indices, 0)[0]))
-        yield from _rows(inputs, indices.tolist(), _columns(run, prediction_in(output).cpu()))
+        yield from _rows(inputs, indices.tolist(), _columns(run, output))
 
 
-def _columns(run: TrainedRun, output: Tensor) -> dict[str, list[Any]]:
-    targets, spec = run.preprocessing.targets, run.preprocessing.spec
-    has_classes = spec.target_is_integer and not isinstance(run.settings.task, Regression)
-    if has_classes and output.ndim == len(spec.target_shape or ()) + 2 and output.shape[-1] > 1:
+def _columns(run: TrainedRun, output: Any) -> dict[str, list[Any]]:
+    saved, task = run.preprocessing, run.settings.task
+    targets, spec = saved.targets, saved.spec
+    if saved.has_own_task and (parts := _parts_of(output)):
+        return {f"prediction_{key}": _plain(prediction_in(x).cpu()) for key, x in parts.items()}
+    output = prediction_in(output).cpu()
+    if isinstance(task, Binary):
+        logits = output.reshape(len(output), -1)
+        if isinstance(task, MultiLabel) and len(names := spec.labels or ()) == logits.shape[1]:
+            each = zip(names, map(_decisions, logits.split(1, dim=1)), strict=True)
+            return {f"{key}_{name}": x for name, found in each for key, x in found.items()}
+        return _decisions(logits, targets.labels)
+    axes = len(spec.target_shape or ()) + 2
+    are_logits = has_classes(task, spec) and output.ndim == axes and output.shape[-1] > 1
+    if saved.has_own_task:  # Only its width tells a classifier from, say, an autoencoder.
+        are_logits &= output.shape[-1] == saved.classes
+    if are_logits or isinstance(task, Classification):
         probability, chosen = output.softmax(-1).max(-1)
         labels = np.array(targets.labels)[chosen.numpy()] if targets.labels else chosen
         return {"prediction": labels.tolist(), "probability": _short(probability)}
-    return _values(output.reshape(len(output), -1), targets)
+    output = output.reshape(len(output), -1)
+    is_target = not saved.has_own_task or output.shape[1] == len(targets.names)
+    return _values(output, targets if is_target else Targets())
+
+
+def _parts_of(output: Any) -> dict[object, Tensor]:
+    """Returns the tensors of an output that is several, such as an autoencoder's, by their keys."""
+    named = output._asdict() if hasattr(output, "_asdict") else output
+    named = dict(enumerate(named)) if isinstance(named, tuple | list) else named
+    named = named if isinstance(named, Mapping) else getattr(named, "__dict__", {})
+    found = {key: part for key, part in named.items() if isinstance(part, Tensor) and part.ndim}
+    return {} if "logits" in found else found
+
+
+def _plain(output: Tensor) -> list[Any]:
+    return _short(output.reshape(len(output), -1).squeeze(1))
+
+
+def _decisions(logits: Tensor, classes: tuple[str, ...] | None = None) -> dict[str, list[Any]]:
+    """Returns each logit's class, and the probability of the positive one."""
+    chosen = (logits > 0).long().squeeze(1).numpy()
+    labels = np.array(classes)[chosen] if classes else chosen
+    return {"prediction": labels.tolist(), "probability": _plain(logits.sigmoid())}
 
 
 def _values(output: Tensor, targets: Targets) -> dict[str, list[Any]]:

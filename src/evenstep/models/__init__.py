@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from evenstep.config.fields import Section, Target
 from evenstep.config.models import BuiltInModel, HuggingFace
 from evenstep.config.targets import bind, locate, missing_arguments
-from evenstep.config.tasks import Regression
+from evenstep.config.tasks import BuiltInTask
 from evenstep.errors import UsageError
 from evenstep.models.huggingface import Pretrained
 from evenstep.protocols import SampleSpec
@@ -50,6 +50,9 @@ def model_factory(
     With the folder that a run has `saved`, nothing is downloaded.
     """
     if isinstance(settings, HuggingFace):
+        if not has_classes(task, spec):  # A head of one logit has no class's name.
+            labels = spec.labels if spec.target_shape else None
+            spec = replace(spec, target_is_integer=False, labels=labels)
         pretrained = Pretrained.find(settings, spec, saved)
         return ModelFactory(pretrained, pretrained)
     if isinstance(settings, Target):
@@ -58,7 +61,7 @@ def model_factory(
         objections = tuple(foreign_objections(target)) if isinstance(target, type) else ()
         return ModelFactory(lambda: _checked(make(), settings), objections=objections)
     assert isinstance(settings, BuiltInModel)
-    sizes = settings.sizes(spec, _has_classes(task, spec))
+    sizes = settings.sizes(spec, has_classes(task, spec))
     arguments = settings.model_dump(exclude={"name"})
     return ModelFactory(_deferred(partial(settings.import_implementation(), *sizes, **arguments)))
 
@@ -70,14 +73,15 @@ def _with_sizes(settings: Target, task: Section, spec: SampleSpec) -> Target:
         size = spec.vocabulary.size if spec.vocabulary else math.prod(spec.input_shape or ())
         sizes["num_inputs"] = lambda: size
     if (targets := spec.target_shape) is not None:
-        has_classes = _has_classes(task, spec)
-        sizes["num_outputs"] = spec.count_classes if has_classes else lambda: math.prod(targets)
+        are_classes = has_classes(task, spec)
+        sizes["num_outputs"] = spec.count_classes if are_classes else lambda: math.prod(targets)
     missing = missing_arguments(locate("model._target_", settings.target), settings)
     return settings.model_copy(update={name: sizes[name]() for name in missing if name in sizes})
 
 
-def _has_classes(task: Section, spec: SampleSpec) -> bool:
-    return spec.target_is_integer and not isinstance(task, Regression)
+def has_classes(task: Section, spec: SampleSpec) -> bool:
+    """Whether a model has an output for each class, instead of one for each target."""
+    return task.predicts_classes(spec) if isinstance(task, BuiltInTask) else spec.target_is_integer
 
 
 def _deferred(make: partial[Any]) -> Callable[[], nn.Module]:

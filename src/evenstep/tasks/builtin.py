@@ -1,7 +1,7 @@
-"""The built-in tasks: classification, language modelling and regression."""
+"""Language modelling and regression, and the cross-entropy that classification builds on."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.functional import cross_entropy
 
+from evenstep.config import tasks
 from evenstep.errors import UsageError
 from evenstep.protocols import IGNORED_TARGET, SampleSpec, Total
 from evenstep.tasks.base import PairTask
@@ -30,52 +31,46 @@ def prediction_in(output: object) -> Tensor:
     return found if found.dtype in (torch.float32, torch.float64) else found.float()
 
 
-class Classification(PairTask):
+class CrossEntropy(PairTask):
     """Cross-entropy of logits `[..., classes]` and integer targets `[...]` that weigh the same."""
 
     adds_up = True
-    _more_metrics = ("f1",)
 
-    def __init__(self, top_k: Sequence[int] = (), smoothing: float = 0.0) -> None:
+    def __init__(self, settings: tasks.CrossEntropy, *more_metrics: str) -> None:
         super().__init__()
-        self._smoothing = smoothing
-        self.takes_parts = not smoothing  # torch cannot smooth logits that are split by class.
-        self._top_k = {f"top{k}_accuracy": k for k in top_k}
-        self.metric_names = ("loss", "accuracy", *self._top_k, *self._more_metrics)
+        self._smoothing = settings.label_smoothing
+        self.takes_parts = not self._smoothing  # torch cannot smooth logits split by class.
+        self._top_k = {f"top{k}_accuracy": k for k in settings.top_k}
+        self.metric_names = ("loss", "accuracy", *self._top_k, *more_metrics)
 
     def loss(self, output: Any, batch: Any) -> Total:
-        return _cross_entropy(*_flatten(output, batch[1]), self._smoothing * self.training)
+        logits, targets = flatten(output, batch[1])
+        loss = summed_cross_entropy(logits, targets, self._smoothing * self.training)
+        return Total(loss, targets.ne(IGNORED_TARGET).count_nonzero())
 
     def metrics(self, output: Any, batch: Any) -> dict[str, Total]:
-        logits, targets = _flatten(output, batch[1])
-        predicted, counted = logits.argmax(-1), targets != IGNORED_TARGET
-        sums = {"accuracy": (predicted == targets).sum()}
+        logits, targets = flatten(output, batch[1])
+        sums = {"accuracy": (logits.argmax(-1) == targets).sum()}
         for name, k in self._top_k.items():
             likeliest = logits.topk(min(k, logits.shape[-1])).indices
             sums[name] = (likeliest == targets[:, None]).sum()
-        if "f1" in self._more_metrics:
-            groups = targets[predicted == targets], predicted[counted], targets[counted]
-            sums["f1"] = torch.cat([group.bincount(minlength=logits.shape[-1]) for group in groups])
-        return {name: Total(total, counted.sum()) for name, total in sums.items()}
-
-    def summarize(self, means: dict[str, Any]) -> dict[str, float]:
-        """F1 is the mean over the classes that occur as a target or as a prediction."""
-        hits, predicted, actual = np.reshape(means["f1"], (3, -1))
-        occurs = predicted + actual != 0
-        return means | {"f1": float(np.mean(2 * hits[occurs] / (predicted + actual)[occurs]))}
+        count = targets.ne(IGNORED_TARGET).count_nonzero()
+        return {name: Total(total, count) for name, total in sums.items()}
 
 
-class CausalLM(Classification):
+class CausalLM(CrossEntropy):
     """Next-token prediction. The data does the shift: a position's target is the next token."""
 
-    _more_metrics = ("perplexity",)
+    def __init__(self, settings: tasks.CausalLM, spec: SampleSpec) -> None:
+        super().__init__(settings, "perplexity")
 
     def summarize(self, means: dict[str, Any]) -> dict[str, float]:
         overflows = means["loss"] > 700
         return means | {"perplexity": math.inf if overflows else math.exp(means["loss"])}
 
 
-def _flatten(output: Any, target: Tensor) -> tuple[Tensor, Tensor]:
+def flatten(output: Any, target: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns logits as `[n, classes]`, and their classes as `[n]`."""
     logits = prediction_in(output)
     if logits.shape[:-1] != target.shape:
         needed = ", ".join([*map(str, target.shape), "classes"])
@@ -88,17 +83,16 @@ def _flatten(output: Any, target: Tensor) -> tuple[Tensor, Tensor]:
     return logits, target if target.dtype is torch.long else target.long()
 
 
-def _cross_entropy(logits: Tensor, targets: Tensor, smoothing: float = 0.0) -> Total:
+def summed_cross_entropy(
+    logits: Tensor, targets: Tensor, smoothing: float, weights: Tensor | None = None
+) -> Tensor:
     try:
-        loss = cross_entropy(
-            logits, targets, ignore_index=IGNORED_TARGET, reduction="sum", label_smoothing=smoothing
-        )
+        return cross_entropy(logits, targets, weights, reduction="sum", label_smoothing=smoothing)
     except IndexError as error:
         raise UsageError(
             f"{error} The model has {logits.shape[-1]} outputs, so targets must lie between 0 and "
             f"{logits.shape[-1] - 1}, or be {IGNORED_TARGET} to be ignored."
         ) from None
-    return Total(loss, targets.ne(IGNORED_TARGET).count_nonzero())
 
 
 _LOSSES = {"mse": functional.mse_loss, "mae": functional.l1_loss, "huber": functional.huber_loss}
@@ -110,18 +104,18 @@ class Regression(PairTask):
     adds_up = True
     metric_names = ("loss", "mae", "rmse", "r2")
 
-    def __init__(self, loss: str, spec: SampleSpec) -> None:
+    def __init__(self, settings: tasks.Regression, spec: SampleSpec) -> None:
         super().__init__()
-        self._loss, self._scale = loss, spec.target_scale or (1.0,)
+        self._loss, self._scale = settings.loss, spec.target_scale or (1.0,)
         has_columns = len(spec.target_shape or ()) == 1 and not spec.is_collated
         self._columns = math.prod(spec.target_shape or ()) if has_columns else 1
 
     def loss(self, output: Any, batch: Any) -> Total:
-        return _total(self._loss, *_align(output, batch[1]))
+        return _total(self._loss, *align(output, batch[1]))
 
     def metrics(self, output: Any, batch: Any) -> dict[str, Total]:
         """Errors are in the user's units, also where the loss is on scaled targets."""
-        pair = _align(output, batch[1])
+        pair = align(output, batch[1])
         scale = pair[0].new_tensor(self._scale, dtype=torch.float64)
         predicted, actual = (x.double().reshape(-1, self._columns) * scale for x in pair)
         errors = predicted - actual
@@ -142,12 +136,12 @@ def _total(kind: str, prediction: Tensor, target: Tensor) -> Total:
     return Total(_LOSSES[kind](prediction, target, reduction="sum"), target.numel())  # type: ignore[operator]
 
 
-def _align(output: Any, target: Tensor) -> tuple[Tensor, Tensor]:
+def align(output: Any, target: Tensor) -> tuple[Tensor, Tensor]:
     """Returns prediction and target in one shape, as `[n, 1]` and `[n]` would broadcast."""
     prediction = prediction_in(output)
     if prediction.squeeze().shape != target.squeeze().shape:
         raise UsageError(
             f"The model's output has shape {list(prediction.shape)} and the targets have "
-            f"{list(target.shape)}. For task=regression, make them agree."
+            f"{list(target.shape)}. Give the model an output for each target, or change the task."
         )
     return prediction, target.reshape(prediction.shape).to(prediction.dtype)

@@ -1,8 +1,8 @@
-"""Scores a whole split on any number of ranks, during a run or for `evenstep eval`."""
+"""Scores whole splits on any number of ranks, during a run or for `evenstep eval`."""
 
 import itertools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
@@ -13,10 +13,13 @@ from evenstep.checkpoint.store import find_weights
 from evenstep.checkpoint.tensors import check_fit
 from evenstep.config.data import FileData
 from evenstep.config.fields import Duration
+from evenstep.config.plan import TRAIN_EVAL
 from evenstep.config.settings import Settings
+from evenstep.data.images import ImageFiles
 from evenstep.data.loader import Loader
 from evenstep.data.seen import AllSamples
 from evenstep.data.splits import Data
+from evenstep.data.streams import OwnStream
 from evenstep.engine.engine import Engine
 from evenstep.engine.statistics import Statistics
 from evenstep.errors import UsageError
@@ -24,11 +27,12 @@ from evenstep.inputs.changes import Checker, in_words
 from evenstep.inputs.record import Inputs
 from evenstep.inputs.tracing import TRACER
 from evenstep.parallel.world import World
+from evenstep.protocols import MicroBatch
 from evenstep.runs.folder import Reopened
 from evenstep.runs.metrics import Row
 from evenstep.train.experiment import Experiment, Preparer
 from evenstep.train.inheritance import changes, doubts, held_out_from, meanings_of, recall
-from evenstep.train.preprocessing import Preprocessing, classes_of
+from evenstep.train.preprocessing import Preprocessing
 from evenstep.train.state import TrainState
 
 log = logging.getLogger(__name__)
@@ -42,11 +46,11 @@ def evaluate(
     experiment: Experiment,
     engine: Engine,
     loader: Loader,
-    split: str,
+    kind: str,
     should_stop: Callable[[], object] = lambda: False,
     turn: int = 0,
 ) -> Row | None:
-    """Returns a split's metrics, or None if `should_stop` has told any rank to.
+    """Returns the metrics of all splits of a kind, `val` or `test`, or None if told to stop.
 
     A long evaluation must not use up the time that is left to save.
     """
@@ -59,12 +63,30 @@ def evaluate(
         return not stopped
 
     loader = loader.unsplit() if engine.evaluates_in_one_pass() else loader
-    dataset, most = experiment.data.splits[split], experiment.settings.eval.max_samples
-    with closing(loader.evaluation(dataset, split, most, turn)) as batches:
-        metrics = engine.evaluate(itertools.takewhile(goes_on, batches))
-    if engine.world.anyone(stopped)[0]:
-        return None
-    return {f"{split}/{name}": value for name, value in metrics.items()}
+    most = experiment.settings.eval.max_samples
+    row: Row = {}
+    for split in experiment.plan.scored(kind):
+        with closing(_batches_of(experiment, loader, split, most, turn)) as batches:
+            metrics = engine.evaluate(itertools.takewhile(goes_on, batches))
+        if engine.world.anyone(stopped)[0]:
+            return None
+        row |= {f"{split}/{name}": value for name, value in metrics.items()}
+    return row
+
+
+def _batches_of(
+    experiment: Experiment, loader: Loader, split: str, most: int | None, turn: int = 0
+) -> Generator[MicroBatch]:
+    if split != TRAIN_EVAL:
+        return loader.evaluation(experiment.data.splits[split], split, most, turn)
+    train = experiment.data.splits["train"]
+    if isinstance(train, ImageFiles):
+        train = replace(train, augment=())
+    elif isinstance(train, OwnStream):
+        # A worker reads a copy, which leaves the pass that training is in the middle of alone.
+        loader = replace(loader, workers=1)
+    most = min(filter(None, [most, experiment.plan.data.train]), default=None)
+    return loader.evaluation(train, split, most, turn)
 
 
 def recompute_batch_norm(experiment: Experiment, engine: Engine, loader: Loader) -> None:
@@ -95,14 +117,14 @@ def _for_forward_only(loader: Loader) -> Loader:
 
 def check_custom_metrics(experiment: Experiment, engine: Engine, loader: Loader) -> None:
     """Checks `eval.metric` on one batch, since only running a custom task reveals its metrics."""
-    splits = [dataset for split, dataset in experiment.data.splits.items() if split != "train"]
+    splits = [*experiment.plan.scored("val"), *experiment.plan.scored("test")]
     if experiment.metric_names or not splits:
         return
     loader = loader.unsplit() if engine.evaluates_in_one_pass() else loader
 
     def names_on(most: int | None) -> list[str]:
         with (
-            closing(loader.evaluation(splits[0], "val", most)) as batches,
+            closing(_batches_of(experiment, loader, splits[0], most)) as batches,
             catch_warnings(action="ignore"),
         ):
             return [f"val/{name}" for name in sorted(engine.evaluate(batches).keys() - {"count"})]
@@ -112,7 +134,8 @@ def check_custom_metrics(experiment: Experiment, engine: Engine, loader: Loader)
     except ValueError:  # A metric may need more samples, as AUC needs both classes.
         names = names_on(experiment.settings.eval.max_samples)
     settings = experiment.settings
-    if "val/loss" in names or settings.eval.metric != "val/loss" or settings.validation_steers:
+    is_chosen = not settings.eval.metric.endswith("/loss")
+    if "val/loss" in names or is_chosen or settings.validation_steers:
         settings.eval.check_metric(names)
 
 
@@ -128,11 +151,12 @@ def score(settings: Settings, run: Reopened, sources: list[Path], world: World) 
     is_same_kind = type(settings.data) is type(run.folder.read_settings().data)
     saved = Preprocessing.read(run.folder.preprocessing) if is_same_kind else None
     experiment = Preparer().prepare(settings, saved=saved)
-    if len(experiment.data.splits) < 2:
+    if len(experiment.data.splits) < 2 and not settings.eval.train:
         raise UsageError(f"The data of {run.source} has no val or test split. Add one to evaluate.")
     _check_meanings(experiment.data, saved or Preprocessing.read(run.folder.preprocessing))
-    experiment = replace(experiment, data=_held_out(experiment, run))
-    splits = [split for split in experiment.data.splits if split != "train"]
+    data = _held_out(experiment, run)
+    plan = replace(experiment.plan, data=replace(data.size, train=experiment.plan.data.train))
+    experiment = replace(experiment, data=data, plan=plan)
     if Inputs.read(run.folder.inputs):
         # What the data holds may differ on purpose, and has its own warning.
         now = replace(experiment.inputs, values={})
@@ -150,15 +174,15 @@ def score(settings: Settings, run: Reopened, sources: list[Path], world: World) 
         engine.load_weights(weights)
         log.info("Evaluating %s", source.path)
         metrics: Row = {}
-        for split in splits:
-            metrics |= evaluate(experiment, engine, loader, split) or {}
+        for kind in ("val", "test"):
+            metrics |= evaluate(experiment, engine, loader, kind) or {}
         yield metrics
 
 
 def _check_meanings(data: Data, saved: Preprocessing) -> None:
     """Refuses data that numbers its classes or tokens in its own way, such as a user's."""
     trained = meanings_of(saved.codec, saved.class_names)
-    for kind, own in meanings_of(data.codec, classes_of(data)).items():
+    for kind, own in meanings_of(data.codec, data.class_names).items():
         for place, (new, old) in enumerate(zip(own, trained.get(kind, own), strict=False)):
             if new != old:
                 raise UsageError(
@@ -184,7 +208,7 @@ def _held_out(experiment: Experiment, run: Reopened) -> Data:
     else:
         members = held_out_from(run.folder, seen, samples, is_trusted)
     scored = [split for split in members if split != "train"]
-    if not any(len(members[split]) for split in scored):
+    if scored and not any(len(members[split]) for split in scored):
         if not is_same:
             is_files = isinstance(experiment.settings.data, FileData)
             raise UsageError(

@@ -35,12 +35,12 @@ from evenstep.data.text.codec import TextCodec
 from evenstep.data.text.tokenizers import Characters
 from evenstep.errors import UsageError, listing
 from evenstep.inputs.tracing import TRACER
-from evenstep.models import model_factory
+from evenstep.models import has_classes, model_factory
 from evenstep.parallel.surgery import bare_name
 from evenstep.protocols import SampleSpec, Stored
 from evenstep.runs.folder import RunFolder
 from evenstep.tasks import build_task
-from evenstep.train.preprocessing import Preprocessing, classes_of
+from evenstep.train.preprocessing import Preprocessing
 
 if TYPE_CHECKING:
     from evenstep.train.experiment import Experiment
@@ -167,8 +167,10 @@ def _axes_of(
     larger = spec
     if kind == "inputs":
         larger = replace(spec, input_shape=(count + 1,))
-    elif kind == "outputs" and not spec.target_is_integer:
-        larger = replace(spec, target_shape=(count + 1,))
+    elif kind == "outputs" and not has_classes(settings.task, spec):
+        if spec.target_shape == () and count == 2:  # Two classes share one logit.
+            return [], set()
+        larger = replace(spec, target_shape=(count + 1,), labels=None)
     elif kind == "outputs" or spec.target_shape:
         larger = replace(spec, count_classes=lambda: count + 1, labels=None)
     if kind == "tokens" and spec.vocabulary:
@@ -200,7 +202,9 @@ def _suspects(kind: str, count: int, weights: Mapping[str, Stored]) -> set[str]:
     if kind == "tokens":  # A vocabulary is often padded to a round size.
         sizes = [shape[0] for shape in shapes.values() if len(shape) == 2 and shape[0] >= count]
         count = min(sizes, default=count)
-    return {name for name, shape in shapes.items() if shape[0] == count}
+    heads = {name for name, shape in shapes.items() if shape[0] == count}
+    # Two classes may share one logit.
+    return heads or {name for name, shape in shapes.items() if (count, shape[0]) == (2, 1)}
 
 
 def _moved(values: Tensor, move: _Move) -> Tensor:
@@ -316,7 +320,7 @@ def _encoded(
             remarks.append("The data keeps the encoding of init.path, as its weights expect.")
     matching = Matching()
     if saved and experiment.origin:
-        ours = meanings_of(data.codec, classes_of(data), by_target=not is_strict)
+        ours = meanings_of(data.codec, data.class_names, by_target=not is_strict)
         theirs = meanings_of(saved.codec, saved.class_names, by_target=not is_strict)
         matching = match(settings, data.spec, ours, theirs, experiment.origin.weights)
     samples = AllSamples(data, settings.data)

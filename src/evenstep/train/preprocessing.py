@@ -1,20 +1,18 @@
 """The part of a run folder that makes its model usable without the data that it was trained on."""
 
 import json
-from collections.abc import Collection
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from evenstep.data import reader_of
-from evenstep.data.batches import own_attribute
 from evenstep.data.codec import Codec, Targets
-from evenstep.data.splits import Data
 from evenstep.errors import UsageError
 from evenstep.protocols import SampleSpec, Vocabulary
 from evenstep.runs.checkpoints import link_into
 from evenstep.runs.files import remove, replacing
 from evenstep.runs.result import check_format
+from evenstep.tasks.base import PairTask
 
 if TYPE_CHECKING:
     from evenstep.train.experiment import Experiment
@@ -28,8 +26,11 @@ def write_preprocessing(folder: Path, experiment: "Experiment") -> None:
     spec = {key: value for key, value in vars(data.spec).items() if not callable(value)}
     spec["vocabulary"] = spec["vocabulary"] and asdict(spec["vocabulary"])
     reader = type(data.codec).__module__.split(".")[2] if data.codec else None
-    saved = {"format": FORMAT, "reader": reader, "classes": data.known_classes, "spec": spec}
-    named = {"class_names": names} if (names := classes_of(data)) else {}
+    classes = data.known_classes or data.stated_classes
+    saved = {"format": FORMAT, "reader": reader, "classes": classes, "spec": spec}
+    if not isinstance(experiment.task, PairTask):
+        saved["has_own_task"] = True
+    named = {"class_names": names} if (names := data.class_names) else {}
     if not experiment.settings.init.path:
         saved["trained_on"] = data.fingerprint
     with replacing(folder) as draft:
@@ -45,12 +46,6 @@ def write_preprocessing(folder: Path, experiment: "Experiment") -> None:
         remove(folder)
 
 
-def classes_of(data: Data) -> tuple[str, ...] | None:
-    """Returns the names of a user's own classes, from the attribute that torchvision uses."""
-    classes = own_attribute(data.splits["train"], "classes")
-    return tuple(map(str, classes)) if isinstance(classes, Collection) else None
-
-
 @dataclass(frozen=True)
 class Preprocessing:
     folder: Path
@@ -60,6 +55,9 @@ class Preprocessing:
     """Of a user's own data, which has no codec."""
     trained_on: str | None = None
     """The fingerprint of the data, if the weights have seen no other. An export has no result."""
+    classes: int | None = None
+    has_own_task: bool = False
+    """Whether a user's `Task` has trained the model, whose output may then mean anything."""
 
     @property
     def targets(self) -> Targets:
@@ -82,4 +80,5 @@ class Preprocessing:
                 "writes it anew."
             ) from None
         class_names = tuple(saved.get("class_names", ())) or None
-        return cls(folder, spec, codec, class_names, saved.get("trained_on"))
+        more = saved.get("trained_on"), saved.get("classes"), saved.get("has_own_task", False)
+        return cls(folder, spec, codec, class_names, *more)

@@ -21,6 +21,7 @@ from evenstep.errors import UsageError, listing
 _MOST_CATEGORIES = 1000
 _ALWAYS_FEW = 20
 """Above this many, categories must on average appear twice."""
+_BINARY = ("binary", "multilabel")
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,8 @@ def parse_by_content(schema: Schema, parser: Parser, task: str, notes: list[str]
     values = {name: _parse_input(name, schema, parser, notes) for name in schema.inputs}
     if _are_classes(schema, parser, task):
         values[schema.targets[0]] = _parse_classes(schema, parser, notes)
+    elif task in _BINARY:
+        values |= {name: _parse_probabilities(name, parser) for name in schema.targets}
     else:
         otherwise = ", or set task=classification"
         values |= {name: parser.numbers(name, otherwise) for name in schema.targets}
@@ -106,16 +109,20 @@ def _parse_input(name: str, schema: Schema, parser: Parser, notes: list[str]) ->
 def _are_classes(schema: Schema, parser: Parser, task: str) -> bool:
     first, *more = schema.targets
     forced = [name for name in schema.targets if name in schema.categorical]
-    if task == "classification" and more:
+    if task in ("classification", "binary") and more:
         raise UsageError(
-            f"data.target names {len(schema.targets)} columns, but task=classification predicts "
-            "one. Name one, or set task=regression."
+            f"data.target names {len(schema.targets)} columns, but task={task} predicts one. Name "
+            "one, or set task=regression, or task=multilabel for columns of 0 and 1."
         )
-    if forced and (more or task == "regression"):
+    if forced and (more or task in ("regression", "multilabel")):
+        what = "task=multilabel" if task == "multilabel" else "a regression"
         raise UsageError(
-            f"data.categorical holds {listing(forced)}, but a regression predicts numbers. Take "
+            f"data.categorical holds {listing(forced)}, but {what} predicts numbers. Take "
             "it out, or predict it alone with task=classification."
         )
+    if task == "binary":  # Fractions are probabilities.
+        is_numeric = not forced and parser.holds_numbers(first)
+        return not is_numeric or not (parser.numbers(first) % 1 > 0).any()
     if task != "custom" or more:
         return task == "classification"
     if forced or not parser.holds_numbers(first):
@@ -140,6 +147,14 @@ def _parse_classes(schema: Schema, parser: Parser, notes: list[str]) -> NDArray[
         labels[np.isnan(values)] = ""
     _check_labels(name, labels, parser, f"too many for classes. {fix}", notes)
     return labels
+
+
+def _parse_probabilities(name: str, parser: Parser) -> NDArray[Any]:
+    values = parser.numbers(name, ", such as 0 or 1")
+    if (is_outside := ((values < 0) | (values > 1)).any(1)).any():
+        cause = "which is not 0, 1 or a probability. Correct it, or set task=regression"
+        raise parser.refusal(name, int(is_outside.argmax()), cause)
+    return values
 
 
 def _are_too_many(distinct: int, rows: int) -> bool:
@@ -176,7 +191,7 @@ def load(settings: Table, options: LoadOptions, codec: Codec | None = None) -> L
         rows = parse_by_content(schema, main, options.task, notes)
         objections += find_objections(settings, schema, rows, options.task)
         parts = _divide(settle_gaps(rows, settings.missing, schema.targets, notes), settings)
-        codec = _fit(settings, schema, parts["train"])
+        codec = _fit(settings, schema, parts["train"], options.task)
         parts |= {split: _parse(codec, each, settings, notes) for split, each in parsers.items()}
         codec = _with_all_classes(codec, parts.values(), notes)
     else:
@@ -214,7 +229,7 @@ def _divide(rows: Rows, settings: Table) -> dict[str, Rows]:
     return {split: rows.take(chosen) for split, chosen in indices.items()}
 
 
-def _fit(settings: Table, schema: Schema, train: Rows) -> Codec:
+def _fit(settings: Table, schema: Schema, train: Rows, task: str) -> Codec:
     def categories(name: str) -> Categories:
         return Categories.fit(name, [train], as_written=name in schema.categorical)
 
@@ -223,13 +238,15 @@ def _fit(settings: Table, schema: Schema, train: Rows) -> Codec:
         for name in schema.inputs
     )
     outputs: Categories | tuple[Numbers, ...]
-    if train.is_numeric(schema.targets[0]):
-        scaling: Scaling = "standard" if settings.scale_targets else "none"
-        outputs = tuple(Numbers.fit(name, train, scaling) for name in schema.targets)
-    elif settings.scale_targets:
-        outputs = categories(schema.targets[0])
-    else:
+    is_numeric = train.is_numeric(schema.targets[0])
+    is_quantity = is_numeric and task not in _BINARY
+    if not is_quantity and not settings.scale_targets:
         raise UsageError("data.scale_targets=false: classes are never scaled. Leave it out.")
+    if is_numeric:
+        scaling: Scaling = "standard" if is_quantity and settings.scale_targets else "none"
+        outputs = tuple(Numbers.fit(name, train, scaling) for name in schema.targets)
+    else:
+        outputs = categories(schema.targets[0])
     return Codec(inputs=inputs, outputs=outputs, missing=settings.missing, decimal=settings.decimal)
 
 

@@ -91,12 +91,14 @@ def load(settings: Text, options: LoadOptions, codec: Codec | None) -> Loaded:
 
 
 def _recipe(settings: Text, options: LoadOptions, sources: dict[str, TextSource]) -> Recipe:
+    if options.task == "multilabel":
+        raise UsageError("data=text has one target for each text. Use task=binary, or data=custom.")
     form = find_form(settings, options.task, sources["train"].first_row())
     if form.is_labelled and settings.pack:
         raise UsageError("data.pack=true: texts with a target cannot be joined. Remove it.")
     # The default task takes the next token as a class, unless the model would be a classifier.
     is_classifier = options.task == "classification" and options.tokenizer
-    if (options.task == "regression" or is_classifier) and not form.is_labelled:
+    if (options.task in ("regression", "binary") or is_classifier) and not form.is_labelled:
         raise UsageError(
             f"task={options.task} needs a column to predict, and {sources['train'].setting} has "
             "none. Use a table of texts and labels, or task=causal_lm."

@@ -100,7 +100,7 @@ def find_form(settings: Text, task: str, first: Row) -> Form:
 
 
 def _find_form(settings: Text, task: str, first: Row) -> Form:
-    is_labelled = task in ("classification", "regression") or (task == "custom" and settings.target)
+    is_labelled = task != "causal_lm" and (task != "custom" or settings.target)
     if settings.target and not is_labelled:
         raise UsageError(
             f"data.target={settings.target}: task={task} predicts the next token. Remove it, or "
