@@ -102,19 +102,20 @@ def test_a_dict_with_labels_trains_a_pretrained_model_on_its_own_loss(lab, tiny_
         assert run.series(key) == pytest.approx(pairs.series(key), rel=1e-5)
 
 
-@pytest.mark.parametrize("reader", ["digits", "table", "images"])
+@pytest.mark.parametrize("reader", ["digits", "table", "unlabelled", "images"])
 def test_an_autoencoder_on_the_built_in_readers(lab, reader):
     data, source, width = {
-        "digits": ("", "new.npy", 64),
-        "table": ("data.path=t.csv data.target=price", "t.csv", 2),
-        "images": ("data.path=pictures data.size=4", "pictures/a", 48),
+        "digits": ("data=digits", "new.npy", 64),
+        "table": ("data=table data.path=t.csv data.target=price", "t.csv", 2),
+        "unlabelled": ("data=table data.path=t.csv data.target=[]", "t.csv", 3),
+        "images": ("data=images data.path=pictures data.size=4", "pictures/a", 48),
     }[reader]
     np.save(lab.path / "new.npy", np.zeros((2, 64), np.float32))
     lab.write("t.csv", "a,b,price\n" + "".join(f"{n % 7}.5,{n % 3},{n}000.5\n" for n in range(20)))
     for n in range(8):
         file = lab.write(f"pictures/{'ab'[n % 2]}/{n}.png", b"")
         Image.new("RGB", (4, 4), (30 * n, 0, 0)).save(file)
-    run = lab.train(OWN, f"data={reader}", data)
+    run = lab.train(OWN, data)
     assert lab.evenstep("eval run --json").json["val/loss"] == run.series("val/loss")[-1]
     row = lab.evenstep("predict run", source, "--json").json[0]
     assert (len(row["prediction_copy"]), len(row["prediction_code"])) == (width, 2)

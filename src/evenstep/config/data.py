@@ -250,7 +250,8 @@ class Table(TextualData):
     """Rows of a table, of which some columns are predicted from the others."""
 
     target: Several[str]
-    """The column to predict. For regression, there may be several."""
+    """The column to predict. For `regression` and `multilabel`, there may be several, and for a
+    task of your own none: `[]`."""
     inputs: Several[str] = ()
     """The columns that the model sees, in this order. By default all but the target, though one
     that looks like an id must be listed here or in `ignore`."""
@@ -276,8 +277,6 @@ class Table(TextualData):
 
     @model_validator(mode="after")
     def _check_columns(self) -> Self:
-        if not self.target:
-            raise BadSettingError("target", self.target, "name the column to predict")
         if self.inputs and self.ignore:
             reason = "data.inputs already says which columns are read. Keep one of the two"
             raise BadSettingError("ignore", self.ignore, reason)

@@ -114,7 +114,7 @@ class Classification(CrossEntropy):
 
     def check_data(self, spec: "SampleSpec") -> None:
         super().check_data(spec)
-        if not spec.target_is_integer and spec.target_shape[-1:] in ((), (1,)):  # type: ignore[index]
+        if not spec.target_is_integer and (spec.target_shape or (1,))[-1] == 1:
             raise UsageError(
                 "task=classification needs integer targets, and this data has floats. Use "
                 "task=regression, or task=binary for 0 and 1, or return class indices."

@@ -85,10 +85,11 @@ class Data:
         self.known_classes: int | None = None
         """The number of classes, once a model has asked for it."""
         inputs, targets = input_of(examples[0]), target_of(examples[0])
+        has_none = self.codec is not None and _sample_shape(targets) == (0,)
         self.spec = SampleSpec(
             input_shape=_sample_shape(inputs),
             input_is_tokens=token_count(inputs) is not None,
-            target_shape=_sample_shape(targets),
+            target_shape=None if has_none else _sample_shape(targets),
             target_is_integer=isinstance(targets, Tensor) and not targets.is_floating_point(),
             count_classes=self._count_classes_once,
             is_pair=is_pair,

@@ -153,10 +153,9 @@ class Binary(PairTask):
             assert spec.sum_targets
             self._weights = _ratio(*spec.sum_targets(_count_no_and_yes, self._labels))
         elif given is not None:
-            is_one = isinstance(given, tuple) and len(given) == 1
-            self._weights = _weights_for(
-                "pos_weight", given * len(names) if is_one else given, names
-            )
+            if isinstance(given, tuple) and len(given) == 1:
+                given *= len(names)
+            self._weights = _weights_for("pos_weight", given, names)
 
     def loss(self, output: Any, batch: Any) -> Total:
         logits, targets, counted = self._columns(output, batch[1])

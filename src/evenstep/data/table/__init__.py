@@ -61,7 +61,7 @@ def choose_columns(settings: Table, parser: Parser, notes: list[str]) -> Schema:
 
 def parse_by_content(schema: Schema, parser: Parser, task: str, notes: list[str]) -> Rows:
     values = {name: _parse_input(name, schema, parser, notes) for name in schema.inputs}
-    if _are_classes(schema, parser, task):
+    if schema.targets and _are_classes(schema, parser, task):
         values[schema.targets[0]] = _parse_classes(schema, parser, notes)
     elif task in _BINARY:
         values |= {name: _parse_probabilities(name, parser) for name in schema.targets}
@@ -74,8 +74,7 @@ def parse_by_content(schema: Schema, parser: Parser, task: str, notes: list[str]
 def find_objections(settings: Table, schema: Schema, rows: Rows, task: str) -> list[str]:
     """Returns a message for each choice of inputs or classes that the user has to make."""
     objections = []
-    target = schema.targets[0]
-    if task == "classification" and target not in schema.categorical:
+    if task == "classification" and (target := schema.targets[0]) not in schema.categorical:
         objections += class_objections(target, Counter(filter(None, rows.values[target].tolist())))
     if not settings.inputs:
         inputs = {name: rows.values[name] for name in schema.inputs}
@@ -179,6 +178,8 @@ def load(settings: Table, options: LoadOptions, codec: Codec | None = None) -> L
     """Reads, parses and splits the table, fits the encoders on the training rows, and encodes."""
     if options.task == "causal_lm":
         raise UsageError("task=causal_lm needs text. Set data=text, or choose another task.")
+    if not settings.target and options.task != "custom":
+        raise UsageError(f"data.target=[]: name the column that task={options.task} predicts.")
     notes: list[str] = []
     check_reading(settings)
     parsers = {split: _open(settings, split, notes) for split in settings.sources}
@@ -238,7 +239,7 @@ def _fit(settings: Table, schema: Schema, train: Rows, task: str) -> Codec:
         for name in schema.inputs
     )
     outputs: Categories | tuple[Numbers, ...]
-    is_numeric = train.is_numeric(schema.targets[0])
+    is_numeric = all(map(train.is_numeric, schema.targets))
     is_quantity = is_numeric and task not in _BINARY
     if not is_quantity and not settings.scale_targets:
         raise UsageError("data.scale_targets=false: classes are never scaled. Leave it out.")

@@ -186,7 +186,7 @@ class Codec(BaseModel, frozen=True):
         )
         shift = tuple(value for output in self.outputs for value in output.shift)
         scale = tuple(value for output in self.outputs for value in output.scale)
-        is_scaled = any(shift) or set(scale) != {1}
+        is_scaled = any(shift) or set(scale) - {1}
         return Targets(names, shift=shift, scale=scale) if is_scaled else Targets(names)
 
     @property
@@ -238,7 +238,8 @@ class Codec(BaseModel, frozen=True):
     def _digested(self, values: Mapping[str, NDArray[Any]]) -> Digested:
         inputs = sorted(self.inputs, key=lambda encoder: plain(encoder.name))
         cells = np.stack([e.digests(values[e.name]).astype(np.uint32) for e in inputs], axis=1)
-        targets = np.stack([e.digests(values[e.name]) for e in self.target_encoders], axis=1)
+        digests = [e.digests(values[e.name]) for e in self.target_encoders]
+        targets = np.stack(digests, axis=1) if digests else cells[:, :0]
         scheme = json.dumps([f"{plain(encoder.name)} ({encoder.kind})" for encoder in inputs])
         return Digested(scheme, paired(of_rows(cells), of_rows(targets)), cells)
 
@@ -288,5 +289,5 @@ def parse_like(encoders: Iterable[Encoder], parser: Parser) -> Rows:
 
 
 def _side_by_side(encoders: Iterable[Encoder], rows: Rows, notes: list[str]) -> torch.Tensor:
-    blocks = [encoder.encode(rows, notes) for encoder in encoders]
+    blocks = [np.empty((len(rows), 0)), *(encoder.encode(rows, notes) for encoder in encoders)]
     return torch.from_numpy(np.concatenate(blocks, axis=1, dtype=np.float32))
