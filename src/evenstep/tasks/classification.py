@@ -82,7 +82,8 @@ class Classification(CrossEntropy):
         hits, predicted, actual = np.reshape(means["f1"], (3, -1))
         scores = _scores(hits, predicted, actual)
         f1 = float(np.mean(scores["f1"][predicted + actual != 0]))
-        return means | {"f1": f1} | _auc_and_each(self._scored, scores, means)
+        areas = means["auc"] if self._has_auc else None
+        return means | {"f1": f1} | _auc_and_each(self._scored, scores, areas)
 
 
 def _class_names(spec: SampleSpec) -> Sequence[str]:
@@ -182,7 +183,8 @@ class Binary(PairTask):
         scores = _scores(*np.reshape(means.pop("f1"), (3, -1)))
         averages = {name: float(values.mean()) for name, values in scores.items()}
         first = {name: means[name] for name in ("loss", "accuracy")}
-        return first | averages | means | _auc_and_each(self._scored, scores, means)
+        areas = means["auc"] if self._has_auc else None
+        return first | averages | means | _auc_and_each(self._scored, scores, areas)
 
     def _auc(self, output: Any, target: Tensor) -> Total:
         columns = zip(*(x.T for x in self._columns(output, target)), strict=True)
@@ -261,11 +263,11 @@ def _scores(hits: Any, predicted: Any, actual: Any) -> Scores:
     }
 
 
-def _auc_and_each(names: Sequence[str], scores: Scores, means: dict[str, Any]) -> dict[str, float]:
+def _auc_and_each(names: Sequence[str], scores: Scores, areas: Any) -> dict[str, float]:
     """Returns the mean AUC of the classes that have one, and the scores under these `names`."""
     found = {}
-    if "auc" in means:
-        scores = scores | {"auc": (areas := np.reshape(means["auc"], -1))}
+    if areas is not None:
+        scores = scores | {"auc": (areas := np.reshape(areas, -1))}
         known = areas[~np.isnan(areas)]
         found["auc"] = float(known.mean()) if len(known) else math.nan
     values = (float(value) for each in scores.values() for value in each)

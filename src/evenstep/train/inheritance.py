@@ -40,6 +40,7 @@ from evenstep.parallel.surgery import bare_name
 from evenstep.protocols import SampleSpec, Stored
 from evenstep.runs.folder import RunFolder
 from evenstep.tasks import build_task
+from evenstep.tasks.metrics import scores_of
 from evenstep.train.preprocessing import Preprocessing
 
 if TYPE_CHECKING:
@@ -314,9 +315,11 @@ def _encoded(
             codec = following(codec, saved.codec, is_strict, keeps_scales=not rescaled)
         if meanings_of(codec) != meanings_of(data.codec):
             data = load_data(settings.data, _load_options(settings), codec)
-            task = build_task(settings.task, data.spec)
             model = model_factory(settings.model, settings.task, data.spec)
-            experiment = replace(experiment, data=data, task=task, model=model)
+            experiment = replace(experiment, data=data, model=model)
+            if not isinstance(settings.task, Target):  # It knows the classes and the scales.
+                task = build_task(settings.task, data.spec)
+                experiment = replace(experiment, task=task, scores=scores_of(task, settings.task))
             remarks.append("The data keeps the encoding of init.path, as its weights expect.")
     matching = Matching()
     if saved and experiment.origin:
