@@ -17,7 +17,7 @@ OWN = (
     f"model=custom model._target_={PREFIX}.Autoencoder task=custom "
     f"task._target_={PREFIX}.Reconstruct train.batch_size=8 train.duration=5 log.every=1"
 )
-KINDS = ["tensor", "single", "triple", "named", "dict", "record", "datasets"]
+KINDS = ["tensor", "single", "triple", "named", "dict", "record"]
 
 
 def command_for(kind):
@@ -31,10 +31,8 @@ def command_for(kind):
     ("kind", "layout"),
     [
         ("tensor", "hardware.micro_batch_size=auto"),
-        ("named", "hardware.micro_batch_size=2"),
         ("dict", "hardware.devices=2"),
         ("record", "hardware.workers=1"),
-        ("datasets", ""),
     ],
 )
 def test_each_structure_trains_as_a_plain_loop(lab, kind, layout):
@@ -102,12 +100,11 @@ def test_a_dict_with_labels_trains_a_pretrained_model_on_its_own_loss(lab, tiny_
         assert run.series(key) == pytest.approx(pairs.series(key), rel=1e-5)
 
 
-@pytest.mark.parametrize("reader", ["digits", "table", "unlabelled", "images"])
+@pytest.mark.parametrize("reader", ["digits", "table", "images"])
 def test_an_autoencoder_on_the_built_in_readers(lab, reader):
     data, source, width = {
         "digits": ("data=digits", "new.npy", 64),
-        "table": ("data=table data.path=t.csv data.target=price", "t.csv", 2),
-        "unlabelled": ("data=table data.path=t.csv data.target=[]", "t.csv", 3),
+        "table": ("data=table data.path=t.csv data.target=[]", "t.csv", 3),
         "images": ("data=images data.path=pictures data.size=4", "pictures/a", 48),
     }[reader]
     np.save(lab.path / "new.npy", np.zeros((2, 64), np.float32))

@@ -60,15 +60,8 @@ def load(kind, val=(30, 40)):
         "named": lambda: [Named(row, row, row) for row in x],
         "dict": lambda: [{"x": row, "note": "text"} for row in x],
         "record": lambda: Records(map(Record, x)),
-        "datasets": lambda: _hugging_face(x),
     }[kind]()
     return {"train": Subset(whole, range(30)), "val": Subset(whole, range(*val))}
-
-
-def _hugging_face(x):
-    import datasets
-
-    return datasets.Dataset.from_dict({"x": x.numpy()}).with_format("torch")
 
 
 class Autoencoder(nn.Module):

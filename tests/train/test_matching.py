@@ -123,6 +123,16 @@ def test_own_data_and_a_model_whose_sizes_are_its_own(lab):
     assert not torch.equal(child.weights["1.weight"], first.weights["1.weight"])
 
 
+def test_weights_and_scores_of_classes_follow_the_earlier_numbering(lab):
+    command = "model=linear data=table data.path=t.csv data.val_path=t.csv data.target=kind"
+    command += " train.batch_size=10 train.duration=1"
+    lab.write("t.csv", "x,kind\n" + "".join(f"{n % 5}.5,{'abc'[n % 3]}\n" for n in range(30)))
+    lab.train(command, into="first")
+    lab.write("t.csv", "x,kind\n" + "".join(f"{n % 5}.25,{'bc'[n % 2]}\n" for n in range(30)))
+    run = lab.train(command, "init.path=first task.per_class=true task.class_weights={c:2}")
+    assert {f"val/recall/{kind}" for kind in "abc"} <= run.result["metrics"].keys()
+
+
 def test_classes_of_images(lab):
     for number, name in enumerate(["cat", "dog", "emu"] * 4):
         lab.write(f"pets/{name}/{number}.png", picture(number))
