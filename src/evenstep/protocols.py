@@ -124,9 +124,14 @@ class SampleSpec:
     is_collated: bool = False
     """Whether the data collates its own batches, whose shapes may then differ."""
     labels: tuple[str, ...] | None = None
+    """The names of the classes, or of the target's columns."""
     target_scale: tuple[float, ...] | None = None
     """What each target was divided by."""
     vocabulary: Vocabulary | None = None
+    some_targets: Callable[[], Sequence[Tensor]] = tuple
+    """Returns batches of targets from all over the training split, at little cost."""
+    sum_targets: Callable[..., Tensor] | None = None
+    """Given `f` and its further arguments, returns the sum of `f` over all training targets."""
 
 
 class Updater(Protocol):

@@ -13,11 +13,9 @@ from evenstep.config.wording import clock, counted, kind_name
 
 def describe(settings: Settings, plan: Plan, summary: str = "") -> dict[str, str]:
     """Returns the plan as labelled lines. `summary` is the data's own."""
-    sizes = {"train": plan.data.train, "val": plan.data.val, "test": plan.data.test}
     splits = ", ".join(
         f"{split} of unknown length" if size is None else f"{size:,} {split}"
-        for split, size in sizes.items()
-        if size != 0
+        for split, size in plan.data.splits.items()
     )
     model = (
         settings.model.pretrained
@@ -154,7 +152,7 @@ def _intervals(plan: Plan) -> str:
         return counted(interval.steps, "step") if interval.steps else None
 
     regular = {"log": plan.log_every, "save": plan.checkpoint_every}
-    if plan.data.has_val:
+    if plan.scored("val"):
         regular = {"validate": plan.eval_every, **regular}
     parts = [
         f"{verb} every {length(interval)}" if length(interval) else f"{verb} at the end"
@@ -169,7 +167,7 @@ def cautions(settings: Settings, plan: Plan) -> Iterator[str]:
     """Yields a warning for each valid setting that will not do what it seems to ask for."""
     if plan.steps:
         yield from _outlasting(settings, plan, plan.steps)
-    if not plan.data.has_val and (settings.eval.every or settings.eval.at_start):
+    if not plan.scored("val") and (settings.eval.every or settings.eval.at_start):
         yield "The data has no val split, so eval.every and eval.at_start have nothing to evaluate."
 
 

@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 from evenstep.config.settings import Settings
-from evenstep.config.tasks import CustomTask
 
 LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 COLLECTIONS = "<collections>"
@@ -137,8 +136,9 @@ def take_snapshot(targets: Iterable[str]) -> Snapshot:
 
 
 def targets_of(settings: Settings) -> frozenset[str]:
-    metrics = settings.task.metrics.values() if isinstance(settings.task, CustomTask) else ()
-    return frozenset([*_targets(settings.stored()), *metrics])
+    stored = settings.stored()
+    functions = [metric for metric in stored["task"]["metrics"].values() if isinstance(metric, str)]
+    return frozenset([*_targets(stored), *functions])
 
 
 def _targets(tree: object) -> Iterator[str]:

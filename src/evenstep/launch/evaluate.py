@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from evenstep.parallel.world import World
 
 _CHANGEABLE = ("hardware", "parallel", "precision", "data", "task")
+_OF_EVAL = ("eval.trust_holdout", "eval.train")
 _PLACES = ("path", "val_path", "test_path", "holdout", "split_seed")
 _READING = ("encoding", "val_encoding", "test_encoding", "header")
 
@@ -54,7 +55,7 @@ def _settings_for(folder: RunFolder, overrides: list[str]) -> Settings:
     changes: dict[str, object] = {}
     for override in map(parse, overrides):
         section, _, name = override.key_or_group.partition(".")
-        if section not in _CHANGEABLE and override.key_or_group != "eval.trust_holdout":
+        if section not in _CHANGEABLE and override.key_or_group not in _OF_EVAL:
             raise UsageError(f"{override.input_line}: eval can change only {listing(_CHANGEABLE)}.")
         if section == "data" and isinstance(trained.data, FileData) and name not in places:
             raise UsageError(

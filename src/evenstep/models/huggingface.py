@@ -39,7 +39,10 @@ class Pretrained:
         with pretrained.explaining(f"{setting} is not a model that transformers can load"):
             place = saved / _SAVED if saved else folder
             config = library.AutoConfig.from_pretrained(place, trust_remote_code=False)
-        found = cls(settings, config, is_classifier=not spec.target_shape, folder=folder)
+        # Without targets, as under a user's own task, it is a language model.
+        targets = spec.target_shape
+        is_classifier = targets is not None and not (targets and spec.target_is_integer)
+        found = cls(settings, config, is_classifier, folder)
         if not saved:
             found._adapt(spec)
         return found
@@ -98,7 +101,8 @@ class Pretrained:
         self._check_fit(spec)
         config.use_cache = False
         if self.is_classifier:
-            count = spec.count_classes() if spec.target_is_integer else 1
+            count = math.prod(spec.target_shape or ())
+            count = spec.count_classes() if spec.target_is_integer else count
             config.id2label = dict(enumerate(spec.labels or map(str, range(count))))
             config.label2id = {label: number for number, label in config.id2label.items()}
             config.problem_type = None

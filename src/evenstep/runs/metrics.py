@@ -18,6 +18,17 @@ log = logging.getLogger(__name__)
 
 Row = dict[str, float]
 
+_COUNT = re.compile(r"(val|test|train_eval)(_[^/]+)?/count")
+
+
+def splits_in(row: Iterable[str]) -> list[str]:
+    """Returns the splits that a row has scores of, such as `val`, `val_NAME` or `train_eval`."""
+    return [key.removesuffix("/count") for key in row if _COUNT.fullmatch(key)]
+
+
+def is_validation(row: Iterable[str]) -> bool:
+    return any(not split.startswith("test") for split in splits_in(row))
+
 
 class MetricsFile:
     """A run's metrics.jsonl, open for appending, with the digest of what it holds."""

@@ -13,5 +13,5 @@ def build_task(settings: Section, spec: SampleSpec) -> Task:
         return build_custom(settings, spec)
     assert isinstance(settings, tasks.BuiltInTask)
     settings.check_data(spec)
-    task: Task = settings.import_implementation()(*settings.arguments_for(spec))
+    task: Task = settings.import_implementation()(settings, spec)
     return task

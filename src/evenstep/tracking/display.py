@@ -12,7 +12,7 @@ from evenstep.config.fields import in_bytes
 from evenstep.config.plan import Plan
 from evenstep.config.sections import Log
 from evenstep.config.wording import clock, out_of
-from evenstep.runs.metrics import Row, last_training_row
+from evenstep.runs.metrics import Row, last_training_row, splits_in
 from evenstep.runs.result import AT_RUNG, Status
 from evenstep.tracking import relay
 from evenstep.tracking.logs import FILE_ONLY, format_metrics, format_number, is_terminal
@@ -182,7 +182,9 @@ class SweepDisplay:
     def _report_end(self, state: "RunState") -> None:
         total = f"{len(self._jobs):,}"
         ended = sum(count for status, count in self._counts.items() if not status.is_active)
-        numbers = format_metrics(state.result.metrics, "val/") if state.result else ""
+        metrics = state.result.metrics if state.result else {}
+        split = next((split for split in splits_in(metrics) if split.startswith("val")), "val")
+        numbers = format_metrics(metrics, f"{split}/")
         if state.status is not Status.FINISHED:
             numbers = f"at step {state.step:,}" + f"  {numbers}" * (state.detail == AT_RUNG)
         label = self._jobs[state.folder][0]

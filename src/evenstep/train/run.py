@@ -28,6 +28,7 @@ from evenstep.parallel.world import World
 from evenstep.runs.checkpoints import saved_in
 from evenstep.runs.folder import RunFolder, check_record
 from evenstep.runs.lock import raise_objections
+from evenstep.runs.metrics import splits_in
 from evenstep.runs.result import DRY_RUN, PEER_FAILED, Ending, Result, Status
 from evenstep.tracking.logs import (
     FILE_ONLY,
@@ -357,9 +358,8 @@ def _report_end(settings: Settings, folder: RunFolder, result: Result) -> None:
     title = f"{position}, after {seconds} of training" + (
         f": {result.reason}." if result.reason else "."
     )
-    lines = {
-        split: format_metrics(result.metrics, f"{split}/") for split in ("train", "val", "test")
-    }
+    splits = "train", *splits_in(result.metrics)
+    lines = {split: format_metrics(result.metrics, f"{split}/") for split in splits}
     if best := result.best:
         lines["best"] = f"{best.metric} {format_number(best.value)} at step {best.step:,}"
     lines["folder"] = folder.shown()

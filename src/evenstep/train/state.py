@@ -9,7 +9,7 @@ from evenstep.config.sections import Eval
 from evenstep.data.sampler import Cursor
 from evenstep.optim.schedules import PlateauState
 from evenstep.runs.files import Digest
-from evenstep.runs.metrics import Row
+from evenstep.runs.metrics import Row, is_validation
 
 
 @dataclass
@@ -128,7 +128,7 @@ class TrainState:
         """Whether `row` of metrics.jsonl had been written when the run stood here."""
         if row["step"] != self.step:
             return row["step"] < self.step
-        if "val/count" in row:
+        if is_validation(row):
             return self.validated_step == self.step
         names = row.keys() - {"step"}
         return "train/loss" in row or all(self.logged.get(name) == self.step for name in names)

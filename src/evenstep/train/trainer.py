@@ -115,7 +115,7 @@ class Trainer:
             is_due = settings.eval.at_start if is_start else self.is_regular_validation()
             is_due = (is_due or is_at_rung) and state.validated_step != state.step
             is_validated = True
-            if is_due and self.plan.data.has_val:
+            if is_due and self.plan.scored("val"):
                 if divergence := self.read_results():
                     return divergence
                 is_validated = self.validate()
@@ -214,7 +214,7 @@ class Trainer:
         # No later training loss would reveal a last update that went wrong.
         if not self.engine.weights_are_finite():
             return Ending(Status.DIVERGED, "the final weights are not finite")
-        if not math.isfinite(loss := state.metrics.get("val/loss", 0.0)):
+        if not math.isfinite(loss := state.metrics.get(f"{self.settings.eval.split}/loss", 0.0)):
             return Ending(Status.DIVERGED, f"the final validation loss is {loss}")
 
         self.final_step, val = (self.settings.eval.patience and state.best_step) or state.step, {}
@@ -223,7 +223,7 @@ class Trainer:
             self.engine.end_with(self.checkpointer.best_weights(self.final_step))
             if not (val := state.best_metrics or self.evaluate("val") or {}):
                 return Ending(Status.PAUSED, self._first_signal())
-        if self.plan.data.test != 0:
+        if self.plan.scored("test"):
             if not (test := self.evaluate("test")):
                 return Ending(Status.PAUSED, self._first_signal())
             state.metrics.update(test)
@@ -256,11 +256,7 @@ class Trainer:
 
         A test, a baseline and a validation that only a search asked for must change nothing.
         """
-        if (
-            self.settings.eval.metric in metrics
-            and "val/count" in metrics
-            and self.is_regular_validation()
-        ):
+        if self.settings.eval.metric in metrics and self.is_regular_validation():
             return as_cost(metrics[self.settings.eval.metric], self.settings.eval)
         return None
 

@@ -11,7 +11,7 @@ from evenstep.remote.remotes import Remotes
 from evenstep.runs.files import replacing, sha256
 from evenstep.runs.folder import RunFolder
 from evenstep.runs.media import MediaWriter, remove_media
-from evenstep.runs.metrics import MetricsFile, Row
+from evenstep.runs.metrics import MetricsFile, Row, splits_in
 from evenstep.runs.result import PEER_FAILED, Attempt, Best, Ending, Result
 from evenstep.tracking.display import Display, Meters
 from evenstep.tracking.logs import FILE_ONLY
@@ -120,9 +120,10 @@ class LogToConsole(InternalCallback):
         self._display.step(row, is_logged)
 
     def after_eval(self, run: "Trainer", metrics: Row) -> None:
-        split, step = "val" if "val/count" in metrics else "test", run.state.step
-        is_best = split == "val" and run.state.best_step == step
-        self._display.evaluation({"step": step, **metrics}, split, is_best)
+        step = run.state.step
+        for split in splits_in(metrics):
+            is_best = split == run.settings.eval.split and run.state.best_step == step
+            self._display.evaluation({"step": step, **metrics}, split, is_best)
 
     def on_exit(self, ending: Ending | None) -> None:
         self._display.close()
