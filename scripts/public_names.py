@@ -13,6 +13,7 @@ import evenstep
 from evenstep import side_outputs
 from evenstep.cli import COMMANDS, run_subcommand
 from evenstep.compose import BUILT_IN_CONF, BUILT_IN_SWEEPS
+from evenstep.config.callbacks import CALLBACKS
 from evenstep.config.fields import Section
 from evenstep.config.optimizers import ParameterGroup
 from evenstep.config.parallel import ShardingPlan
@@ -78,6 +79,8 @@ def _settings() -> Iterator[str]:
     yield from (f"setting {name}" for name in Settings.setting_names())
     for key, section in (SECTIONS | _NESTED).items():
         yield from (f"setting {key}.{name}" for name in section.setting_names())
+    for name, callback in CALLBACKS.items():
+        yield from (f"setting callbacks.{name}.{key}" for key in callback.setting_names()[1:])
     for group, kinds in GROUPS.items():
         for kind, section in kinds.items():
             names = set(section.setting_names()) - {"name"}

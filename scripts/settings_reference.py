@@ -9,6 +9,7 @@ from pathlib import Path
 import yaml
 
 from evenstep.compose import BUILT_IN_CONF
+from evenstep.config.callbacks import CALLBACKS
 from evenstep.config.fields import Section
 from evenstep.config.optimizers import ParameterGroup
 from evenstep.config.parallel import ShardingPlan
@@ -76,6 +77,9 @@ def page() -> str:
                 f"The keys of {'each entry of ' * (entry is not ShardingPlan)}`{key}`:\n",
                 *_table("", entry),
             ]
+    for name, callback in CALLBACKS.items():
+        rows = (_row(f"callbacks.{name}", key, callback) for key in callback.setting_names()[1:])
+        lines += [f"## callbacks.{name}\n", f"{callback.__doc__}\n", *_HEAD, *rows, ""]
     return "\n".join(lines)
 
 

@@ -53,6 +53,7 @@ USERS = {
     "._version": HOME,
     # The step's kernels, sparse gradients and users' optimizers.
     "torch._foreach_add_": STEP,
+    "torch._foreach_lerp_": STEP,
     "torch._foreach_mul_": STEP,
     "torch._foreach_norm": STEP,
     "torch._fused_adam_": STEP,

@@ -35,11 +35,15 @@ from evenstep.runs.result import check_format
 log = logging.getLogger(__name__)
 
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 had only the model's and the optimizer's tensors."""
+OTHER_WEIGHTS = ("task", "ema")
+"""The weights that may lie beside the model's: the task's own, and the model's average."""
 _STATE = "state.json"
 _SUFFIXES = {"weights": ".safetensors", "trainable": ".trainable.safetensors"}
-_KINDS = ("model", "optimizer")
-_TENSOR_FILE = re.compile(r"(model|optimizer)(-[0-9]+)?\.safetensors")
+_NEEDED = ("model", "optimizer")
+_KINDS = (*_NEEDED, *OTHER_WEIGHTS, "callbacks")
+_TENSOR_FILE = re.compile(rf"({'|'.join(_KINDS)})(-[0-9]+)?\.safetensors")
 
 
 @dataclass(frozen=True)
@@ -48,15 +52,18 @@ class Share:
 
     rank: int
     shards: dict[str, Mapping[str, Shard]]
-    """The tensors for each kind of file: `model` and `optimizer`."""
-    optimizer: Any
-    """The JSON around the optimizer's tensors."""
+    """The tensors for each kind of file."""
+    trees: dict[str, Any]
+    """The JSON around the tensors of the `optimizer` and of the `callbacks`."""
 
     @classmethod
-    def of(cls, rank: int, weights: Mapping[str, Shard], optimizer: dict[str, Any]) -> Self:
-        tensors: dict[str, Shard] = {}
-        tree = split_tensors(optimizer, tensors, "optimizer")
-        return cls(rank, {"model": weights, "optimizer": tensors}, tree)
+    def of(
+        cls, rank: int, weights: Mapping[str, Mapping[str, Shard]], states: Mapping[str, Any]
+    ) -> Self:
+        """Takes sets of weights and trees of state, each by its kind."""
+        tensors: dict[str, dict[str, Shard]] = {kind: {} for kind in states}
+        trees = {kind: split_tensors(state, tensors[kind], kind) for kind, state in states.items()}
+        return cls(rank, {**weights, **tensors}, trees)
 
     @property
     def size(self) -> int:
@@ -65,18 +72,21 @@ class Share:
     def frozen(self) -> Self:
         """Returns a share that later steps cannot change. The weights are a copy already."""
         copies = {
-            name: replace(shard, values=shard.values.detach().to("cpu", copy=True))
-            for name, shard in self.shards["optimizer"].items()
+            kind: {
+                name: replace(shard, values=shard.values.detach().to("cpu", copy=True))
+                for name, shard in self.shards[kind].items()
+            }
+            for kind in self.trees
         }
-        return replace(self, shards=self.shards | {"optimizer": copies})
+        return replace(self, shards={**self.shards, **copies})
 
 
 @dataclass(frozen=True)
 class Receipt:
-    """The checksums of the files that one rank has written, and its optimizer's JSON."""
+    """The checksums of the files that one rank has written, and its JSON."""
 
     checksums: dict[str, str]
-    optimizer: Any
+    trees: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -89,12 +99,12 @@ class Checkpoint:
         self.path.mkdir(parents=True, exist_ok=True)
         checksums = {}
         for kind, shards in share.shards.items():
-            if shards or share.rank == 0:
+            if shards or (share.rank == 0 and kind in _NEEDED):
                 file = self.path / f"{kind}-{share.rank}.safetensors"
                 write_tensors(file, shards)
                 sync(file)
                 checksums[file.name] = sha256(file)
-        return Receipt(checksums, share.optimizer)
+        return Receipt(checksums, share.trees)
 
     def seal(self, receipts: Sequence[Receipt], train_state: dict[str, Any]) -> None:
         """Completes the checkpoint with state.json and, last, the manifest of checksums."""
@@ -103,8 +113,8 @@ class Checkpoint:
             if len(names := _of_kind(kind, checksums)) == 1:
                 alone = (self.path / names[0]).rename(self.path / f"{kind}.safetensors")
                 checksums[alone.name] = checksums.pop(names[0])
-        optimizer = reduce(merge_trees, (receipt.optimizer for receipt in receipts))
-        state = {"progress": split_tensors(train_state, {}), "optimizer": optimizer}
+        trees = reduce(merge_trees, (receipt.trees for receipt in receipts))
+        state = {"progress": split_tensors(train_state, {}), **trees}
         (self.path / _STATE).write_text(strict_json(state, indent=1), "utf-8")
         manifest = {"format": FORMAT, "sha256": checksums | {_STATE: sha256(self.path / _STATE)}}
         (self.path / MANIFEST).write_text(strict_json(manifest, indent=1), "utf-8")
@@ -126,8 +136,16 @@ class Checkpoint:
                     return f"{name} fails its checksum"
         return self._gap()
 
-    def weights(self) -> dict[str, StoredTensor]:
-        return self._tensors("model")
+    def weights(self, kind: str = "model") -> dict[str, StoredTensor]:
+        """Returns one set of weights, which is empty if the run has none of that kind."""
+        own = self._tensors(kind)
+        # Only trained parameters are averaged, so the rest is saved once.
+        return self._tensors("model") | own if own and kind == "ema" else own
+
+    def callbacks(self) -> dict[str, Any]:
+        """Returns the state of each user's callback, by its name."""
+        tensors = self._tensors("callbacks")
+        return self._state("callbacks", {name: stored[()] for name, stored in tensors.items()})
 
     def optimizer(self) -> dict[str, Any]:
         return self._state("optimizer", self._tensors("optimizer"))
@@ -137,48 +155,66 @@ class Checkpoint:
         return self._state("progress", {})
 
     def weights_checksum(self) -> str:
-        return self.checksum("model")
+        """Returns one checksum for the model's weights and any others."""
+        return _joint([self.checksum(k) for k in ("model", *OTHER_WEIGHTS) if self._tensors(k)])
 
     def checksum(self, kind: str) -> str:
-        """Returns one checksum for all the files of the `model` or of the `optimizer`."""
+        """Returns one checksum for all the files of one kind, such as `model`."""
         checksums = self._checksums()
-        sums = [checksums[name] for name in _of_kind(kind, checksums)]
-        return sums[0] if len(sums) == 1 else hashlib.sha256("".join(sums).encode()).hexdigest()
+        return _joint([checksums[name] for name in _of_kind(kind, checksums)])
 
-    def export_weights(self, path: Path) -> None:
-        """Writes the weights as one file, which the bare module loads."""
-        if len(files := _of_kind("model", self._checksums())) == 1:
+    def export_weights(self, path: Path, kind: str = "model") -> None:
+        """Writes one set of weights as one file, which the bare module loads."""
+        if len(files := _of_kind(kind, self._checksums())) == 1 and kind != "ema":
             shutil.copyfile(self.path / files[0], path)
         else:
-            write_whole(path, self.weights())
+            write_whole(path, self.weights(kind))
+
+    def export_others(self, model_file: Path) -> list[Path]:
+        """Writes the weights that are not the model's beside its file, and returns their files."""
+        files = {kind: beside(model_file, kind) for kind in OTHER_WEIGHTS if self._tensors(kind)}
+        for kind, file in files.items():
+            with replacing(file) as draft:
+                self.export_weights(draft, kind)
+        return list(files.values())
 
     def _checksums(self) -> dict[str, str]:
         manifest = json.loads((self.path / MANIFEST).read_bytes())
         check_format(self.path, manifest["format"], FORMAT)
         checksums = dict(manifest["sha256"])
         others = [name for name in checksums if not _TENSOR_FILE.fullmatch(name)]
-        if others != [_STATE] or not all(_of_kind(kind, checksums) for kind in _KINDS):
+        if others != [_STATE] or not all(_of_kind(kind, checksums) for kind in _NEEDED):
             raise ValueError(others)
         return checksums
 
     def _gap(self) -> str | None:
         """Says which shard is missing. Checksums do not show one that the manifest lacks too."""
         try:
-            tensors = self.weights() | self._tensors("optimizer")
+            tensors = [pair for kind in _KINDS for pair in self._tensors(kind).items()]
             self.optimizer()
         except (KeyError, SafetensorError):
             return "a shard is missing"
-        gaps = (name for name, tensor in tensors.items() if not tensor.is_complete)
+        gaps = (name for name, tensor in tensors if not tensor.is_complete)
         return next((f"a shard of {name} is missing" for name in gaps), None)
 
     def _tensors(self, kind: str) -> dict[str, StoredTensor]:
         return open_tensors(self.path / name for name in _of_kind(kind, self._checksums()))
 
-    def _state(self, part: str, tensors: Mapping[str, StoredTensor]) -> dict[str, Any]:
+    def _state(self, part: str, tensors: Mapping[str, Stored]) -> dict[str, Any]:
         state: dict[str, Any] = join_tensors(
-            json.loads((self.path / _STATE).read_bytes())[part], tensors
+            json.loads((self.path / _STATE).read_bytes()).get(part, {}), tensors
         )
         return state
+
+
+def beside(model_file: Path, kind: str) -> Path:
+    """Returns where weights of another kind lie, for a run's or an older checkpoint's file."""
+    stem = model_file.name.removesuffix(".safetensors").removesuffix(".trainable")
+    return model_file.with_name(f"{stem}.{kind}.safetensors".removeprefix("model."))
+
+
+def _joint(sums: list[str]) -> str:
+    return sums[0] if len(sums) == 1 else hashlib.sha256("".join(sums).encode()).hexdigest()
 
 
 def _of_kind(kind: str, names: Mapping[str, str]) -> list[str]:
@@ -234,7 +270,11 @@ class CheckpointStore:
     def commit(self, step: int, receipts: Sequence[Receipt], train_state: dict[str, Any]) -> None:
         """Seals the draft, and renames it to its final name."""
         self.draft(step).seal(receipts, train_state)
-        self._aside(step).rename(self.at(step).path)
+        final, earlier = self.at(step).path, self.folder / f".earlier-{step}.partial"
+        if final.exists():
+            final.rename(earlier)
+        self._aside(step).rename(final)
+        remove(earlier)
         sync(self.folder)
 
     def remove_drafts(self) -> None:
@@ -245,21 +285,27 @@ class CheckpointStore:
 
     def prune(self, keep: int, spared: Collection[int | None]) -> None:
         """Removes all but the newest, in whichever form they are."""
-        forms = [saved_in(self.folder, suffix) for suffix in ("", *_SUFFIXES.values())]
+        suffixes = ("", *_SUFFIXES.values(), *(f".{kind}.safetensors" for kind in OTHER_WEIGHTS))
+        forms = [saved_in(self.folder, suffix) for suffix in suffixes]
         older = sorted({step for form in forms for step in form})[:-keep]
         for step in set(older).difference(spared):
             for path in (form[step] for form in forms if step in form):
                 self._remove(step) if path.is_dir() else path.unlink()
 
     def shrink(self, step: int, only: Collection[str] | None) -> None:
-        """Replaces a checkpoint by one file: all its weights, or `only` those."""
+        """Replaces a checkpoint by files of all its weights, or of `only` those of the model."""
         checkpoint = self.at(step)
         if not self._is_intact(step):
             return
-        weights = {n: t for n, t in checkpoint.weights().items() if only is None or n in only}
         suffix = _SUFFIXES["weights" if only is None else "trainable"]
-        with replacing(self.folder / f"{checkpoint.path.name}{suffix}") as draft:
-            write_whole(draft, weights)
+        file = self.folder / f"{checkpoint.path.name}{suffix}"
+        for kind in (*OTHER_WEIGHTS, "model"):
+            weights = checkpoint.weights(kind)
+            if only is not None and kind != "task":
+                weights = {name: tensor for name, tensor in weights.items() if name in only}
+            if weights or kind == "model":
+                with replacing(file if kind == "model" else beside(file, kind)) as draft:
+                    write_whole(draft, weights)
         self._remove(step)
 
     def _remove(self, step: int) -> None:
@@ -276,13 +322,30 @@ class WeightsSource:
 
     path: Path
     checkpoint: Checkpoint | None
+    kind: str = "model"
+    """Which of a checkpoint's weights go into the model."""
 
     def weights(self) -> Mapping[str, Stored]:
-        return self.checkpoint.weights() if self.checkpoint else read_weights(self.path)
+        return self.checkpoint.weights(self.kind) if self.checkpoint else read_weights(self.path)
+
+    def other(self, kind: str) -> Self | None:
+        """Returns the `task`'s weights or the `ema` that were saved with these, if any."""
+        if self.checkpoint:
+            return replace(self, kind=kind) if self.checkpoint.weights(kind) else None
+        # The task's weights go with the average as they do with the model's own.
+        model = re.sub(r"^ema\.(?=safetensors$)", "model.", self.path.name)
+        file = beside(self.path.with_name(re.sub(r"\.ema(?=\.safetensors$)", "", model)), kind)
+        is_there = file != self.path and file.is_file() and run_folder_of(self.path)
+        return replace(self, path=file) if is_there else None
+
+    def other_weights(self, kind: str) -> Mapping[str, Stored]:
+        return other.weights() if (other := self.other(kind)) else {}
 
     def fingerprint(self) -> str:
         """Returns a checksum of the weights alone, since a checkpoint also holds timings."""
-        return (self.checkpoint.weights_checksum() if self.checkpoint else sha256(self.path))[:16]
+        sources = [self, *filter(None, map(self.other, OTHER_WEIGHTS))]
+        sums = [s.checkpoint.checksum(s.kind) if s.checkpoint else sha256(s.path) for s in sources]
+        return _joint(sums)[:16]
 
 
 def find_weights(setting: str, path: Path, needs_checkpoint: bool) -> WeightsSource:
@@ -314,7 +377,7 @@ def run_folder_of(path: Path) -> RunFolder | None:
     for place in (path, path.resolve()):
         if place.parent.name == "checkpoints":
             place = place.parent.parent
-        elif place == RunFolder(place.parent).weights:
+        elif place in RunFolder(place.parent).all_weights:
             place = place.parent
         if RunFolder(place).preprocessing.is_dir():
             return RunFolder(place)
@@ -336,5 +399,4 @@ def _final_weights(run: RunFolder) -> Path | None:
     if not run.weights.is_file():
         return None
     result = run.read_result()
-    is_altered = result and result.weights_sha256 not in (None, sha256(run.weights))
-    return None if is_altered else run.weights
+    return None if result and run.altered_weights(result) else run.weights

@@ -5,6 +5,7 @@ import io
 import json
 import math
 import sys
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,15 +13,37 @@ from evenstep.cli.common import add_json, add_run, make_parser, print_text, stdo
 from evenstep.errors import UsageError
 
 if TYPE_CHECKING:
+    from evenstep.inference.trained import TrainedRun
     from evenstep.runs.metrics import Row
 
 
 _SAMPLING = {"max_tokens": (1, math.inf), "temperature": (0, 100), "seed": (0, 2**32 - 1)}
 
 
-def eval_command(argv: list[str]) -> int:
-    parser = make_parser("eval")
+def _parser(command: str) -> ArgumentParser:
+    parser = make_parser(command)
     add_run(parser)
+    parser.add_argument("--ema", action="store_true", help="the average of callbacks.ema")
+    return parser
+
+
+def _open(arguments: Namespace) -> "TrainedRun":
+    from evenstep.inference.trained import TrainedRun
+
+    run = TrainedRun(arguments.run, arguments.best)
+    if arguments.ema:
+        if not (average := run.origin.other("ema")):
+            raise _no_average(arguments.run)
+        run.origin = average
+    return run
+
+
+def _no_average(run: Path) -> UsageError:
+    return UsageError(f"--ema: {run} has no average. Train with +callbacks.ema.decay=0.999.")
+
+
+def eval_command(argv: list[str]) -> int:
+    parser = _parser("eval")
     parser.add_argument(
         "overrides",
         nargs="*",
@@ -40,11 +63,14 @@ def eval_command(argv: list[str]) -> int:
 
     import_from_working_folder()
     with stdout_to_stderr():
-        rows = evaluate_run(
-            reopen(arguments.run, arguments.best), arguments.overrides, arguments.all
-        )
+        run = reopen(arguments.run, arguments.best)
+        if arguments.ema and "ema" not in run.folder.read_settings().callbacks:
+            raise _no_average(arguments.run)
+        rows = evaluate_run(run, arguments.overrides, arguments.all)
     if rows is None:
         return 1
+    if arguments.ema:
+        rows = [{k: v for k, v in row.items() if k == "step" or "_ema/" in k} for row in rows]
     if rows and arguments.json:
         print(strict_json(rows if arguments.all else rows[0], indent=2))
     elif rows:
@@ -62,8 +88,7 @@ def _metrics_table(rows: "list[Row]") -> str:
 
 
 def predict_command(argv: list[str]) -> int:
-    parser = make_parser("predict")
-    add_run(parser)
+    parser = _parser("predict")
     add = parser.add_argument
     add("input", metavar="INPUT", help="a file like the training data, images, or a text")
     add("overrides", nargs="*", metavar="KEY=VALUE", help="how to read INPUT: data.encoding=cp1251")
@@ -88,7 +113,6 @@ def predict_command(argv: list[str]) -> int:
     from evenstep.compose.app import import_from_working_folder
     from evenstep.compose.overrides import parse
     from evenstep.inference.prediction import input_settings, predict
-    from evenstep.inference.trained import TrainedRun
     from evenstep.runs.files import write_text
     from evenstep.train.generation import Sampling
 
@@ -97,7 +121,7 @@ def predict_command(argv: list[str]) -> int:
     reading = input_settings({o.key_or_group: o.value() for o in map(parse, arguments.overrides)})
     import_from_working_folder()
     with stdout_to_stderr():
-        run = TrainedRun(arguments.run, arguments.best)
+        run = _open(arguments)
         rows = list(predict(run, arguments.input, Sampling(**given) if given else None, reading))
     if out:
         write_text(out, _format_rows(rows, out.suffix.lower()))
@@ -129,16 +153,14 @@ def _format_rows(rows: list[dict[str, Any]], kind: str) -> str:
 
 
 def export_command(argv: list[str]) -> int:
-    parser = make_parser("export")
-    add_run(parser)
+    parser = _parser("export")
     add = parser.add_argument
     add("out", type=Path, metavar="OUT", help="a new folder, or a .safetensors or .pt file")
     add("--merge", action="store_true", help="add LoRA's adapters into the weights")
     arguments = parser.parse_args(argv)
 
     from evenstep.inference.export import export
-    from evenstep.inference.trained import TrainedRun
 
-    line = export(TrainedRun(arguments.run, arguments.best), arguments.out, arguments.merge)
+    line = export(_open(arguments), arguments.out, arguments.merge)
     print(f"Wrote {arguments.out}. To load it:\n  {line}")
     return 0

@@ -37,14 +37,19 @@ class Ema(BuiltInCallback):
     """The share of the average that each step keeps."""
 
 
+def of_average(metric: str) -> str:
+    """Returns the name that a metric has for the averaged weights, such as `val_ema/loss`."""
+    return metric.replace("/", "_ema/", 1)
+
+
 @CALLBACKS.register("norms")
 class Norms(BuiltInCallback):
     """Logs the norms of each layer's weights, gradients and updates."""
 
     implementation = "evenstep.train.callbacks.norms:Norms"
 
-    every: PositiveInt = 10
-    """The steps from one measurement to the next."""
+    every: PositiveInt | None = None
+    """The steps from one measurement to the next. By default those of `log.every`."""
 
 
 @CALLBACKS.register("samples")

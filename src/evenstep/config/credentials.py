@@ -207,6 +207,8 @@ def _explain(tree: Tree, path: KeyPath, value: str = "") -> str:
 def _is_argument(tree: Tree, path: KeyPath) -> bool:
     """Tells whether the value goes to a user's `_target_`, and is not one of Evenstep's own."""
     group = path[0]
+    if group == "callbacks" and len(path) > 2:
+        return "_target_" in tree[group][path[1]] and path[2] != "_target_"
     if len(path) < 2 or group not in GROUPS or kind_of(group, tree[group]) != "custom":
         return False
     kind = GROUPS[group].get("custom")

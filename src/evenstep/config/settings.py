@@ -165,6 +165,11 @@ class Settings(Section):
         """Whether validation results feed back into training."""
         return self.eval.patience is not None or isinstance(self.scheduler, Plateau)
 
+    @property
+    def needs_metric(self) -> bool:
+        """Whether validation must give `eval.metric`. A task without a loss has no best step."""
+        return self.validation_steers or not self.eval.metric.endswith("/loss")
+
     def stored(self) -> dict[str, Any]:
         """Returns the content of config.yaml."""
         return self.model_dump(mode="json", exclude=set(PLACEMENT))

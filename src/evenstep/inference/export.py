@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from evenstep.checkpoint.store import WeightsSource, beside
 from evenstep.config.models import HuggingFace
 from evenstep.data.text.codec import TextCodec
 from evenstep.data.text.tokenizers import Pretrained
@@ -31,7 +32,7 @@ def export(run: TrainedRun, out: Path, merge: bool) -> str:
         out.absolute().parent.mkdir(parents=True, exist_ok=True)
         with replacing(out.absolute()) as draft:
             if is_file:
-                line = _weights(run, draft, out)
+                line = _weights(run.origin, draft, out)
             elif isinstance(settings, HuggingFace):
                 line = _pretrained(run, settings, draft, out, merge)
             else:
@@ -40,7 +41,10 @@ def export(run: TrainedRun, out: Path, merge: bool) -> str:
                     (draft / name).parent.mkdir(parents=True, exist_ok=True)
                     shutil.copyfile(file, draft / name)
                 (draft / run.folder.config.name).write_text(run.folder.shareable_config(), "utf-8")
-                line = _weights(run, draft / run.folder.weights.name, out / run.folder.weights.name)
+                name = run.folder.weights.name
+                line = _weights(run.origin, draft / name, out / name)
+            if not is_file and (task := run.origin.other("task")):
+                _weights(task, file := beside(draft / run.folder.weights.name, "task"), file)
     except OSError as error:
         raise UsageError(
             f"{out} cannot be written ({error.strerror}). Choose another place."
@@ -48,13 +52,12 @@ def export(run: TrainedRun, out: Path, merge: bool) -> str:
     return line
 
 
-def _weights(run: TrainedRun, file: Path, final: Path) -> str:
-    origin = run.origin
+def _weights(origin: WeightsSource, file: Path, final: Path) -> str:
     if final.suffix.lower() != ".safetensors":
         torch.save({name: stored[()] for name, stored in origin.weights().items()}, file)
         return f"model.load_state_dict(torch.load({str(final)!r}))"
     if origin.checkpoint:
-        origin.checkpoint.export_weights(file)
+        origin.checkpoint.export_weights(file, origin.kind)
     else:
         shutil.copyfile(origin.path, file)
     return f"model.load_state_dict(safetensors.torch.load_file({str(final)!r}))"

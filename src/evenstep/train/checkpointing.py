@@ -2,11 +2,11 @@
 
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from copy import deepcopy
 
-from evenstep.checkpoint.store import Checkpoint, CheckpointStore, Receipt, Share
+from evenstep.checkpoint.store import Checkpoint, CheckpointStore, Receipt, Share, WeightsSource
 from evenstep.checkpoint.tensors import check_fit, misfits
 from evenstep.config.sections import Init
 from evenstep.data.sampler import cursor_after
@@ -14,6 +14,7 @@ from evenstep.engine.engine import Engine
 from evenstep.engine.parameters import without
 from evenstep.errors import UsageError
 from evenstep.memory.devices import host_memory
+from evenstep.parallel.model import TASK
 from evenstep.protocols import Stored
 from evenstep.tracking.logs import timed
 from evenstep.train.callbacks.base import Hooks
@@ -39,12 +40,13 @@ class Checkpointer:
         engine: Engine,
         store: CheckpointStore,
         hooks: Hooks,
+        own_share: Callable[[], Share],
         state: TrainState,
         is_saved: bool,
     ) -> None:
         self._engine, self._store, self._settings = engine, store, experiment.settings.checkpoint
-        self._hooks, self._world = hooks, engine.world
-        self._saved_step = state.step if is_saved else None
+        self._hooks, self._own_share, self._world = hooks, own_share, engine.world
+        self.saved_step = state.step if is_saved else None
         self._in_background = self._settings.background is True
         self._ranks_on_node = experiment.plan.layout.devices
         self._keep_every = experiment.plan.keep_every
@@ -54,7 +56,7 @@ class Checkpointer:
 
     def save(self, state: TrainState) -> None:
         """Saves this step, unless it is saved already."""
-        if state.step == self._saved_step:
+        if state.step == self.saved_step:
             if self._world.is_main and not self._pending:
                 self._prune(state)  # The attempt that saved it may have been killed first.
             return
@@ -63,8 +65,8 @@ class Checkpointer:
         is_start = self._settings.at_start and state.step == state.first_step
         if is_start or self._keep_intervals > before:
             state.kept_steps.append(state.step)
-        self._saved_step, draft = state.step, self._store.draft(state.step)
-        share = Share.of(self._world.rank, self._engine.weights(), self._engine.optimizer_state())
+        self.saved_step, draft = state.step, self._store.draft(state.step)
+        share = self._own_share()
         if self._in_background:
             self._pending = self._thread.submit(draft.write, share.frozen()), deepcopy(state)
             return
@@ -90,10 +92,9 @@ class Checkpointer:
             (writing, state), self._pending = self._pending, None
             self._commit(writing.result(), state)
 
-    def best_weights(self, step: int) -> Mapping[str, Stored]:
-        """Returns the weights of the best checkpoint, which is never pruned."""
-        checkpoint = self._world.ask_main(lambda: self._intact(step))
-        return checkpoint.weights()
+    def best(self, step: int) -> Checkpoint:
+        """Returns the best checkpoint, which is never pruned."""
+        return self._world.ask_main(lambda: self._intact(step))
 
     def _intact(self, step: int) -> Checkpoint:
         if damage := (checkpoint := self._store.at(step)).damage():
@@ -147,18 +148,59 @@ def restore(experiment: Experiment, engine: Engine, checkpoint: Checkpoint | Non
     """Loads the run's own checkpoint into the engine, or else what `init` takes of another run."""
     source, init = experiment.origin, experiment.settings.init
     if checkpoint:
+        engine.load_task_weights(checkpoint.weights("task"))
         engine.load_weights(checkpoint.weights())
         engine.load_optimizer_state(checkpoint.optimizer(), with_weights=True, resumes=True)
     elif source and init.load != ("progress",):
         assert experiment.inheritance
         offered, matching = source.weights(), experiment.inheritance.matching
         weights = _fitting(init, matching.apply(offered), engine)
+        of_task, shapes = source.other_weights("task"), _task_shapes(experiment)
+        fitting = _of_same_shape(of_task, shapes)
         if "model" in init.load:
+            if others := of_task and misfits(of_task, shapes):
+                log.info("Note: init takes only the task's weights that fit. Weights %s.", others)
+            engine.load_task_weights(fitting)
             engine.start_from(weights)
         if source.checkpoint and "optimizer" in init.load:
             stale = offered.keys() - weights.keys() | matching.moves.keys()
+            stale |= {f"{TASK}.{name}" for name in of_task.keys() - fitting.keys()}
             saved = without(source.checkpoint.optimizer(), stale)
             engine.load_optimizer_state(saved, with_weights="model" in init.load)
+
+
+def load_task(experiment: Experiment, engine: Engine, source: WeightsSource) -> None:
+    """Gives the task the weights that it was trained with, for an evaluation."""
+    if shapes := _task_shapes(experiment):
+        weights = source.other_weights("task")
+        if others := misfits(weights, shapes):
+            raise UsageError(
+                f"The task's weights at {source.path} do not fit it. Weights {others}. Evaluate "
+                "with the task that was trained."
+            )
+        engine.load_task_weights(weights)
+
+
+def stored_average(
+    experiment: Experiment, engine: Engine, checkpoint: Checkpoint | None
+) -> Mapping[str, Stored]:
+    """Returns the average in the run's own checkpoint, or else what fits of that at `init.path`."""
+    source, inheritance = experiment.origin, experiment.inheritance
+    if checkpoint:
+        return checkpoint.weights("ema")
+    if not source or not inheritance or "model" not in experiment.settings.init.load:
+        return {}
+    return _of_same_shape(inheritance.matching.apply(source.other_weights("ema")), engine.shapes)
+
+
+def _task_shapes(experiment: Experiment) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(tensor.shape) for name, tensor in experiment.task.state_dict().items()}
+
+
+def _of_same_shape(
+    offered: Mapping[str, Stored], shapes: Mapping[str, tuple[int, ...]]
+) -> Mapping[str, Stored]:
+    return {name: t for name, t in offered.items() if shapes.get(name) == tuple(t.shape)}
 
 
 def _fitting(init: Init, offered: Mapping[str, Stored], engine: Engine) -> Mapping[str, Stored]:
@@ -166,8 +208,7 @@ def _fitting(init: Init, offered: Mapping[str, Stored], engine: Engine) -> Mappi
     if init.strict:
         check_fit(setting, offered, shapes, ", or init.strict=false to take those that fit")
         return offered
-    fitting = {name: t for name, t in offered.items() if shapes.get(name) == tuple(t.shape)}
-    others = misfits(offered, shapes)
+    fitting, others = _of_same_shape(offered, shapes), misfits(offered, shapes)
     if not fitting:
         raise UsageError(f"None of the weights in {setting} fits the model. Weights {others}.")
     if others:

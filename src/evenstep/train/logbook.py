@@ -1,22 +1,25 @@
 """`Logbook`: what `run.log` and `step.log` are given, until it is recorded."""
 
+import re
 from collections.abc import Iterable, Mapping
 from numbers import Real
-from typing import Any, SupportsFloat
+from typing import SupportsFloat
 
 import numpy as np
 from torch import Tensor
 
 from evenstep.errors import UsageError
+from evenstep.media import Media
 from evenstep.runs.metrics import Row
 from evenstep.train.state import TrainState
 
 Numbers = Mapping[str, SupportsFloat]
 """Logged numbers by name. A tensor among them is not read yet, since a GPU would have to wait."""
 
-_TAKEN = frozenset(
-    ("step", "samples", "tokens", "epoch", "seconds", "train/loss", "train/lr", "train/grad_norm")
-) | {f"{split}/{name}" for split in ("val", "test") for name in ("loss", "count")}
+_TAKEN = re.compile(
+    r"step|samples|tokens|epoch|seconds|train/(loss|lr|grad_norm)|(val|test|train_eval)[^/]*/count"
+)
+"""The names that tell a row's kind. Evenstep's others depend on the task, and show later."""
 
 
 class Logbook:
@@ -25,21 +28,22 @@ class Logbook:
     def __init__(self, state: TrainState) -> None:
         self._state = state
         self._numbers: dict[str, SupportsFloat] = {}
-        self._media: dict[str, Any] = {}
+        self._media: dict[str, Media] = {}
 
     def add(self, name: str, value: object) -> None:
         if not isinstance(name, str) or not name.strip() or not name.isprintable():
             raise UsageError(f"log({name!r}, …): the name comes first, and is one line of text.")
-        if name in _TAKEN or (name in self._state.metrics and name not in self._state.logged):
+        state = self._state
+        if isinstance(value, Media):
+            self._media[name] = value
+        elif _TAKEN.fullmatch(name) or (name in state.metrics and name not in state.logged):
             raise _taken(name)
-        if isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
+        elif isinstance(value, Tensor) and value.numel() == 1 and not value.is_complex():
             self._numbers[name] = value.detach().clone()
         elif isinstance(value, np.ndarray | np.generic) and value.size == 1:
             self.add(name, value.item())
         elif isinstance(value, Real):
             self._numbers[name] = value
-        elif any(kind.__module__ == "evenstep.media" for kind in type(value).__mro__):
-            self._media[name] = value
         else:
             shape = f" of shape {tuple(value.shape)}" if hasattr(value, "shape") else ""
             raise UsageError(
@@ -47,7 +51,7 @@ class Logbook:
                 "evenstep.Image, evenstep.Text or evenstep.Histogram."
             )
 
-    def take(self) -> tuple[Numbers, dict[str, Any]]:
+    def take(self) -> tuple[Numbers, dict[str, Media]]:
         """Returns the numbers and the media since the last call."""
         taken, self._numbers, self._media = (self._numbers, self._media), {}, {}
         return taken
@@ -57,10 +61,14 @@ class Logbook:
         state = self._state
         row = {name: n if type(n) is int else float(n) for name, n in numbers.items()}
         state.logged |= dict.fromkeys(row, step)
-        if clashes := state.logged and state.logged.keys() & beside:
-            raise _taken(min(clashes))
+        self.refuse(beside)
         state.metrics.update(row)
         return row
+
+    def refuse(self, own: Iterable[str]) -> None:
+        """Refuses any of Evenstep's `own` names that has been logged."""
+        if self._state.logged and (clashes := self._state.logged.keys() & own):
+            raise _taken(min(clashes))
 
 
 def _taken(name: str) -> UsageError:

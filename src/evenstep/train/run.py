@@ -162,7 +162,7 @@ class Run:
 
         # The callbacks come ahead of the model, so that a failure to build it is recorded too.
         callbacks, inputs = self._callbacks, _RecordInputs(world, self._directory)
-        callbacks += build_callbacks(settings).values()
+        callbacks += build_callbacks(settings, world.device)
         callbacks.append(EarlyStopping())
         if isinstance(settings.scheduler, Plateau):
             callbacks.append(ReduceOnPlateau(settings.scheduler))
@@ -185,13 +185,12 @@ class Run:
             check_custom_metrics(experiment, engine, loader)
             if experiment.plan.calibration_steps and not checkpoint:
                 inspector.write_calibration(calibrate(experiment, engine, loader, state))
-            is_resumed = checkpoint is not None
-            _report_start(engine, state.step, is_resumed)
+            _report_start(engine, state.step, is_resumed=checkpoint is not None)
 
             rung = self._job.submission.pause_at if self._job.submission else None
             requests = PauseRequests(self._launcher.started, self._launcher.signal, rung)
             trainer = Trainer(
-                experiment, engine, loader, state, callbacks, requests, store, is_resumed
+                experiment, engine, loader, state, callbacks, requests, store, checkpoint
             )
             ending = trainer.run()
         if ending.status.is_final and experiment.has_targets:

@@ -7,21 +7,29 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
-from typing import NamedTuple
+from contextlib import AbstractContextManager, closing
+from dataclasses import replace
+from functools import cache
+from typing import Any, NamedTuple
 
-from evenstep.checkpoint.store import CheckpointStore
+from torch import nn
+
+from evenstep.checkpoint.store import Checkpoint, CheckpointStore, Share
+from evenstep.config.callbacks import of_average
 from evenstep.config.plan import Interval, token_budget
 from evenstep.data.loader import Loader, StepBatch
 from evenstep.data.splits import could_be_ragged, ragged_message
-from evenstep.data.streams import Stream
-from evenstep.engine.engine import Engine, PendingResult
-from evenstep.errors import UsageError
+from evenstep.data.streams import OwnStream, Stream
+from evenstep.engine.engine import Engine, PendingResult, StepResult
+from evenstep.errors import UsageError, choices
 from evenstep.optim.schedules import Schedule
 from evenstep.runs.metrics import Row
 from evenstep.runs.result import AT_RUNG, DRY_RUN, Ending, Status
+from evenstep.seeding import preserving_randomness
 from evenstep.train.callbacks.base import Callback, Hooks
-from evenstep.train.checkpointing import Checkpointer
+from evenstep.train.callbacks.custom import CustomCallback
+from evenstep.train.callbacks.ema import Ema
+from evenstep.train.checkpointing import Checkpointer, stored_average
 from evenstep.train.evaluation import evaluate, recompute_batch_norm
 from evenstep.train.experiment import Experiment
 from evenstep.train.logbook import Logbook, Numbers
@@ -54,29 +62,52 @@ class Trainer:
         callbacks: Sequence[Callback],
         requests: PauseRequests,
         store: CheckpointStore,
-        is_resumed: bool,
+        resumed_from: Checkpoint | None,
     ) -> None:
         self.experiment, self.engine, self.loader, self.state = experiment, engine, loader, state
         self.settings, self.plan, self.world = experiment.settings, experiment.plan, engine.world
         self.hooks, self._requests = Hooks(callbacks, self), requests
-        self.checkpointer = Checkpointer(experiment, engine, store, self.hooks, state, is_resumed)
+        self._custom = [callback for callback in callbacks if isinstance(callback, CustomCallback)]
+        self._ema = next((callback for callback in callbacks if isinstance(callback, Ema)), None)
+        self.resumed_from, self._logbook = resumed_from, Logbook(state)
+        self.checkpointer = Checkpointer(
+            experiment, engine, store, self.hooks, self._own_share, state, bool(resumed_from)
+        )
         self.schedule = Schedule(self.settings.scheduler, self.settings.peak_lr, self.plan)
         if state.step == state.first_step:
             state.begin(self.plan.epoch)
 
-        self.is_at_end = self.plan.is_over(state.step, state.cursor.epoch, state.samples)
+        self.is_at_end = self._is_over()
+        """Whether the run has taken its last step."""
         self.logs_this_step = False
         """Whether the step just taken goes into the logs. `after_step` may turn it on."""
         self.final_step = state.step
         """In `on_end`, the step whose weights are the run's result."""
-        self._stop_reason: str | None = None
-        self._logbook, self._is_resumed = Logbook(state), is_resumed
+        self._asks_to_stop: str | None = None
+        self._reads_at_once = any("after_step" in callback.hooks for callback in self._custom)
         self._queued: list[_QueuedStep] = []
         self._log_timer = _Timer(self.plan.log_every)
         self._save_timer = _Timer(self.plan.checkpoint_every)
         self._resumed_step, self._resumed_epoch = state.step, state.cursor.epoch
         self._batch_norm_step = state.first_step
         self._could_be_ragged = could_be_ragged(self.settings, experiment.data)
+
+    # What a user's callback may ask of its `run`.
+
+    @property
+    def model(self) -> nn.Module:
+        """The user's own module, whole on every rank."""
+        return self.engine.view.model
+
+    @property
+    def optimizer(self) -> Any:
+        """The optimizer, whose `param_groups` are the same on every rank."""
+        return self.engine.updater.optimizer
+
+    @property
+    def metrics(self) -> Row:
+        """The last value of each metric."""
+        return dict(self.state.metrics)
 
     @property
     def step(self) -> int:
@@ -87,19 +118,64 @@ class Trainer:
         """Records a number in metrics.jsonl, or an image, a text or a histogram beside it."""
         self._logbook.add(name, value)
 
+    def stop(self, reason: str) -> None:
+        """Finishes the run before its next step. One rank's call counts for all."""
+        self._asks_to_stop = self._asks_to_stop or str(reason) or "a callback has stopped it"
+
+    def batches(self, split: str) -> Iterator[Any]:
+        """Returns a split's batches of `train.batch_size`, unshuffled and alike on every rank."""
+        splits, loader = self.experiment.data.splits, self.loader.unsplit()
+        if split not in splits:
+            raise UsageError(f"run.batches({split!r}): no such split. {choices(split, splits)}")
+        layout = replace(loader.layout, eval_micro_batch=self.settings.train.batch_size)
+        # A worker reads a copy, which leaves the pass that training is in the middle of alone.
+        workers = int(split == "train" and isinstance(splits[split], OwnStream))
+        loader = replace(loader, layout=layout, workers=workers)
+
+        def placed() -> Iterator[Any]:
+            with closing(loader.evaluation(splits[split], split, None)) as batches:
+                while True:
+                    with preserving_randomness(self.world.device):  # Loading seeds each sample.
+                        batch = next(batches, None)
+                    if batch is None:
+                        return
+                    yield self.engine.numerics.place(batch.data)
+
+        return placed()
+
+    def averaged_weights(self) -> AbstractContextManager[None]:
+        """Returns a context within which `model` has the average of `callbacks.ema`."""
+        if not self._ema:
+            raise UsageError("run.averaged_weights() needs +callbacks.ema.decay=0.999.")
+        return self._ema.in_view()
+
+    # The loop.
+
     def run(self) -> Ending:
         """Trains from where `state` stands, and returns why it has stopped."""
         with closing(self.checkpointer):
-            self.hooks.on_start()
-            if self._is_resumed or self.settings.inspect.dry_run:
-                self._logbook.take()  # Only the start from which the run trains is recorded.
-            self._record(self._take_logged(), self.step)
+            self.start()
             with closing(self.experiment.batches(self.loader, self.state)) as batches:
                 ending = (
                     self.dry_run(batches) if self.settings.inspect.dry_run else self.loop(batches)
                 )
             self.checkpointer.wait()
             return ending or self.finish()
+
+    def start(self) -> None:
+        """Restores and starts the callbacks."""
+        if ema := self._ema:
+            ema.begin(
+                self.engine,
+                stored := stored_average(self.experiment, self.engine, self.resumed_from),
+            )
+        self.hooks.on_start()
+        if ema and self._custom and not self.resumed_from:
+            ema.begin(self.engine, stored)  # A callback may have changed the initial weights.
+        if self.resumed_from or self.settings.inspect.dry_run:
+            self._logbook.take()  # The record has only the start from which the run trains.
+        self._record_logged()
+        self._vote_on_stop()
 
     def loop(self, batches: Iterator[StepBatch]) -> Ending | None:
         """Takes steps, and returns None when all are done, or else the pause or the divergence.
@@ -118,11 +194,13 @@ class Trainer:
             if is_due and self.plan.scored("val"):
                 if divergence := self.read_results():
                     return divergence
-                is_validated = self.validate()
+                is_validated = self.validate(
+                    is_for_search=not (is_start or self.is_regular_validation())
+                )
 
             # Save.
             pause, save = self.vote_on_pause_and_save(is_at_rung)
-            is_done = self._stop_reason is not None or (self.is_at_end and is_validated)
+            is_done = self.is_at_end and is_validated
             is_best = state.best_step == state.step
             if save or pause or is_done or is_best or (is_start and settings.checkpoint.at_start):
                 if divergence := self.read_results():
@@ -139,7 +217,8 @@ class Trainer:
 
             # Step. On a GPU, its loss is read only once the next step has been queued.
             self.train_step(batches)
-            if divergence := self.read_results(but_the_last=self.engine.runs_ahead):
+            runs_ahead = self.engine.runs_ahead and not self._reads_at_once
+            if divergence := self.read_results(but_the_last=runs_ahead):
                 return divergence
 
     def train_step(self, batches: Iterator[StepBatch]) -> None:
@@ -152,12 +231,15 @@ class Trainer:
 
         length = self._tokens_per_sample(batch)
         state.advance(batch.global_size, length, batch.end, time.perf_counter() - started)
-        row = {"step": state.step, "train/lr": lr, **state.counts(self.plan.epoch)}
+        row = {"step": state.step, **state.counts(self.plan.epoch)}
         state.epochs = row["epoch"] if self.plan.epoch.fixed_steps else None
-        self.is_at_end = self.plan.is_over(state.step, state.cursor.epoch, state.samples)
-        self.logs_this_step = self.is_at_end or self._log_timer.is_due(state)
+        self.is_at_end, self.logs_this_step = self._is_over(), self._log_timer.is_due(state)
+        if self._reads_at_once:  # For `metrics`, although a GPU then has to wait.
+            state.metrics.update(self._row_of((result := cache(result))(), row))
         self.hooks.after_step()
-        self._queued.append(_QueuedStep(result, row, self.logs_this_step, self._take_logged()))
+        self._vote_on_stop()
+        is_logged = self.logs_this_step or self.is_at_end
+        self._queued.append(_QueuedStep(result, row, is_logged, self._take_logged()))
 
     def read_results(self, but_the_last: bool = False) -> Ending | None:
         """Waits for the queued steps and reports them. If one has diverged, the run ends there."""
@@ -166,22 +248,15 @@ class Trainer:
             step, started = self._queued.pop(0), time.perf_counter()
             result = step.result()
             state.seconds += time.perf_counter() - started
-            row = {
-                "step": step.row["step"],
-                "train/loss": result.loss,
-                "train/grad_norm": result.grad_norm,
-                **step.row,
-                "train/lr": result.lr,
-                **{f"train/{name}": value for name, value in result.extras.items()},
-                "seconds": state.seconds,
-            }
+            row = self._row_of(result, step.row)
             if "tokens" not in row:
                 state.metrics.pop("tokens", None)
             state.metrics.update(row)
+            numbers = self._logbook.enter(step.numbers, int(row["step"]), beside=row)
             if is_logged := step.is_logged or result.divergence is not None:
-                row |= self._logbook.enter(step.numbers, int(row["step"]), beside=row)
-            else:
-                self._record(step.numbers, int(row["step"]))
+                row |= numbers
+            elif numbers:
+                self.hooks.on_log({"step": row["step"], **numbers})
             if result.overflowed and self.world.is_main:
                 scale = result.extras["loss_scale"]
                 log.info("Step %d is skipped: it overflowed at loss scale %g.", state.step, scale)
@@ -191,7 +266,18 @@ class Trainer:
                 return Ending(Status.DIVERGED, result.divergence)
         return None
 
-    def validate(self) -> bool:
+    def _row_of(self, result: StepResult, counts: Row) -> Row:
+        return {
+            "step": counts["step"],
+            "train/loss": result.loss,
+            "train/grad_norm": result.grad_norm,
+            "train/lr": result.lr,
+            **counts,
+            **{f"train/{name}": value for name, value in result.extras.items()},
+            "seconds": self.state.seconds,
+        }
+
+    def validate(self, is_for_search: bool) -> bool:
         """Scores the validation split, and returns False if a signal has cut that short."""
         state = self.state
         self.refresh_batch_norm()
@@ -200,12 +286,22 @@ class Trainer:
             return False
         state.validated_step = state.step
         state.metrics.update(metrics)
-        self.hooks.before_judging(metrics)
-        metrics |= self._logbook.enter(self._take_logged(), state.step, beside=metrics)
+        if not is_for_search:  # A search's own validation must not steer the run.
+            self.hooks.before_judging(metrics)
+            numbers = self._logbook.enter(self._take_logged(), state.step, beside=metrics)
+            metrics |= self.world.gather(numbers)[0] if self._custom else numbers
+        if (metric := self.settings.eval.metric) not in metrics and self.settings.needs_metric:
+            fix = (
+                "A search needs eval.every to validate at its rungs."
+                if is_for_search
+                else choices(metric, metrics)
+            )
+            raise UsageError(f"eval.metric={metric} is missing at step {state.step:,}. {fix}")
         if self.cost_of(metrics) is not None:
             state.update_best(metrics, self.settings.eval)
         self.hooks.after_eval(metrics)
-        self._record(self._take_logged(), state.step)
+        self._record_logged()
+        self._vote_on_stop()
         return True
 
     def finish(self) -> Ending:
@@ -220,29 +316,35 @@ class Trainer:
         self.final_step, val = (self.settings.eval.patience and state.best_step) or state.step, {}
         if self.final_step != state.step:
             log.info("Going back to the best weights, those of step %s.", f"{self.final_step:,}")
-            self.engine.end_with(self.checkpointer.best_weights(self.final_step))
+            best = self.checkpointer.best(self.final_step)
+            self.engine.load_task_weights(best.weights("task"))
+            self.engine.end_with(best.weights())
+            if self._ema:
+                self._ema.begin(self.engine, best.weights("ema"))
             if not (val := state.best_metrics or self.evaluate("val") or {}):
                 return Ending(Status.PAUSED, self._first_signal())
         if self.plan.scored("test"):
             if not (test := self.evaluate("test")):
                 return Ending(Status.PAUSED, self._first_signal())
+            self._logbook.refuse(test)
             state.metrics.update(test)
             self.hooks.after_eval(test)
-        self.hooks.on_end()
-        self._record(self._take_logged(), state.step)
         state.metrics.update(val)
-        return Ending(Status.FINISHED, self._stop_reason)
+        self.hooks.on_end()
+        self._record_logged(seconds=state.seconds)  # So that `state.includes` tells the row apart.
+        return Ending(Status.FINISHED, state.stop_reason)
 
     def dry_run(self, batches: Iterator[StepBatch]) -> Ending:
         """Takes one step at a learning rate of 0, which is neither counted nor logged."""
         self.hooks.before_step()
-        Step(self, next(batches), lr=0).take()()
-        self.hooks.after_step()
+        result = Step(self, next(batches), lr=0).take()()
+        metrics, self.state.metrics = self.state.metrics, self._row_of(result, {"step": 1})
+        self.state.step += 1  # As `after_step` finds it in earnest.
+        try:
+            self.hooks.after_step()
+        finally:
+            self.state.step, self.state.metrics = self.state.step - 1, metrics
         return Ending(Status.PAUSED, DRY_RUN)
-
-    def stop(self, reason: str) -> None:
-        """Finishes the run before its next step. To be called on all ranks."""
-        self._stop_reason = reason
 
     def is_regular_validation(self) -> bool:
         """Whether `eval.every` or the run's end asks for a validation at this step."""
@@ -262,8 +364,12 @@ class Trainer:
 
     def evaluate(self, split: str, turn: int = 0) -> Row | None:
         """Returns a split's metrics, or None if a signal has cut the evaluation short."""
-        signal = self._requests.signal
-        return evaluate(self.experiment, self.engine, self.loader, split, signal, turn)
+        arguments = self.experiment, self.engine, self.loader, split, self._requests.signal, turn
+        if not (metrics := evaluate(*arguments)) or not self._ema:
+            return metrics
+        with self._ema.in_shards():
+            averaged = evaluate(*arguments)
+        return averaged and metrics | {of_average(name): x for name, x in averaged.items()}
 
     def refresh_batch_norm(self) -> None:
         """Fits batch norm to the weights that a schedule-free optimizer hands out, once a step."""
@@ -296,6 +402,30 @@ class Trainer:
             return self._first_signal(), save
         return AT_RUNG if is_at_rung else "train.stop_after" if is_over else None, save
 
+    def _is_over(self) -> bool:
+        state = self.state
+        is_stopped = state.stop_reason is not None
+        return is_stopped or self.plan.is_over(state.step, state.cursor.epoch, state.samples)
+
+    def _vote_on_stop(self) -> None:
+        """Makes this step the last, if any rank has called `stop`."""
+        reason = self._asks_to_stop
+        # Only users' code may see something that other ranks do not.
+        may_differ = self._custom and self.world.size > 1
+        if may_differ and self.world.anyone(reason is not None)[0]:
+            reason = next(filter(None, self.world.gather(reason)))
+        if reason:
+            self.state.stop_reason, self.is_at_end = self.state.stop_reason or reason, True
+
+    def _own_share(self) -> Share:
+        """Returns what this rank writes into a checkpoint."""
+        engine, states = self.engine, {custom.name: custom.state(self) for custom in self._custom}
+        weights = {"model": engine.weights(), "task": engine.task_weights()}
+        weights |= {"ema": self._ema.shards()} if self._ema else {}
+        trees = {"optimizer": engine.optimizer_state()}
+        trees |= {"callbacks": states} if states and self.world.is_main else {}
+        return Share.of(self.world.rank, weights, trees)
+
     def _take_logged(self) -> Numbers:
         """Hands on the media that have been logged, and returns the numbers."""
         numbers, media = self._logbook.take()
@@ -303,10 +433,10 @@ class Trainer:
             self.hooks.on_media(name, value)
         return numbers
 
-    def _record(self, numbers: Numbers, step: int) -> None:
-        """Gives logged numbers a row of their own."""
-        if numbers:
-            self.hooks.on_log({"step": step, **self._logbook.enter(numbers, step)})
+    def _record_logged(self, **more: float) -> None:
+        """Gives what has been logged outside a step or a validation a row of its own."""
+        if numbers := self._logbook.enter(self._take_logged(), self.step):
+            self.hooks.on_log({"step": self.step, **numbers, **more})
 
     def _first_signal(self) -> str:
         return next(filter(None, self.world.gather(self._requests.signal())))

@@ -39,10 +39,10 @@ class Callback:
 
 
 class InternalCallback(Callback):
-    """One of Evenstep's own callbacks, which have further hooks and keep their state in `run.state`.
+    """One of Evenstep's own callbacks, which have further hooks.
 
     They see this rank's shards, and gradients that `engine.gradient_scale()` makes true. Their
-    `after_eval` also runs after the test.
+    `after_eval` also runs after the test, and what they must remember goes into `run.state`.
     """
 
     def before_step(self, run: "Trainer") -> None:
