@@ -31,6 +31,7 @@ def describe(settings: Settings, plan: Plan, summary: str = "") -> dict[str, str
         **({"layout": layout} if (layout := _layout(plan.layout)) else {}),
         "optimizer": _optimizer(settings),
         "schedule": _schedule(settings, plan),
+        **({"callbacks": ", ".join(settings.callbacks)} if settings.callbacks else {}),
         "intervals": _intervals(plan),
     }
 

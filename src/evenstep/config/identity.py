@@ -7,7 +7,7 @@ from typing import Any
 
 from evenstep.config import models, optimizers, precision, schedulers, sections, tasks
 from evenstep.config.credentials import reveal_arguments, shareable
-from evenstep.config.fields import Section, Unhashed
+from evenstep.config.fields import Section, Target, Unhashed
 from evenstep.config.settings import GROUPS, SECTIONS, Settings, kind_of, show
 
 ADDED_LATER: dict[type[Section], dict[str, object]] = {
@@ -89,7 +89,12 @@ def hash_of(deciding: dict[str, Any], fingerprints: Fingerprints | None = None) 
 def deciding_settings(settings: Settings) -> dict[str, Any]:
     """Returns the settings that decide the result."""
     deciding = hashed_values(settings)
-    if settings.validation_steers:
+    own = any(isinstance(callback, Target) for callback in settings.callbacks.values())
+    if len(settings.callbacks) > 1:
+        deciding["order of callbacks"] = list(settings.callbacks)
+    if own and settings.eval.at_start:
+        deciding["eval"]["at_start"] = True
+    if settings.validation_steers or own:
         deciding["eval"]["every"] = str(settings.eval.every)
         deciding["eval"] |= {"after": str(settings.eval.after)} if settings.eval.after else {}
     return deciding
@@ -107,6 +112,8 @@ def hashed_values(section: Section, with_legacy: bool = False) -> dict[str, Any]
             del values[name]
         elif isinstance(value, Section):
             values[name] = hashed_values(value, with_legacy)
+        elif name == "callbacks" and value:
+            values[name] = {key: hashed_values(item, with_legacy) for key, item in value.items()}
         elif isinstance(value, tuple) and value and isinstance(value[0], Section):
             values[name] = [hashed_values(item, with_legacy) for item in value]
     return values

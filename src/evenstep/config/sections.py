@@ -157,8 +157,8 @@ class Eval(Section):
     def check_metric(self, available: list[str]) -> None:
         """Refuses a metric that the task lacks, which shows only once the task is built."""
         setting, (split, _, name) = f"eval.metric={self.metric}", self.metric.partition("/")
-        # Every further split has the metrics of val.
-        available = [re.sub("^val", split.removesuffix("_ema"), other) for other in available]
+        # Every further split, and the average, has the metrics of val.
+        available = [re.sub("^val", split, other) for other in available]
         if self.metric not in available:
             hint = choices(self.metric, available)
             if name.startswith("auc") or "/" in name:

@@ -418,7 +418,6 @@ class Engine:
             "updater": as_shards(self.updater.state(), trained),
             "weights": {name: trained.shards[name] for name in own_weights},
             "loss_scale": asdict(self._loss_scale.state) if self._loss_scale else None,
-            "task": self.task_weights(),
         }
 
     def load_weights(self, weights: Mapping[str, Stored]) -> None:
@@ -443,7 +442,6 @@ class Engine:
         self, saved: dict[str, Any], with_weights: bool, resumes: bool = False
     ) -> None:
         shards = self._trained.shards
-        self.load_task_weights(saved.get("task", {}))
         self.updater.load_state(read_own_shards(saved["updater"], shards), resumes)
         if self._loss_scale and saved["loss_scale"]:
             self._loss_scale.load(saved["loss_scale"])

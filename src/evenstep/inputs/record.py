@@ -293,7 +293,8 @@ def _files_in(path: str) -> Iterator[str]:
         if (real := os.path.realpath(folder)) in seen or is_run_folder(folder):
             subfolders.clear()
             # A run's log and result change without its weights doing so.
-            names = ["model.safetensors"] * (folder == path)
+            weights = ("model.safetensors", "task.safetensors", "ema.safetensors")
+            names = [weights[0], *(n for n in weights[1:] if n in names)] * (folder == path)
         seen.add(real)
         subfolders[:] = sorted(name for name in subfolders if not is_litter(name))
         yield from (f"{folder}/{n}" for n in names if not is_litter(n) and not n.endswith(".py"))

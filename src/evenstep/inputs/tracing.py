@@ -36,6 +36,7 @@ _CALLERS_OF_TARGETS = {
     "evenstep.optim.custom",
     "evenstep.protocols",
     "evenstep.tasks.custom",
+    "evenstep.train.callbacks.custom",
     "evenstep.tasks.metrics",
 }
 """A target may be a library's class, and then no frame of the user's lies below these."""

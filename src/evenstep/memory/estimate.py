@@ -107,6 +107,7 @@ class OptimizerCost:
     needs_whole: Collection[str]
     has_masters: bool
     is_fused: bool
+    has_average: bool = False
 
 
 def estimate(footprint: Footprint, cost: OptimizerCost, layout: Layout, on_gpu: bool) -> Estimate:
@@ -225,6 +226,7 @@ class _Device:
             elif self._parallel.name == "zero":
                 count /= layout.copies / (self._parallel.expert if weight.is_expert else 1)
             state += count * element * (cost.states[weight.name] + is_copy)
+            state += self._held(weight) * max(4, self._bytes) * self._resident * cost.has_average
             updated += count
         # Master gradients take the place of the 16-bit ones, unless those are DDP's buckets.
         widening = updated * (4 if layout.uses_ddp else 2) * cost.has_masters * self._resident

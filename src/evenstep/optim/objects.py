@@ -43,8 +43,16 @@ class UnrestorableError(Exception):
 class ObjectGraph:
     """The objects that can be reached from `root`, in which `parameters` are known by name."""
 
-    def __init__(self, root: dict[str, Any], parameters: Mapping[str, Tensor]) -> None:
-        self.root, self.parameters = root, dict(parameters)
+    def __init__(
+        self,
+        root: dict[str, Any],
+        parameters: Mapping[str, Tensor],
+        device: torch.device | None = None,
+        outside: Collection[object] = (),
+    ) -> None:
+        """The objects `outside` are not opened."""
+        self.root, self.parameters, self._device = root, dict(parameters), device
+        self.outside = {id(value) for value in outside}
         self.anchors = dict(parameters)
         """Tensors that keep their identity: the parameters, and those that it trains besides."""
         known = set(parameters.values())
@@ -56,7 +64,7 @@ class ObjectGraph:
 
     @property
     def device(self) -> torch.device:
-        return next(iter(self.parameters.values())).device
+        return self._device or next(iter(self.parameters.values())).device
 
 
 class Description:
@@ -100,7 +108,7 @@ class Description:
         self.objects[path] = value
         if type(value) in (Tensor, nn.Parameter):
             return self._tensor(value.detach(), path, owner)
-        if not (kind := _kind_of(type(value))):
+        if id(value) in self._graph.outside or not (kind := _kind_of(type(value))):
             return _leaf(value, self._graph.device)
         if kind != "tuple":
             self._paths[id(value)] = path

@@ -165,7 +165,7 @@ def _needed(store: Store, needs_checkpoint: bool) -> list[str]:
         return names
     checkpoints = resumable(names)
     if _RUN.weights.name in names and not (needs_checkpoint and checkpoints):
-        return [_RUN.weights.name, *_descriptions(names)]
+        return [file.name for file in _RUN.all_weights if file.name in names] + _descriptions(names)
     step = max(checkpoints, default=0)
     with suppress(ValueError):  # Under early stopping, the run's result is its best checkpoint.
         step = json.loads(store.read(_RUN.result.name) or b"").get("weights_step") or step

@@ -26,9 +26,9 @@ MANIFEST = "manifest.json"
 """A checkpoint's last file to be written or sent, so that a folder with one is whole."""
 NAME = re.compile(
     r"(?!damaged-\d+-step)(?:(?P<prefix>\w[^/]*)-)?step-(?P<step>0|[1-9][0-9]*)"
-    r"(?P<suffix>(?:\.trainable)?\.safetensors|)"
+    r"(?P<suffix>(?:\.trainable|\.task|\.ema)?\.safetensors|)"
 )
-"""Matches a checkpoint, and the file of weights that an older one has become."""
+"""Matches a checkpoint, and the files of weights that an older one has become."""
 
 _OWNERSHIP = ".checkpoints.json"
 """In the run folder: the `prefixes` that the run has saved under, and the `link` that it made."""

@@ -54,6 +54,11 @@ class RunFolder:
         return self.path / "model.safetensors"
 
     @property
+    def all_weights(self) -> list[Path]:
+        """The files that the model's weights, the task's own and the average have, if any."""
+        return [self.path / f"{kind}.safetensors" for kind in ("model", "task", "ema")]
+
+    @property
     def preprocessing(self) -> Path:
         return self.path / "preprocessing"
 
@@ -92,7 +97,7 @@ class RunFolder:
     def contents(self) -> list[Path]:
         """Returns those of a run's files and folders that exist. `media/` has its own index."""
         names = (self.config, self.metrics, self.result, self.checkpoints, self.weights, self.log)
-        more = (self.preprocessing, self.inspection, self.inputs)
+        more = (*self.all_weights[1:], self.preprocessing, self.inspection, self.inputs)
         return [path for path in (*names, *more) if path.exists()]
 
     def owner(self) -> str | None:
@@ -129,13 +134,20 @@ class RunFolder:
         """Says which file of an ended run is damaged, by size alone to keep sweeps fast."""
         sizes = {self.metrics: result.record.size} if result.record else {}
         if result.status is Status.FINISHED:
-            if not self.weights.exists():
-                return f"{self.weights.name} is missing"
+            for name in (self.weights.name, *result.other_weights):
+                if not (self.path / name).exists():
+                    return f"{name} is missing"
             sizes |= {self.weights: result.weights_size} if result.weights_size else {}
         for path, size in sizes.items():
             if (path.stat().st_size if path.exists() else 0) != size:
                 return f"{path.name} is damaged"
         return None
+
+    def altered_weights(self, result: Result) -> list[Path]:
+        """Returns the files of final weights that are missing, or fail their checksums."""
+        sums = {self.weights.name: result.weights_sha256, **result.other_weights}
+        files = {self.path / name: checksum for name, checksum in sums.items() if checksum}
+        return [file for file in files if not file.is_file() or sha256(file) != files[file]]
 
     def read_result(self) -> Result | None:
         return Result.read(self.result)
@@ -231,17 +243,17 @@ def check_ended_run(folder: RunFolder, accept_gaps: bool) -> None:
         _report_record(folder, result.step, accept_gaps)
         result.record = found
         result.write(folder.result)
-    if result.status is not Status.FINISHED or not folder.weights.exists():
+    if result.status is not Status.FINISHED:
         return
-    if result.weights_sha256 not in (None, sha256(folder.weights)):
-        problem = f"{shown(folder.weights)} fails its checksum"
+    for file in filter(Path.exists, folder.altered_weights(result)):
+        problem = f"{shown(file)} fails its checksum"
         if not saved_in(folder.checkpoints):
             raise UsageError(
                 f"{problem}, and the run has no checkpoint. Put back an intact copy, or remove "
                 "the file to train again."
             )
-        aside = folder.path / f"damaged-{time.time_ns()}-{folder.weights.name}"
-        folder.weights.rename(aside)
+        aside = folder.path / f"damaged-{time.time_ns()}-{file.name}"
+        file.rename(aside)
         log.warning("%s. It is kept as %s, and written anew.", problem, aside.name)
 
 

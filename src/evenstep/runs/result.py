@@ -109,6 +109,8 @@ class Result(_Record):
     best: Best | None = None
     weights_step: int | None = None
     """The step whose weights are the result: the best under early stopping, or the last."""
+    other_weights: dict[str, str] = {}
+    """The checksums of task.safetensors and ema.safetensors, where the run has them."""
     weights_sha256: str | None = None
     weights_size: int | None = None
     record: Digest | None = None

@@ -11,6 +11,7 @@ from warnings import catch_warnings
 
 from evenstep.checkpoint.store import find_weights
 from evenstep.checkpoint.tensors import check_fit
+from evenstep.config.callbacks import of_average
 from evenstep.config.data import FileData
 from evenstep.config.fields import Duration
 from evenstep.config.plan import TRAIN_EVAL
@@ -30,6 +31,8 @@ from evenstep.parallel.world import World
 from evenstep.protocols import MicroBatch
 from evenstep.runs.folder import Reopened
 from evenstep.runs.metrics import Row
+from evenstep.train.callbacks.custom import check_metric
+from evenstep.train.checkpointing import load_task
 from evenstep.train.experiment import Experiment, Preparer
 from evenstep.train.inheritance import changes, doubts, held_out_from, meanings_of, recall
 from evenstep.train.preprocessing import Preprocessing
@@ -133,10 +136,7 @@ def check_custom_metrics(experiment: Experiment, engine: Engine, loader: Loader)
         names = names_on(experiment.settings.train.batch_size)
     except ValueError:  # A metric may need more samples, as AUC needs both classes.
         names = names_on(experiment.settings.eval.max_samples)
-    settings = experiment.settings
-    is_chosen = not settings.eval.metric.endswith("/loss")
-    if "val/loss" in names or is_chosen or settings.validation_steers:
-        settings.eval.check_metric(names)
+    check_metric(experiment.settings, names)
 
 
 # Evaluating saved weights, for `evenstep eval`.
@@ -147,7 +147,10 @@ def score(settings: Settings, run: Reopened, sources: list[Path], world: World) 
     found = [world.ask_main(partial(find_weights, str(path), path, False)) for path in sources]
     # Nothing is trained, so any number of ranks will do, whatever the batch size.
     train = {"batch_size": world.size, "remainder": "keep", "duration": Duration.parse(10**18)}
-    settings = settings.model_copy(update={"train": settings.train.model_copy(update=train)})
+    # No callback runs, and `eval.metric` may be one that a callback logs.
+    scoring = settings.eval.model_copy(update={"metric": "val/loss", "patience": None})
+    update = {"train": settings.train.model_copy(update=train), "eval": scoring, "callbacks": {}}
+    settings = settings.model_copy(update=update)
     is_same_kind = type(settings.data) is type(run.folder.read_settings().data)
     saved = Preprocessing.read(run.folder.preprocessing) if is_same_kind else None
     experiment = Preparer().prepare(settings, saved=saved)
@@ -172,10 +175,16 @@ def score(settings: Settings, run: Reopened, sources: list[Path], world: World) 
     for source in found:
         check_fit(source.path, weights := source.weights(), engine.shapes)
         engine.load_weights(weights)
+        load_task(experiment, engine, source)
         log.info("Evaluating %s", source.path)
         metrics: Row = {}
         for kind in ("val", "test"):
             metrics |= evaluate(experiment, engine, loader, kind) or {}
+        if average := source.other("ema"):
+            engine.load_weights(average.weights())
+            for kind in ("val", "test"):
+                averaged = evaluate(experiment, engine, loader, kind) or {}
+                metrics |= {of_average(name): value for name, value in averaged.items()}
         yield metrics
 
 

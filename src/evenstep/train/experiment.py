@@ -53,6 +53,7 @@ from evenstep.tasks import build_task
 from evenstep.tasks.base import PairTask, Task
 from evenstep.tasks.custom import check_layout as check_task_layout
 from evenstep.tasks.metrics import scores_of
+from evenstep.train.callbacks.custom import check_callbacks, check_metric
 from evenstep.train.callbacks.samples import check_samples
 from evenstep.train.inheritance import Inheritance
 from evenstep.train.inputs import known_inputs, mark_outputs, values_of, values_of_start
@@ -309,6 +310,7 @@ class Preparer:
         Schedule(settings.scheduler, settings.peak_lr, plan).check()
         task = make_task(settings, data)
         check_task_layout(task, settings.parallel)
+        check_callbacks(settings, data.splits)
         scores = scores_of(task, settings.task)
         spec, folder = (saved.spec, saved.folder) if saved else (data.spec, None)
         model = model_factory(settings.model, settings.task, spec, folder)
@@ -342,7 +344,7 @@ class Preparer:
             objections,
         )
         if names := experiment.metric_names:
-            settings.eval.check_metric([f"val/{name}" for name in names])
+            check_metric(settings, [f"val/{name}" for name in names])
         return experiment
 
     def _load(self, settings: Section, options: LoadOptions, codec: Codec | None) -> _Loaded:

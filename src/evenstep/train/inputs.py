@@ -154,7 +154,8 @@ def _has_matches(text: str, pattern: str) -> bool:
 
 
 def _arguments_of(settings: Settings) -> Iterator[str]:
-    pending: list[object] = [s.arguments for _, s in settings if isinstance(s, Target)]
+    sections = [*(section for _, section in settings), *settings.callbacks.values()]
+    pending: list[object] = [s.arguments for s in sections if isinstance(s, Target)]
     while pending:
         match value := pending.pop():
             case dict():

@@ -162,4 +162,5 @@ def _optimizer_cost(experiment: Experiment, model: nn.Module) -> OptimizerCost:
         for name, t in tiny.items()
     }
     is_fused = isinstance(settings.optimizer, Adam) and settings.optimizer.bias_correction
-    return OptimizerCost(states, updaters.needs_whole, settings.precision.has_masters, is_fused)
+    has_masters, has_average = settings.precision.has_masters, "ema" in settings.callbacks
+    return OptimizerCost(states, updaters.needs_whole, has_masters, is_fused, has_average)

@@ -72,8 +72,11 @@ class RunRecord(InternalCallback):
 
     def on_end(self, run: "Trainer") -> None:
         # From the checkpoint, so that no rank has to hold the whole model.
+        checkpoint = CheckpointStore(self._folder.checkpoints).at(run.final_step)
+        others = checkpoint.export_others(self._folder.weights)
+        self._result.other_weights = {file.name: sha256(file) for file in others}
         with replacing(self._folder.weights) as draft:
-            CheckpointStore(self._folder.checkpoints).at(run.final_step).export_weights(draft)
+            checkpoint.export_weights(draft)
         self._result.weights_step = run.final_step
         self._result.weights_sha256 = sha256(self._folder.weights)
         self._result.weights_size = self._folder.weights.stat().st_size
