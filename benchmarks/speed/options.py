@@ -32,7 +32,7 @@ class Options:
         return self.rounds or (1 if self.smoke else quick if self.quick else usual)
 
     def data(self, recipe: Recipe) -> Path:
-        if recipe != SHAKESPEARE:
+        if recipe.name != SHAKESPEARE.name:
             return self.fashion
         if not self.text:
             content = _ask_python(_FETCH_TEXT, "The text could not be fetched. Give --text.")

@@ -1,7 +1,7 @@
 """The two workloads, with the values of their files in conf/experiment/."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,7 @@ class Recipe:
     drop_last: bool = False
     warmup: int = 0
     final_lr_share: float = 1.0
+    dropout: float = 0.0
 
     def lr_share(self, step: int, steps: int) -> float:
         """A linear warm-up, and then a cosine."""
@@ -23,6 +24,10 @@ class Recipe:
             return step / self.warmup
         done = (step - self.warmup) / max(1, steps - self.warmup)
         return self.final_lr_share + (1 - self.final_lr_share) * (1 + math.cos(math.pi * done)) / 2
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} with dropout" if self.dropout else self.name
 
     @property
     def is_scheduled(self) -> bool:
@@ -40,4 +45,9 @@ SHAKESPEARE = Recipe(
     warmup=100,
     final_lr_share=0.1,
 )
-RECIPES = {recipe.name: recipe for recipe in (FASHION_MLP, SHAKESPEARE)}
+MLP_WITH_DROPOUT = replace(FASHION_MLP, dropout=0.1)
+GPT_WITH_DROPOUT = replace(SHAKESPEARE, dropout=0.1)
+RECIPES = {
+    recipe.label: recipe
+    for recipe in (FASHION_MLP, SHAKESPEARE, MLP_WITH_DROPOUT, GPT_WITH_DROPOUT)
+}

@@ -9,7 +9,13 @@ from pathlib import Path
 
 from benchmarks.speed.options import Options
 from benchmarks.speed.processes import Side
-from benchmarks.speed.recipes import FASHION_MLP, SHAKESPEARE, Recipe
+from benchmarks.speed.recipes import (
+    FASHION_MLP,
+    GPT_WITH_DROPOUT,
+    MLP_WITH_DROPOUT,
+    SHAKESPEARE,
+    Recipe,
+)
 from benchmarks.speed.sides import Sweep, Training, evenstep, evenstep_run, path_override
 from benchmarks.speed.steps import CPU_TURN_SECONDS, GPU_TURN_SECONDS, steps_needed, time_steps
 from benchmarks.speed.table import show
@@ -23,15 +29,18 @@ Results = Mapping[str, Sequence[Whole]]
 
 
 def step(recipe: Recipe, options: Options) -> None:
-    is_gpt, variants = recipe == SHAKESPEARE, options.variants
+    is_gpt, variants = recipe.name == SHAKESPEARE.name, options.variants
     rounds = options.rounds_of(8, quick=4) if is_gpt else options.rounds_of(30, quick=30)
     if variants is None:
-        variants = GPT_VARIANTS if is_gpt else []
+        variants = GPT_VARIANTS if recipe == SHAKESPEARE else []
+    # The peers' dropout is the floor's, so they would show nothing new.
+    names = [name for name in options.sides if not recipe.dropout or name in ("floor", "evenstep")]
     for device in options.devices:
         training = _long_training(recipe, rounds, options, device)
-        sides = [training.side(name) for name in options.sides]
+        sides = [training.side(name) for name in names]
         sides += [training.evenstep(*text.split(), name=f"evenstep {text}") for text in variants]
-        _compare_steps(f"A step of {recipe.name} on {device}", training, sides, rounds)
+        if sides:
+            _compare_steps(f"A step of {recipe.label} on {device}", training, sides, rounds)
 
 
 def ranks(options: Options) -> None:
@@ -191,6 +200,8 @@ def _losses(results: Results, metric: str = "train/loss") -> dict[str, float]:
 ROWS: dict[str, Callable[[Options], None]] = {
     "step-mlp": partial(step, FASHION_MLP),
     "step-gpt": partial(step, SHAKESPEARE),
+    "dropout-mlp": partial(step, MLP_WITH_DROPOUT),
+    "dropout-gpt": partial(step, GPT_WITH_DROPOUT),
     "process": process,
     "sweep": sweep,
     "commands": commands,

@@ -37,7 +37,7 @@ class Training:
         if name not in _PROGRAMS:
             side = self.evenstep(*_wandb_overrides(name), name=_label(name))
             return replace(side, settling_seconds=3.0) if name == "wandb" else side
-        work = [self.recipe.name, str(self.steps), str(self.data), self.device]
+        work = [self.recipe.label, str(self.steps), str(self.data), self.device]
         return Side(name, ["-m", f"{_TRAINERS}.{_PROGRAMS[name]}", *work])
 
     def evenstep(self, *overrides: str, name: str) -> Side:
@@ -72,7 +72,8 @@ class Sweep:
 def _work(recipe: Recipe, steps: int, data: Path) -> list[str]:
     # No other side validates along the way. Evenstep still evaluates and saves at its end.
     length = [f"train.duration={steps}", "eval.every=null"]
-    return [f"+experiment={recipe.name}", path_override("data.path", data), *length]
+    model = [f"+experiment={recipe.name}", f"model.dropout={recipe.dropout}"]
+    return [*model, path_override("data.path", data), *length]
 
 
 def _wandb_overrides(name: str) -> list[str]:

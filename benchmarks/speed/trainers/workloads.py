@@ -59,7 +59,8 @@ def _text(file: Path) -> Samples:
 
 def build_model(job: Job, samples: Samples) -> nn.Module:
     torch.manual_seed(job.seed)
-    return GPT(samples.classes) if job.recipe.name == SHAKESPEARE.name else mlp(samples.classes)
+    build = GPT if job.recipe.name == SHAKESPEARE.name else mlp
+    return build(samples.classes, job.recipe.dropout)
 
 
 def mean_loss(logits: Tensor, targets: Tensor) -> Tensor:
