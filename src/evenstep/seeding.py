@@ -2,11 +2,14 @@
 
 import hashlib
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import torch
+
+_MOST_COUNTED = 512
 
 
 def derive_seed(*position: int | str) -> int:
@@ -14,22 +17,44 @@ def derive_seed(*position: int | str) -> int:
     return int.from_bytes(hashlib.blake2s(repr(position).encode(), digest_size=4).digest())
 
 
-def seed_host(seed: int) -> None:
+def seed_host(seed: int, for_torch: int | None = None) -> None:
     """Seeds the generators of Python, NumPy and torch's CPU. Safe in a data worker."""
     random.seed(seed)
     np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
+    torch.default_generator.manual_seed(seed if for_torch is None else for_torch)
 
 
-def seed_torch(seed: int, device: torch.device) -> None:
-    torch.default_generator.manual_seed(seed)
+def seed_device(seed: int, device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.manual_seed(seed)
 
 
+def seed_torch(seed: int, device: torch.device) -> None:
+    torch.default_generator.manual_seed(seed)
+    seed_device(seed, device)
+
+
 def seed_all(seed: int, device: torch.device) -> None:
     seed_host(seed)
-    seed_torch(seed, device)
+    seed_device(seed, device)
+
+
+def host_draws_since(seed: int) -> tuple[int, int]:
+    """Returns how many words Python's and NumPy's generators have given since they had this seed.
+
+    Beyond a few hundred it is some other number that tells counts apart. It moves both generators,
+    which is several times as fast as reading their states.
+    """
+    raw = np.random.get_bit_generator().random_raw  # type: ignore[attr-defined]
+    draws: list[Callable[[], int]] = [partial(random.getrandbits, 32), raw]
+    following = [draw() for draw in draws]
+    random.seed(seed)
+    np.random.seed(seed)
+    counts = (
+        next((count for count in range(_MOST_COUNTED) if draw() == word), word)
+        for draw, word in zip(draws, following, strict=True)
+    )
+    return next(counts), next(counts)
 
 
 @contextmanager

@@ -6,12 +6,14 @@ what `import torch` has loaded already.
 """
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._C._dynamo import eval_frame
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNormBase
 from torch.nn.modules.conv import _ConvNd as ConvBase
@@ -28,6 +30,8 @@ __all__ = [
     "tree_map_only",
 ]
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
 COMPILED_CHILD = "_orig_mod"
 """The attribute under which the wrapper of `torch.compile` holds the module."""
 
@@ -38,6 +42,53 @@ GPU_ATTENTIONS = (
     torch.ops.aten._scaled_dot_product_efficient_attention.default,
     torch.ops.aten._scaled_dot_product_cudnn_attention.default,
 )
+
+SPARE_KEY = "DeferredInit"
+"""A dispatch key that torch keeps for other libraries. It comes before autograd."""
+GENERATOR_KEY = "CustomRNGKeyId"
+"""The dispatch key for other generators than torch's. It comes after autograd and all modes, and
+counts as a device: while it is on, other operators take their generic kernels."""
+_KEYS: Any = {name: torch._C._parse_dispatch_key(name) for name in (SPARE_KEY, GENERATOR_KEY)}
+
+MODULE_CALL = nn.Module._call_impl.__code__
+"""The code that runs each call of a module. Its frame has the module as `self`."""
+COMPILED_CALL = "compile_wrapper"
+"""The name of the function that runs each call of something compiled."""
+
+
+class EagerDispatchMode(TorchDispatchMode):
+    """A dispatch mode for code that is not compiled. It does not import the compiler."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def with_key(name: str) -> AbstractContextManager[Any]:
+    """Returns a context in which this thread's operators go through a dispatch key."""
+    return torch._C._IncludeDispatchKeyGuard(_KEYS[name])
+
+
+def without_key(name: str) -> AbstractContextManager[Any]:
+    return torch._C._SetExcludeDispatchKeyGuard(_KEYS[name], True)
+
+
+def let_pass(name: str) -> None:
+    """Makes higher-order operators, which have a dispatcher of their own, ignore a key."""
+    torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(_KEYS[name])
+    for operator in torch._ops._higher_order_ops.values():
+        operator.fallthrough(_KEYS[name])
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def never_compiled(function: _Function) -> _Function:
+    """Acts like `torch.compiler.disable`, without importing the compiler."""
+    skip = eval_frame._FrameAction.SKIP
+    eval_frame.set_code_exec_strategy(function.__code__, eval_frame._FrameExecStrategy(skip, skip))
+    return function
 
 
 def version_of(tensor: Tensor) -> int:

@@ -12,8 +12,10 @@ def graphs(run):
 
 def test_compiled_blocks_take_the_same_steps_under_fsdp_and_recomputation(lab, single):
     layout = on(2, "fsdp recompute=full")
-    run = lab.train(GPT, layout, TRACED, "compile.scope=blocks inspect.summaries=activations")
-    assert_same_run(run, single(GPT))
+    command = f"{GPT} model.dropout=0.2"
+    run = lab.train(command, layout, TRACED, "compile.scope=blocks inspect.summaries=activations")
+    assert_same_run(run, single(command))
+    assert "Warning" not in lab.last.err
     assert all("attention" in graph and "embedding" not in graph for graph in graphs(run))
     assert len(graphs(run)) == 2  # One for all blocks, and one for the short batch.
     assert '"blocks.1"' in (run.path / "inspect/summaries.jsonl").read_text()

@@ -71,6 +71,26 @@ def test_layouts_agree_and_resume(tune, model, rows, settings, layout):
     )
 
 
+@pytest.mark.parametrize(
+    ("model", "rows", "settings", "layouts"),
+    [
+        ("bert", REVIEWS, "", [on(1, "micro=1"), on(2, "micro=3"), on(3, "fsdp")]),
+        (
+            "gpt2",
+            PAIRS,
+            f"{LORA} model.lora_dropout=0.2 model.embedding_noise=1",
+            [on(1, "micro=2 recompute=full"), on(2, "fsdp micro=1"), on(3)],
+        ),
+    ],
+)
+def test_dropout_is_the_same_on_any_layout_and_padding(tune, model, rows, settings, layouts):
+    common = f"{settings} precision=fp64 model.dropout=0.2 optimizer=sgd"
+    common += " train.batch_size=6 train.duration=10"
+    reference = tune(model, rows, common)
+    for number, layout in enumerate(layouts):
+        assert_same_run(tune(model, rows, common, layout, into=number), reference)
+
+
 def test_lora_trains_only_adapters_and_the_new_head(tune, tiny_models):
     weights = tune("bert", REVIEWS, LORA, "model.lora_modules=[query]").weights
     for name, before in load_file(tiny_models / "bert/model.safetensors").items():
@@ -203,8 +223,9 @@ def test_refusals(lab, tune, model, settings, expected):
 
 def test_embedding_noise_is_bounded_by_the_length_and_absent_in_evaluation(tune):
     still = "optimizer.lr=0 model.dropout=0 inspect.summaries=activations train.duration=1"
+    same = [{"prompt": f"the food was {n}?", "completion": " yes"} for n in range(10)]
     plain, noisy = (
-        tune("gpt2", PAIRS, still, f"model.embedding_noise={n}", into=n) for n in (0, 1e4)
+        tune("gpt2", same, still, f"model.embedding_noise={n}", into=n) for n in (0, 1e4)
     )
     row = json.loads((noisy.path / "inspect/summaries.jsonl").read_text())
     width = noisy.weights["transformer.wte.weight"].shape[1]

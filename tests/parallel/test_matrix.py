@@ -1,4 +1,4 @@
-"""Every layout gives the record and the weights that one process gives."""
+"""Every layout gives the record and the weights that one process gives, with dropout."""
 
 import pytest
 
@@ -33,7 +33,8 @@ EXPERIMENTS = {"gpt": GPT, "llama": LLAMA, "moe": MOE, "deep": DEEP}
     ],
 )
 def test_a_layout_takes_the_steps_of_one_process(lab, single, experiment, devices, layout):
-    reference = single(EXPERIMENTS[experiment])
+    command = f"{EXPERIMENTS[experiment]} model.dropout=0.2"
+    reference = single(command)
     assert max(reference.series("train/grad_norm")) > 0.5
-    assert_same_run(lab.train(EXPERIMENTS[experiment], on(devices, layout)), reference)
+    assert_same_run(lab.train(command, on(devices, layout)), reference)
     assert not lab.last.err

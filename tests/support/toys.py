@@ -8,6 +8,7 @@ import os
 import random
 import signal
 import time
+import traceback
 from pathlib import Path
 
 import numpy as np
@@ -51,6 +52,11 @@ def read_trace(folder, kind="ids"):
     return [[json.loads(line) for line in file.read_text().splitlines()] for file in files]
 
 
+def is_probe():
+    """Whether this pass only tries out where the model draws random numbers."""
+    return any(frame.f_code.co_name == "try_on" for frame, _ in traceback.walk_stack(None))
+
+
 class Faults:
     """FAULT=action:mode:calls:rank, such as SIGTERM:train:3,4:0. Calls count from 1."""
 
@@ -59,9 +65,9 @@ class Faults:
 
     def apply(self, output, training):
         mode = "train" if training else "eval"
-        self.calls[mode] += 1
-        if not os.environ.get("FAULT"):
+        if not os.environ.get("FAULT") or is_probe():
             return output
+        self.calls[mode] += 1
         action, fault_mode, calls, fault_rank = os.environ["FAULT"].split(":")
         is_now = str(self.calls[mode]) in calls.split(",")
         if not is_now or (fault_mode, int(fault_rank)) != (mode, rank()):
@@ -174,7 +180,7 @@ class Traced(nn.Module):
         self.faults = Faults()
 
     def forward(self, x):
-        if self.training:
+        if self.training and not is_probe():
             trace("ids", x.flatten().long().tolist())
         return self.faults.apply(self.layer(x / 100), self.training)
 

@@ -13,6 +13,7 @@ from torch import nn
 
 from evenstep.cache import cache_folder
 from evenstep.config.sections import Compile
+from evenstep.engine.draws import RANDOM_OPERATORS
 from evenstep.errors import UsageError, choices
 from evenstep.parallel.activations import blocks_or_layers
 from evenstep.parallel.dims import ParallelDims
@@ -63,7 +64,11 @@ class Compiler:
         if settings.backend != "inductor":
             return backend
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = settings.cache or str(cache_folder() / "compiled")
-        options = _inductor.list_mode_options(settings.mode) | {"fallback_random": True}
+        options = _inductor.list_mode_options(settings.mode) | {
+            # Random operators stay calls of their own, outside any CUDA graph, so they are keyed.
+            "fallback_random": True,
+            "custom_should_partition_ops": [f"aten::{name}" for name in RANDOM_OPERATORS],
+        }
         has_graphs = options.get("triton.cudagraphs") and dims.world.device.type == "cuda"
         if has_graphs and dims.layout.accumulation > 1:
             raise UsageError(

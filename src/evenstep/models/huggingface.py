@@ -1,6 +1,5 @@
 """`model=huggingface`: a pretrained causal language model or sequence classifier, and LoRA."""
 
-import math
 import warnings
 from copy import deepcopy
 from dataclasses import dataclass
@@ -28,6 +27,8 @@ class Pretrained:
     is_classifier: bool
     folder: Path | None
     """Holds the weights to start from. None for a run whose own weights are to be loaded."""
+    padding: int | None
+    """The token that fills up a batch's shorter rows."""
 
     @classmethod
     def find(cls, settings: HuggingFace, spec: SampleSpec, saved: Path | None) -> Self:
@@ -42,7 +43,8 @@ class Pretrained:
         # Without targets, as under a user's own task, it is a language model.
         targets = spec.target_shape
         is_classifier = targets is not None and not (targets and spec.target_is_integer)
-        found = cls(settings, config, is_classifier, folder)
+        padding = spec.vocabulary.padding if spec.vocabulary else getattr(config, "pad_token_id", 0)
+        found = cls(settings, config, is_classifier, folder, padding)
         if not saved:
             found._adapt(spec)
         return found
@@ -144,7 +146,8 @@ class Pretrained:
     def _finished(self, model: Any) -> nn.Module:
         adapted: Any = self._with_adapters(model)
         if alpha := self.settings.embedding_noise:
-            adapted.get_input_embeddings().register_forward_hook(partial(_add_noise, alpha))
+            noise = partial(_add_noise, alpha, self.padding)
+            adapted.get_input_embeddings().register_forward_hook(noise)
         return adapted  # type: ignore[no-any-return]
 
     def _with_adapters(self, model: Any) -> nn.Module:
@@ -175,11 +178,16 @@ def fetch(settings: HuggingFace) -> Path:
     return folder
 
 
-def _add_noise(alpha: float, embedding: nn.Module, _inputs: object, output: Tensor) -> Tensor:
+def _add_noise(
+    alpha: float, padding: int | None, embedding: nn.Module, ids: tuple[Tensor], output: Tensor
+) -> Tensor:
+    """Adds NEFTune's noise. It goes by each row's own length, as the padded one varies."""
     if not embedding.training:
         return output
-    bound = alpha / math.sqrt(output.shape[-2] * output.shape[-1])
-    return output + torch.empty_like(output).uniform_(-bound, bound)
+    filled = ids[0].ne(-1 if padding is None else padding).flip(-1).cummax(-1).values
+    lengths = filled.sum(-1).clamp(min=1).to(output.dtype)[..., None, None]
+    bound = alpha / (lengths * output.shape[-1]).sqrt()
+    return output + bound * torch.empty_like(output).uniform_(-1, 1)
 
 
 def _heads(model: Any) -> list[str]:

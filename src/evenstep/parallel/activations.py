@@ -56,7 +56,13 @@ def _checkpointed(
 ) -> Any:
     if not torch.is_grad_enabled():
         return forward(*inputs, **named)
-    return checkpoint(partial(forward, **named), *inputs, use_reentrant=False, context_fn=contexts)
+    # torch rewinds the generators of only those devices that it finds among the positional inputs.
+    tensors = [x for x in tree_leaves(named) if isinstance(x, Tensor)]
+
+    def run(*given: Any) -> Any:
+        return forward(*given[: len(inputs)], **named)
+
+    return checkpoint(run, *inputs, *tensors, use_reentrant=False, context_fn=contexts)
 
 
 def _contexts(module: nn.Module, selective: bool) -> tuple[AbstractContextManager[Any], ...]:
@@ -112,11 +118,9 @@ class _SaveCostly(TorchDispatchMode):
         self.kept: deque[tuple[Any, Any, list[int]]] = deque()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        before = _generator_position(args) if op in COSTLY else None
         output = op(*args, **(kwargs or {}))
         if op in COSTLY:
-            # Attention with dropout is repeated, or later masks would be drawn out of turn.
-            alias = detach_sharing_version(output) if before == _generator_position(args) else None
+            alias = detach_sharing_version(output)
             self.kept.append((op, alias, _versions(alias)))
         return output
 
@@ -131,21 +135,13 @@ class _ReuseCostly(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op in COSTLY and self._kept and self._kept[0][0] is op:
             _, output, versions = self._kept.popleft()
-            if output is not None and _versions(output) == versions:
+            if _versions(output) == versions:
                 return output
         return op(*args, **(kwargs or {}))
 
 
 def _versions(output: Any) -> list[int]:
     return [version_of(leaf) for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
-
-
-def _generator_position(args: Any) -> int | None:
-    """Returns the offset of a GPU's generator. The CPU's costly operations draw nothing."""
-    device = args[0].device
-    return (
-        torch.cuda.default_generators[device.index].get_offset() if device.type == "cuda" else None
-    )
 
 
 def offloading() -> AbstractContextManager[Any]:

@@ -1,7 +1,6 @@
 """Tensor parallel: a rank holds some columns of one matrix, and the matching rows of the next."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,8 +17,6 @@ from evenstep.errors import UsageError
 from evenstep.parallel.collectives import Kind, mark, sources_of
 from evenstep.parallel.dims import ParallelDims
 from evenstep.parallel.plan import Modules, Parts
-from evenstep.parallel.surgery import wrap_forward
-from evenstep.seeding import derive_seed, seed_torch
 
 
 def shard_matrices(parts: Parts, dims: ParallelDims, on_use: Callable[[set[Tensor]], None]) -> None:
@@ -60,8 +57,6 @@ def shard_matrices(parts: Parts, dims: ParallelDims, on_use: Callable[[set[Tenso
     kind: Kind = "split" if blocks else "whole"
     for block in set(parts.blocks.values()):
         block.register_forward_pre_hook(lambda _, inputs: mark(next(iter(inputs), None), kind))
-    for module in blocks or set(parts.attention.values()):
-        wrap_forward(module, _PerRankRandomness(dims))
 
 
 def _each_once(layers: Modules) -> Modules:
@@ -101,16 +96,3 @@ class _SharedInput:
 
     def forget(self, *_: object) -> None:
         self._last = None
-
-
-class _PerRankRandomness:
-    """Gives each tensor-parallel rank dropout masks of its own where the ranks' work differs."""
-
-    def __init__(self, dims: ParallelDims) -> None:
-        self._rank, self._device = dims.place.tensor, dims.world.device
-
-    def __call__(self, forward: Callable[..., Any], /, *inputs: Any, **named: Any) -> Any:
-        seed = derive_seed(int(torch.randint(2**31, (), device="cpu")), self._rank)
-        with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []):
-            seed_torch(seed, self._device)
-            return forward(*inputs, **named)

@@ -1,0 +1,77 @@
+"""What a model draws for a sample is the same on every layout, or the run says that it is not."""
+
+import json
+
+import pytest
+
+from tests.support import noisy
+from tests.support.layouts import assert_same_run, on
+
+
+def with_parts(*names, task=None):
+    own = f" task=custom task._target_={noisy.PREFIX}.{task}" if task else ""
+    return f"{noisy.NOISY_TEXT} +model.parts=[{','.join(names)}]{own}"
+
+
+EVERY_WAY = with_parts(*noisy.FUNCTIONS, *noisy.MODULES)
+RIVALS = with_parts("late", "dropout", task="Rivals") + " train.duration=6"
+
+
+@pytest.mark.parametrize(
+    ("devices", "layout"), [(1, "micro=4 recompute=full"), (2, "micro=1"), (3, "fsdp wrap=[Net]")]
+)
+def test_every_way_to_draw_follows_the_sample(lab, single, devices, layout):
+    run = lab.train(EVERY_WAY, on(devices, layout))
+    assert not lab.last.err
+    assert_same_run(run, single(EVERY_WAY))
+
+
+def test_a_tasks_own_losses_and_draws_that_begin_later_follow_it_also_after_a_resume(lab, single):
+    lab.train(RIVALS, on(3), "train.stop_after=4")
+    assert not lab.last.err
+    assert_same_run(lab.train(RIVALS, on(1, "micro=1")), single(RIVALS))
+
+
+def test_a_later_draw_is_named_where_one_rank_cannot_probe_alone(lab):
+    lab.train(RIVALS, on(2, "fsdp"), "train.duration=4")
+    assert "Module parts.late (noisy.py:" in lab.last.err
+    assert "where the probe did not get to" in lab.last.err
+
+
+def test_replayed_passes_and_a_loss_of_the_whole_batch_draw_the_same(lab, single):
+    command = with_parts("time_by_batch", task="Contrastive") + " train.duration=3"
+    assert_same_run(lab.train(command, on(2, "micro=2")), single(command))
+    assert not lab.last.err
+
+
+def test_compiled_code_draws_the_same(lab, single):
+    command = with_parts("time_by_batch", "stochastic_depth", "shared", "normal")
+    command += " train.duration=2"
+    run = lab.train(command, on(1, "micro=4"), "compile.scope=model compile.backend=aot_eager")
+    assert not lab.last.err
+    assert_same_run(run, single(command))
+
+
+def test_each_draw_that_cannot_follow_the_sample_is_named_once_and_resumes_exactly(lab):
+    command = f"{with_parts(*noisy.UNKEYED)} train.duration=4 {on(1, 'micro=4')}"
+    unbroken = lab.train(command, into="unbroken")
+    warnings = lab.last.err.splitlines()
+    assert len(warnings) == len(noisy.UNKEYED)
+    for name in noisy.UNKEYED:
+        assert sum(("NumPy" if name == "numpy" else f"parts.{name} ") in w for w in warnings) == 1
+    lab.train(command, "train.stop_after=2")
+    lab.train(command).assert_identical_to(unbroken)
+
+
+@pytest.mark.parametrize(("draws", "probes"), [(0, []), (2, [2, 3])])
+def test_only_a_model_that_draws_is_probed_and_no_two_draws_are_alike(lab, draws, probes):
+    command = f"{noisy.NOISY_TEXT} model._target_={noisy.PREFIX}.Recorder +model.draws={draws}"
+    command += " train.duration=2 eval.every=null hardware.micro_batch_size=6"
+    passes = []
+    for seed in (0, 1):
+        lab.train(command, f"seed={seed}", into=seed)
+        passes += map(json.loads, (lab.path / "passes.jsonl").read_text().splitlines())
+        (lab.path / "passes.jsonl").unlink()
+    assert [size for size, training, _ in passes if training] == [*probes, 6, 6, 6, 6] * 2
+    values = [x for size, _, drawn in passes if size not in probes for row in drawn for x in row]
+    assert len(set(values)) == len(values) == 2 * draws * (24 + 7)
