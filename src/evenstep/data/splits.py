@@ -101,15 +101,15 @@ class Data:
             sum_targets=cache(self._sum_targets),
         )
 
-    def first_batch(self, count: int, skip: int = 0) -> MicroBatch:
-        """Returns training samples in their own order, starting over if there are too few."""
-        train = self.splits["train"]
+    def first_batch(self, count: int, skip: int = 0, among: int = 0) -> MicroBatch:
+        """Returns training samples in their own order, starting over after the first `among`."""
+        train, among = self.splits["train"], among or skip + count
         if isinstance(train, Stream):
-            some = itertools.cycle(itertools.islice(train.read(Reading()), skip + count))
+            some = itertools.cycle(itertools.islice(train.read(Reading()), among))
             return MicroBatch(
                 collate(train, list(itertools.islice(some, skip, skip + count))), count
             )
-        indices = np.arange(skip, skip + count) % len(train)
+        indices = np.arange(skip, skip + count) % min(among, len(train))
         return MicroBatch(load_batch(train, indices, seed=0), count)
 
     @property

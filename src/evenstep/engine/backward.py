@@ -19,7 +19,7 @@ from evenstep.engine.joining import Joiner, moved, without_values
 from evenstep.engine.losses import MetricAccumulator, Objective, as_total, targets_per_sample
 from evenstep.engine.passes import ForwardContext, require_gradient
 from evenstep.engine.precision import map_tensors, tensors_in
-from evenstep.engine.probe import Examples, Trial, outputs_of
+from evenstep.engine.probe import Examples, Trial, keying_draws, outputs_of
 from evenstep.engine.snapshot import Snapshot
 from evenstep.parallel.model import ParallelModel, SecondDerivativeError
 from evenstep.protocols import MicroBatch, Total
@@ -73,6 +73,10 @@ class Backward:
 
     def run(self, batch: RankBatch, context: ForwardContext) -> Summed:
         """Leaves on each parameter the gradient of the summed loss, times a scale."""
+        with keying_draws(self._model, context, [_loss_of(context.objective)], self._is_split):
+            return self._run_by_route(batch, context)
+
+    def _run_by_route(self, batch: RankBatch, context: ForwardContext) -> Summed:
         model = self._model
         route = self._route(batch, context)
         if context.on_loss and route != _IN_PARTS:  # Cached gradients have no second derivative.

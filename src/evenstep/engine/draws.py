@@ -59,8 +59,8 @@ class Draw(NamedTuple):
     def integers(self, device: torch.device, width: int = 64) -> Tensor:
         """Returns integers of `width` bits, of which the high ones are random.
 
-        Each dimension's coordinates are hashed with the key, which is cheap. The whole tensor takes
-        only their product and one more round.
+        Each dimension's coordinates are hashed with the key, which is cheap. An element is the
+        product of its coordinates' odd hashes, as in multiply-shift hashing.
         """
         hashes, parts = _hashed(self.coordinates or (range(1),))
         hashes = (hashes ^ _mixed(self.key)) * _ODD[2]
@@ -71,8 +71,6 @@ class Draw(NamedTuple):
         bits = vectors[parts[0]]
         for part in parts[1:]:
             bits = bits[..., None] * vectors[part]
-        bits ^= bits >> width // 2
-        bits *= _ODD[2] % 2 ** (width - 1)
         return torch.as_tensor(bits.reshape(self.shape), device=device)
 
     def again(self, number: int) -> "Draw":

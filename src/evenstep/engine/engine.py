@@ -25,7 +25,7 @@ from evenstep.engine.parameters import (
 )
 from evenstep.engine.passes import ForwardContext
 from evenstep.engine.precision import HOPELESS_SKIPS, LossScale, Numerics
-from evenstep.engine.probe import Examples
+from evenstep.engine.probe import Examples, keying_draws
 from evenstep.engine.randomness import Position, Randomness
 from evenstep.engine.scoring import Scorer
 from evenstep.engine.snapshot import Snapshot
@@ -101,6 +101,7 @@ class Engine:
         """The parameters that each `only` of the task's has matched."""
 
         self.numerics = Numerics(precision, self.world.device)
+        self._randomness = Randomness(settings.seed, model, task, parts, dims, examples)
         self._compiler, self._compiled = compiler, compiler.apply(model, parts, dims)
         self._model = parallelize(model, task, parts, dims, self.numerics, settings.seed)
         self.param_shards, has_masters = self._model.param_shards, precision.has_masters
@@ -123,7 +124,7 @@ class Engine:
         self.runs_ahead = can_run_ahead(self.world.device) and not must_wait
         """Whether asking for a step's result before queueing the next would idle the device."""
 
-        self._objective, self._randomness = Objective.of_task(task), Randomness(settings.seed, dims)
+        self._objective, self._scores = Objective.of_task(task), scores
         backward = Backward(self._model, examples, usual_weight)
         self._gradients = Gradients(self._model, backward, self._loss_scale, norm_type)
         self._scorer = Scorer(self._model, self._context(("evaluation",)), scores, examples)
@@ -310,7 +311,7 @@ class Engine:
 
     def watching_activations(self, statistics: Statistics) -> AbstractContextManager[None]:
         """Returns a context within which the layers' outputs go into `statistics`."""
-        return statistics.watching(self.model, self._compiled)
+        return statistics.watching(self.model, self._compiled, lambda: self._randomness.trial)
 
     def summarize_step(self, statistics: Statistics) -> None:
         """Adds the inputs, weights and gradients to `statistics`, between backward and update."""
@@ -321,12 +322,12 @@ class Engine:
 
     def evaluates_in_one_pass(self) -> bool:
         """Whether `evaluate` needs the whole split as one batch, on every rank."""
-        with self._evaluation_weights(), _eval_mode(self.module, self._task):
+        with self._evaluation_weights(), _eval_mode(self.module, self._task), self._scoring():
             return self._scorer.takes_one_pass()
 
     def evaluate(self, batches: Iterable[MicroBatch]) -> dict[str, float]:
         """Returns the task's metrics over all ranks' batches, and their `count` of samples."""
-        with self.evaluating():
+        with self.evaluating(), self._scoring():
             means, count = self._scorer.score(batches)
         if means and isinstance(self._task, PairTask):
             means = self._task.summarize(means)
@@ -342,8 +343,12 @@ class Engine:
 
     def calibrate(self, batches: Iterable[MicroBatch], statistics: Statistics) -> None:
         """Runs the batches in training mode, so that batch norm and observers take them in."""
-        with statistics.watching(self.model):
-            self._scorer.forward(batches, self._context(("calibration",)))
+        context = self._context(("calibration",))
+        with (
+            statistics.watching(self.model, (), lambda: self._randomness.trial),
+            keying_draws(self._model, context, ()),
+        ):
+            self._scorer.forward(batches, context)
         self._model.align_buffers()
 
     def recompute_batch_norm(self, batches: Iterable[MicroBatch]) -> None:
@@ -356,10 +361,15 @@ class Engine:
             for norm in momenta:
                 norm.reset_running_stats()
                 norm.training, norm.momentum = True, None
-            self._scorer.forward(batches, self._context(("batch norm",)))
+            with keying_draws(self._model, context := self._context(("batch norm",)), ()):
+                self._scorer.forward(batches, context)
         for norm, momentum in momenta.items():
             norm.momentum = momentum
         self._model.align_buffers()
+
+    def _scoring(self) -> AbstractContextManager[None]:
+        functions = [score.function for score in self._scores.values()]
+        return keying_draws(self._model, self._context(("evaluation",)), functions)
 
     def _training_norms(self) -> list[BatchNormBase]:
         norms = batch_norms(self._model.module).values()

@@ -72,8 +72,14 @@ class ForwardContext:
 
         return loss_parallel()
 
-    def run(self, batch: MicroBatch, forward: Callable[[], Any], is_last: bool = True) -> Any:
-        """Returns what to go backward from: the loss, or a stage's output unless it `is_last`."""
+    def run(
+        self, batch: MicroBatch, forward: Callable[[], Any], is_last: bool = True, rows: int = 0
+    ) -> Any:
+        """Returns what to go backward from: the loss, or a stage's output unless it `is_last`.
+
+        `rows` is the size that `forward` pads the batch to.
+        """
+        padded = batch._replace(size=rows) if rows and batch.size else batch
         offloads = self.training and self.dims.parallel.offload_activations
         is_own = not self.objective.on_pairs
         with (
@@ -81,7 +87,7 @@ class ForwardContext:
             self.numerics.default_type() if is_own else nullcontext(),
             explaining(self.objective.expected) if is_own else nullcontext(),
             offloading() if offloads else nullcontext(),
-            self.randomness.of((*self.position, "forward"), batch),
+            self.randomness.of((*self.position, "forward"), padded),
             SideOutputs(batch.size) as side,
         ):
             output = forward()

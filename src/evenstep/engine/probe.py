@@ -1,6 +1,7 @@
 """Finds out by trying how a user's loss or metric can be taken when the batch is split."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,12 +12,13 @@ from evenstep.engine.joining import Joiner, keys_of, without_values
 from evenstep.engine.losses import as_total
 from evenstep.engine.passes import ForwardContext
 from evenstep.engine.precision import map_tensors
+from evenstep.engine.randomness import Computation
 from evenstep.engine.snapshot import Snapshot
 from evenstep.errors import UsageError
 from evenstep.parallel.model import ParallelModel, SecondDerivativeError
 from evenstep.protocols import MicroBatch, Total
 
-Examples = Callable[[int, int], MicroBatch]
+Examples = Callable[..., MicroBatch]
 """Returns so many samples, after skipping so many. They are the same on every rank."""
 
 Score = Callable[[Any, Any], Mapping[str, Any]]
@@ -139,22 +141,49 @@ class Trial:
 
 
 def outputs_of(
-    model: ParallelModel, context: ForwardContext, batches: list[MicroBatch], with_grad: bool
+    model: ParallelModel,
+    context: ForwardContext,
+    batches: list[MicroBatch],
+    with_grad: bool,
+    in_turn: bool = False,
 ) -> list[tuple[Any, MicroBatch]]:
-    """Returns each pass's output and its batch on the device, and leaves no trace."""
+    """Returns each pass's output and its batch on the device, and leaves no trace.
+
+    A pipeline takes batches of any size only `in_turn`.
+    """
     found: list[tuple[Any, MicroBatch]] = []
     # Copies, since a model may change its input in place.
     copies = [b._replace(data=map_tensors(b.data, lambda t: t.detach().clone())) for b in batches]
     context = replace(context, training=False, on_output=lambda *both: found.append(both))
     with Snapshot(model.module), torch.set_grad_enabled(with_grad):
         try:
-            model.evaluate(copies, context, on_whole=with_grad)
+            if in_turn and model.dims.pipeline:
+                model.runner.run_in_turn(copies[0], context)  # type: ignore[union-attr]
+            else:
+                model.evaluate(copies, context, on_whole=with_grad)
         except SecondDerivativeError:
             found.clear()
             model.evaluate(copies, context, on_whole=True)
         finally:
             model.release()
     return found
+
+
+def keying_draws(
+    model: ParallelModel, context: ForwardContext, scores: Iterable[Score], is_split: bool = True
+) -> AbstractContextManager[None]:
+    """Returns the context in which `context` runs its passes, and calls these on their outputs."""
+
+    def try_on(batch: MicroBatch, with_grad: bool) -> None:
+        dummies = context.for_dummies()
+        for output, placed in outputs_of(model, dummies, [batch], with_grad, in_turn=True):
+            for score in scores:
+                with Snapshot(model.task), torch.set_grad_enabled(with_grad), suppress(Exception):
+                    dummies.score(score, output, dummies.loss_batch(placed))
+
+    name = context.objective.key, context.position[0]
+    computation = Computation(name, try_on, is_split, has_backward=context.training)
+    return context.randomness.computing(context.position, computation)
 
 
 def _flat(total: Total | Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """The mean, spread and range of inputs, activations, gradients and weights, over all ranks."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -58,13 +58,15 @@ class Statistics:
         self._found: dict[str, dict[str, _Moments]] = {kind: {} for kind in kinds}
 
     @contextmanager
-    def watching(self, model: nn.Module, compiled: Collection[nn.Module] = ()) -> Iterator[None]:
+    def watching(
+        self, model: nn.Module, compiled: Collection[nn.Module], is_probe: Callable[[], object]
+    ) -> Iterator[None]:
         """Takes the outputs of the innermost modules. No hook runs inside a `compiled` one."""
         inner = {part for module in compiled for part in module.modules() if part is not module}
         with ExitStack() as hooks:
             for name, module in model.named_modules() if "activations" in self._found else ():
                 if module in compiled or not (module in inner or list(module.children())):
-                    hook = partial(self._add_output, name or "model")
+                    hook = partial(self._add_output, name or "model", is_probe)
                     hooks.enter_context(module.register_forward_hook(hook))
             yield
 
@@ -93,9 +95,9 @@ class Statistics:
             for kind, moments in totals.items()
         }
 
-    def _add_output(self, name: str, _module: nn.Module, _inputs: object, output: object) -> None:
-        if side_outputs.counted_samples():
-            self._add("activations", name, output)
+    def _add_output(self, name: str, is_probe: Callable[[], object], *call: object) -> None:
+        if side_outputs.counted_samples() and not is_probe():
+            self._add("activations", name, call[-1])
 
     def _add(self, kind: str, name: str, value: object, factor: float = 1.0) -> None:
         def add(tensor: Tensor) -> Tensor:

@@ -151,11 +151,7 @@ def _objectives_of(task: Task, model: nn.Module) -> list[Objective]:
 
 
 class _FlashAttention(TorchFunctionMode):
-    """Makes the CPU's attention keep what a GPU's would.
-
-    With dropout, the CPU's keeps a matrix of length × length. The built-in GPT also widens 16 bits
-    there.
-    """
+    """Makes the CPU's attention keep what a GPU's would. The built-in GPT widens 16 bits there."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
@@ -163,8 +159,6 @@ class _FlashAttention(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is scaled_dot_product_attention:
             args = (*(x.to(self._dtype) for x in args[:3]), *args[3:])
-            args = (*args[:4], *[0.0] * (len(args) > 4), *args[5:])
-            kwargs = {key: value for key, value in (kwargs or {}).items() if key != "dropout_p"}
         return func(*args, **(kwargs or {}))
 
 

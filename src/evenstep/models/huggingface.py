@@ -1,5 +1,6 @@
 """`model=huggingface`: a pretrained causal language model or sequence classifier, and LoRA."""
 
+import math
 import warnings
 from copy import deepcopy
 from dataclasses import dataclass

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import pipelining
 
@@ -36,7 +37,8 @@ class Stage(nn.Module):
 
     def forward(self, *hidden: Tensor) -> Any:
         batch = self._ctx.place(next(self._batches))
-        output = self._ctx.run(batch, partial(self._run_layers, batch, hidden), self.is_last)
+        layers = partial(self._run_layers, batch, hidden)
+        output = self._ctx.run(batch, layers, self.is_last, self._rows)
         # torch sends a gradient back for every output, even from a stage that is all frozen.
         return map_tensors(output, _with_gradient) if self._ctx.training else output
 
@@ -91,6 +93,19 @@ class Pipeline:
         inputs = [placeholders] if self._stages[0].number == 0 else []
         target = placeholders if self._stages[-1].is_last and ctx.training else None
         self._schedules[ctx.training].step(*inputs, target=target, return_outputs=False)
+
+    def run_in_turn(self, batch: MicroBatch, ctx: ForwardContext) -> None:
+        """Runs a forward pass of any size, without a schedule. Each stage waits for the last."""
+        dims, own = self._dims, {stage.number: stage for stage in self._stages}
+        _sample_shapes(batch)
+        handed: list[Any] = [[]]
+        for number in range(dims.parallel.stages):
+            if stage := own.get(number):
+                stage.load(iter([batch]), ctx, batch.size)
+                output = stage(*(x.to(dims.world.device) for x in handed[0]))
+                handed = [[x.cpu() for x in tree_leaves(output)]]
+            sender = number % dims.parallel.pipeline
+            dist.broadcast_object_list(handed, group=dims.pipeline, group_src=sender)
 
     def _count(self, training: bool) -> int:
         return self._dims.layout.accumulation if training else self.evaluated_together

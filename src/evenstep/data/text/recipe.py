@@ -300,6 +300,8 @@ class Collator:
         ids = torch.from_numpy(np.where(padded < 0, ~padded, padded))
         if not is_labelled:
             targets = np.where(padded[:, 1:] < 0, IGNORED_TARGET, padded[:, 1:])
+            if self.trims:  # A row's last token is no input, whether or not it is the longest.
+                ids[np.arange(len(ids)), lengths - 1] = padding
             return ids[:, :-1].contiguous(), torch.from_numpy(targets)
         mask = torch.from_numpy(np.arange(width) < lengths[:, None]).long()
         kind = torch.long if self.recipe.form.kind == "classification" else torch.float32
