@@ -18,6 +18,8 @@ class SideOutputs:
 
     counted: int | None
     """The leading samples that count. The rest is padding."""
+    rows: int = 0
+    """The samples with that padding, if there is any."""
     losses: list[Tensor] = field(default_factory=list)
     metrics: list[tuple[str, Tensor]] = field(default_factory=list)
 
@@ -48,3 +50,17 @@ def add_metric(name: str, per_sample: Tensor) -> None:
 def counted_samples() -> int | None:
     """Returns the samples that count in the forward pass under way, if one is."""
     return outputs.counted if (outputs := _CURRENT.get()) else None
+
+
+def counted_share() -> float:
+    """Returns the share of the pass under way that is no padding. It is 0 for a dummy batch."""
+    outputs = _CURRENT.get()
+    if not outputs or outputs.counted is None:
+        return 1.0
+    return outputs.counted / (outputs.rows or outputs.counted or 1)
+
+
+def for_recomputation() -> SideOutputs:
+    """Returns a collector that nothing reads, for the same samples as the pass under way."""
+    outputs = _CURRENT.get()
+    return SideOutputs(outputs.counted, outputs.rows) if outputs else SideOutputs(None)

@@ -1,5 +1,6 @@
 """Describes a plan for the banner, with warnings about settings that will surprise."""
 
+import math
 from collections.abc import Iterator
 
 from evenstep.config.fields import Unit
@@ -102,7 +103,6 @@ def _layout(layout: Layout) -> str:
         f"{parallel.recompute} recomputation": parallel.recompute != "none",
         "activations offloaded": parallel.offload_activations,
         "parameters offloaded": layout.offloads_parameters,
-        "synchronised batch norm": parallel.sync_batch_norm,
     }
     return ", ".join(text for text, applies in parts.items() if applies)
 
@@ -111,6 +111,11 @@ def _batch(plan: Plan) -> str:
     layout = plan.layout
     is_plain = layout.ranks == layout.data_parallel
     sharing = counted(layout.ranks, "device") if is_plain else f"data {layout.data_parallel}"
+    if layout.group:
+        groups = math.ceil(plan.epoch.batch / layout.group)
+        idle = layout.data_parallel - groups
+        text = f"{plan.epoch.batch:,} = {counted(groups, 'group')} of {layout.group:,} on {sharing}"
+        return text + f", of which {idle} can have none" * (idle > 0)
     return (
         f"{plan.epoch.batch:,} = micro-batch {layout.micro_batch:,} × "
         f"{sharing} × accumulation {layout.accumulation:,}"

@@ -18,6 +18,7 @@ ADDED_LATER: dict[type[Section], dict[str, object]] = {
         "restart_data": False,
         "skip": None,
         "calibrate": None,
+        "group_size": None,
     },
     sections.Eval: {"max_samples": None, "rotate": False},
     sections.Init: {"strict": True},

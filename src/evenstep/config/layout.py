@@ -177,6 +177,8 @@ class Layout:
     micro_batch: int
     eval_micro_batch: int
     accumulation: int
+    group: int | None = None
+    """`train.group_size`, if that is less than the global batch. Each pass is then one group."""
 
     @property
     def ranks(self) -> int:
@@ -190,6 +192,11 @@ class Layout:
     def copies(self) -> int:
         """The ranks that compute with the same weights, each on its own tokens."""
         return self.data_parallel * self.parallel.context
+
+    @property
+    def splits_batch(self) -> bool:
+        """Whether a global batch takes more than one pass."""
+        return self.data_parallel > 1 or self.accumulation > 1
 
     @property
     def shard_size(self) -> int:
@@ -223,7 +230,7 @@ class Layout:
     @property
     def in_lockstep(self) -> bool:
         """Whether forward passes communicate, so that every rank must make equally many."""
-        return self.uses_fsdp or self.parallel.needs_plan or self.parallel.sync_batch_norm
+        return self.uses_fsdp or self.parallel.needs_plan
 
     def place(self, rank: int) -> Place:
         rest, tensor = divmod(rank, self.parallel.tensor)
@@ -232,6 +239,8 @@ class Layout:
 
     def smaller(self) -> list["Layout"]:
         """Returns this layout, and then the same with each smaller micro-batch that works."""
+        if self.group:
+            return [self]
         share = self.micro_batch * self.accumulation
         follows = self.eval_micro_batch == self.micro_batch
         return [
@@ -246,13 +255,20 @@ class Layout:
         ]
 
 
-def make_layout(settings: Settings, limits: Limits | None = None) -> Layout:
-    """Returns a run's layout. With `hardware.micro_batch_size=auto`, that is at its largest."""
+def make_layout(
+    settings: Settings, limits: Limits | None = None, group: int | None = None
+) -> Layout:
+    """Returns a run's layout. With `hardware.micro_batch_size=auto`, that is at its largest.
+
+    `group` takes the place of `train.group_size`.
+    """
     hardware, parallel, batch = settings.hardware, settings.parallel, settings.train.batch_size
     nodes, devices = hardware.nodes or 1, hardware.devices or 1
     check_degrees(parallel, nodes * devices, batch, limits or limits_in(settings))
     sharing = data_parallel(parallel, nodes * devices)
     micro = None if hardware.micro_batch_size == "auto" else hardware.micro_batch_size
+    if (group := group or settings.train.group_size) and group < batch:
+        return _grouped(settings, group, micro, sharing)
     if batch % (sharing * (micro or 1)):
         raise UsageError(_explain_misfit(batch, micro, sharing, nodes * devices // sharing))
     share = batch // sharing
@@ -268,6 +284,37 @@ def make_layout(settings: Settings, limits: Limits | None = None) -> Layout:
     micro = micro or max((size for size in sizes if share // size >= wanted), default=sizes[0])
     eval_micro = hardware.eval_micro_batch_size or micro
     return Layout(parallel, nodes, devices, micro, eval_micro, accumulation=share // micro)
+
+
+def _grouped(settings: Settings, group: int, micro: int | None, sharing: int) -> Layout:
+    """Returns the layout in which each pass is one group. The groups are dealt out in order."""
+    hardware, parallel = settings.hardware, settings.parallel
+    if micro and micro < group:
+        raise UsageError(
+            f"hardware.micro_batch_size={micro} would split each group of {group} samples into "
+            f"several passes. Use hardware.micro_batch_size={group}; or train.group_size={micro} "
+            "(which changes the result)."
+        )
+    passes = math.ceil(settings.train.batch_size / group / sharing)
+    while 1 not in _micro_batches(parallel, passes):  # Dummy batches fill the last round.
+        passes += 1
+    eval_micro = hardware.eval_micro_batch_size or micro or group
+    nodes, devices = hardware.nodes or 1, hardware.devices or 1
+    return Layout(parallel, nodes, devices, group, eval_micro, passes, group)
+
+
+def explain_split_group(cause: str, layout: Layout, spans_devices: bool) -> str:
+    """Returns the refusal of a layout that splits what has to be one pass, with the two fixes."""
+    share = layout.micro_batch * layout.accumulation
+    batch, keeps_devices = share * layout.data_parallel, spans_devices or layout.data_parallel == 1
+    whole = f"hardware.micro_batch_size={share if keeps_devices else batch}"
+    if not keeps_devices:
+        whole = f"{'hardware.nodes=1 ' * (layout.nodes > 1)}hardware.devices=1 {whole}"
+    return (
+        f"{cause}, and this layout would split the batch of {batch} into passes of "
+        f"{layout.micro_batch}. Use {whole}; or train.group_size={layout.micro_batch}, which makes "
+        "such groups part of the experiment, and so changes the result."
+    )
 
 
 def _micro_batches(parallel: Parallel, share: int) -> list[int]:

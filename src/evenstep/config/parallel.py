@@ -71,7 +71,8 @@ class Parallel(BuiltIn):
     offload_activations: bool = False
     """Keep what the backward pass needs in the host's memory."""
     sync_batch_norm: bool = False
-    """Take batch statistics over the micro-batches of all devices."""
+    """Insist that batch norm sees the samples of all devices, as it does by default: refuse
+    `train.group_size`, and a model without batch norm."""
     unused_parameters: bool = True
     """Allow parameters that get no gradient in a step. `false` saves looking for them."""
     backend: Literal["auto", "gloo", "nccl"] = "auto"

@@ -49,6 +49,9 @@ class Train(Section):
     """The global batch: samples in one optimizer step, over all devices."""
     duration: Length
     """The length of the run."""
+    group_size: PositiveInt | None = None
+    """The samples that the model sees together, for batch norm and the like. By default the global
+    batch."""
     stop_after: Annotated[OrOff[LengthOrTime], Unhashed] = None
     """Save and pause after this much, counted from this start."""
     shuffle: bool = True
@@ -85,6 +88,9 @@ class Train(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         self.refuse_unless(self.epoch_length, "train.epoch_length", "restart_data")
+        if self.group_size and self.batch_size % self.group_size:
+            reason = f"it must divide train.batch_size={self.batch_size}"
+            raise BadSettingError("group_size", self.group_size, reason)
         return self
 
     @field_validator("clip_norm_type", mode="wrap")

@@ -234,6 +234,13 @@ class Settings(Section):
         return self
 
     @model_validator(mode="after")
+    def _check_groups(self) -> Self:
+        if self.parallel.sync_batch_norm and self.train.group_size:
+            reason = "under train.group_size, batch norm sees one group. Keep one of the two"
+            raise BadSettingError("parallel.sync_batch_norm", True, reason)
+        return self
+
+    @model_validator(mode="after")
     def _check_backend(self) -> Self:
         if self.parallel.backend == "nccl" and self.hardware.device == "cpu":
             reason = f"it needs GPUs, and hardware={self.hardware.name} has none. Use auto or gloo"

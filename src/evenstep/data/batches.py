@@ -131,6 +131,8 @@ def load_measured(dataset: Indexed, indices: Indices, seed: int) -> tuple[Any, i
         return _as_batch(_take(dataset, indices)), None
     if isinstance(dataset, Deterministic):
         samples = [dataset[index] for index in indices.tolist()]
+        if isinstance(dataset, Samples) and dataset.collate_fn:  # It may draw.
+            seed_host(derive_seed(seed, int(indices[0])))
     else:
         samples = [load_sample(dataset, index, seed) for index in indices.tolist()]
     batch = collate(dataset, samples)

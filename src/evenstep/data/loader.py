@@ -8,16 +8,17 @@ import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
-from math import ceil
+from math import ceil, lcm
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from evenstep.config.layout import Layout
+from evenstep.config.layout import Layout, divisors
 from evenstep.config.parallel import Replicated
-from evenstep.data.batches import Indexed, Indices, Samples, load_batch, load_measured, on_device
+from evenstep.data.batches import Indexed, Samples, load_batch, load_measured, on_device
+from evenstep.data.collators import Collator
 from evenstep.data.sampler import Cursor, GlobalBatch
 from evenstep.data.splits import Split
 from evenstep.data.streams import Reading, Stream, read_rotated
@@ -75,6 +76,7 @@ class Loader:
     """Where to keep training data that is small enough."""
     keeps_sources: bool = False
     """Whether `whole` may be called. A worker then has to send a stream's samples too."""
+    collation: Collator | None = None
 
     def training(self, dataset: Split, batches: Iterable[GlobalBatch]) -> Generator[StepBatch]:
         """Yields this rank's share of each global batch."""
@@ -88,9 +90,10 @@ class Loader:
         assert batch.source
         return self.unsplit()._load_step(dataset, batch.source).micro_batches[0]
 
-    def unsplit(self) -> "Loader":
-        """Returns a loader that gives each global batch, and each split, as one micro-batch."""
-        return Loader(Layout(Replicated(name="ddp"), 1, 1, sys.maxsize, sys.maxsize, 1), 0, 0)
+    def unsplit(self, size: int = sys.maxsize) -> "Loader":
+        """Returns a loader that gives every rank all samples, in passes of `size` or in one."""
+        group = size if size == self.layout.group else None
+        return Loader(Layout(Replicated(name="ddp"), 1, 1, size, size, 1, group), 0, 0)
 
     def evaluation(
         self, dataset: Split, split: str, most: int | None, turn: int = 0
@@ -104,28 +107,38 @@ class Loader:
         if isinstance(dataset, Stream):
             batches = Restartable(partial(self._evaluation_stream, dataset, seed, first, most))
             return self._load(dataset, _unchanged, batches)
-        total, micro = len(dataset), self.layout.eval_micro_batch
-        size = min(total, most or total)
+        size = min(len(dataset), most or len(dataset))
+        load = _Places(dataset, first, seed, size, self.collation)
+        return self._load(dataset, load, self._places(size))
+
+    def _places(self, size: int) -> Iterator[range]:
+        """Yields the places of this rank's evaluation passes. An empty one is a dummy batch."""
+        micro = self._eval_micro_batch
         offset, stride = self._data_rank * micro, self.layout.data_parallel * micro
-        starts = range(offset, size + offset * self.layout.in_lockstep, stride)
-        requests = (np.arange(start, min(start + micro, size)) for start in starts)
-        load = partial(_load_places, dataset, first, seed)
-        return self._load(dataset, load, requests)
+        for start in range(offset, size + offset * self.layout.in_lockstep, stride):
+            yield range(start, min(start + micro, size))
 
     def _evaluation_stream(
         self, stream: Stream, seed: int, first: int, most: int | None
     ) -> Iterator[MicroBatch]:
-        micro = self.layout.eval_micro_batch
         samples: Iterator[Any] = itertools.islice(read_rotated(stream, Reading(seed), first), most)
         if most is None and stream.size is None:
             samples = _warning_if_long(samples)
-        before = 0
-        while some := list(itertools.islice(samples, micro * self.layout.data_parallel)):
-            own = np.arange(len(some))[self._data_rank * micro :][:micro]
-            if len(own) or self.layout.in_lockstep:
-                batch = _load_places(Samples.of(stream, some), 0, 0, own)
-                yield batch._replace(start=before + batch.start)
+        span = self._eval_micro_batch * self.layout.data_parallel
+        span, before = lcm(span, self.collation.size) if self.collation else span, 0
+        while some := list(itertools.islice(samples, span)):
+            load = _Places(Samples.of(stream, some), 0, seed, len(some), self.collation, before)
+            yield from map(load, self._places(len(some)))
             before += len(some)
+
+    @cached_property
+    def _eval_micro_batch(self) -> int:
+        """The layout's, or for a collator that takes whole groups, one that lies within them."""
+        micro, collation = self.layout.eval_micro_batch, self.collation
+        if not collation:
+            return micro
+        sizes = divisors(collation.size) if collation.cutter else []
+        return max((size for size in sizes if size <= micro), default=collation.size)
 
     @cached_property
     def _data_rank(self) -> int:
@@ -133,21 +146,34 @@ class Loader:
 
     def _load_step(self, split: Split, batch: GlobalBatch) -> StepBatch:
         dataset: Any = batch.samples or split
-        layout, size, rank = self.layout, len(batch.indices), self._data_rank
-        first = ceil(size * rank / layout.data_parallel)
-        last = ceil(size * (rank + 1) / layout.data_parallel)
-        # In lockstep, every rank makes as many passes as the one with the largest share.
-        share = ceil(size / layout.data_parallel) if layout.in_lockstep else last - first
-        count = max(1, ceil(share / layout.micro_batch))
-        # Even parts, since a short batch's last part could be one sample, which batch norm refuses.
-        own = batch.indices[first:last]
-        parts = np.array_split(own, count) if count > 1 else [own]
-        spare = batch.indices[: layout.micro_batch]
-        loaded = [load_measured(dataset, p if len(p) else spare, batch.seed) for p in parts]
-        starts = itertools.accumulate(map(len, parts), initial=first)
-        micro_batches = list(map(MicroBatch, (x[0] for x in loaded), map(len, parts), starts))
+        size, edges = len(batch.indices), self._edges(len(batch.indices))
+        spare = 0, min(size, self.layout.micro_batch)
+        spans = [span if span[0] < span[1] else spare for span in itertools.pairwise(edges)]
+        if self.collation and self.collation.cutter and not self.layout.group:
+            whole, length = load_measured(dataset, batch.indices, batch.seed)
+            loaded = [(self.collation.cutter.cut(whole, *span), length) for span in spans]
+        else:
+            loaded = [load_measured(dataset, batch.indices[a:b], batch.seed) for a, b in spans]
+        parts = zip(loaded, itertools.pairwise(edges), strict=True)
+        micro_batches = [MicroBatch(x[0], stop - start, start) for x, (start, stop) in parts]
         lengths, source = frozenset(x[1] for x in loaded), batch if self.keeps_sources else None
         return StepBatch(micro_batches, size, batch.end, lengths, source)
+
+    def _edges(self, size: int) -> list[int]:
+        """Returns where this rank's passes begin in a global batch, and where the last one ends."""
+        layout, rank, ranks = self.layout, self._data_rank, self.layout.data_parallel
+        if layout.group:
+            edges = group_edges(size, layout.group)
+            groups = len(edges) - 1
+            own = edges[ceil(groups * rank / ranks) : ceil(groups * (rank + 1) / ranks) + 1]
+            count = ceil(groups / ranks) if layout.in_lockstep else 1
+            return own + own[-1:] * (count + 1 - len(own))
+        first, last = ceil(size * rank / ranks), ceil(size * (rank + 1) / ranks)
+        # In lockstep, every rank makes as many passes as the one with the largest share.
+        share = ceil(size / ranks) if layout.in_lockstep else last - first
+        count = max(1, ceil(share / layout.micro_batch))
+        each, extra = divmod(last - first, count)
+        return [first + number * each + min(number, extra) for number in range(count + 1)]
 
     def _load(
         self, dataset: Split, load: Callable[[Request], Result], requests: Iterable[Request]
@@ -191,12 +217,48 @@ def _warning_if_long(samples: Iterator[Any]) -> Iterator[Any]:
         yield sample
 
 
-def _load_places(dataset: Indexed, first: int, seed: int, places: Indices) -> MicroBatch:
-    """Loads the samples at these places after the `first`, or with none, a dummy batch."""
-    if not len(places):
-        return MicroBatch(load_batch(dataset, np.arange(1), seed), 0)
-    batch = load_batch(dataset, (first + places) % len(dataset), seed)
-    return MicroBatch(batch, len(places), int(places[0]))
+def group_edges(size: int, group: int) -> list[int]:
+    """Returns where a batch's groups begin and end. Batch norm cannot take a last one of one."""
+    edges = [*range(0, size, group), size]
+    if size > group > 2 and size % group == 1:
+        edges[-2] -= 1
+    return edges
+
+
+@dataclass
+class _Places:
+    """Loads the samples at some places of a split, which are counted from its `first`."""
+
+    dataset: Indexed
+    first: int
+    seed: int
+    size: int
+    collation: Collator | None
+    before: int = 0
+    """The samples of a stream that precede this part of it."""
+    _group: tuple[range, Any] | None = None
+
+    def __call__(self, places: range) -> MicroBatch:
+        if not places:
+            return self(range(1))._replace(size=0)
+        collation, start = self.collation, places.start
+        if not (collation and collation.cutter):
+            return MicroBatch(self._load(places), len(places), self.before + start)
+        inner = start % collation.size
+        group = range(start - inner, min(start - inner + collation.size, self.size))
+        if not self._group or self._group[0] != group:
+            self._group = group, self._load(group)
+        part = collation.cutter.cut(self._group[1], inner, inner + len(places))
+        return MicroBatch(part, len(places), self.before + start)
+
+    def _load(self, places: range) -> Any:
+        indices = (self.first + np.arange(places.start, places.stop)) % len(self.dataset)
+        if isinstance(self.dataset, Samples):  # Its seeds must not depend on how it was read.
+            part = Samples(
+                self.dataset.samples[places.start : places.stop], self.dataset.collate_fn
+            )
+            return load_batch(part, indices - places.start, self.seed + self.before + places.start)
+        return load_batch(self.dataset, indices, self.seed)
 
 
 @dataclass

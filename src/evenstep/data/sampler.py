@@ -169,5 +169,7 @@ def _in_batches(
         if not following or (len(following) < size and remainder == "drop"):
             end, following = Cursor(start.epoch + 1, earlier=(following or batch)[-1][1]), []
         taken = Samples.of(stream, [sample for sample, _ in batch])
-        yield GlobalBatch(np.arange(len(batch)), 0, end, taken)
+        yield GlobalBatch(
+            np.arange(len(batch)), derive_seed(settings.data_seed, start.epoch, offset), end, taken
+        )
         batch = following

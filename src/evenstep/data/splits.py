@@ -4,9 +4,10 @@ import hashlib
 import itertools
 import logging
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from copy import deepcopy
 from fractions import Fraction
-from functools import cache, reduce
+from functools import cache, cached_property, reduce
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -30,10 +31,13 @@ from evenstep.data.batches import (
     token_count,
 )
 from evenstep.data.codec import Loaded, Targets
+from evenstep.data.collators import Collator, examine_collator
 from evenstep.data.fingerprint import digest_of, digest_with_fields, fingerprint, with_fields
 from evenstep.data.streams import OwnStream, Reading, Stream, require_samples
 from evenstep.errors import UsageError
 from evenstep.protocols import IGNORED_TARGET, MicroBatch, SampleSpec, input_of, target_of
+from evenstep.seeding import seed_host
+from evenstep.structures import tensors_in
 
 log = logging.getLogger(__name__)
 
@@ -130,6 +134,34 @@ class Data:
             return (self.targets.names or None) if _sample_shape(targets) else None
         return self.class_names if len(self.class_names or ()) == self.stated_classes else None
 
+    def probe_batch(self, places: Sequence[int]) -> MicroBatch:
+        """Returns some of four training samples, as they are in a batch of all four."""
+        train, samples = self.splits["train"], deepcopy(self._probe_samples)
+        if self.collator and (cutter := self.collator.cutter):
+            seed_host(0)
+            whole = collate(train, samples)
+            data = cutter.join([cutter.cut(whole, n, n + 1) for n in places], are_batches=True)
+        else:
+            data = collate(train, [samples[place] for place in places])
+        return MicroBatch(data, len(places), places[0])
+
+    @cached_property
+    def collator(self) -> Collator | None:
+        """Set if a user's `collate_fn` draws at random, or mixes the samples."""
+        is_own = self.spec.is_collated and not self.codec
+        return examine_collator(self.splits["train"], self._probe_samples) if is_own else None
+
+    @cached_property
+    def _probe_samples(self) -> list[Any]:
+        """Four of the first samples. Where lengths differ, the last two make a batch longer."""
+        train, count = self.splits["train"], _STREAM_PROBES if self.varies_in_shape else 4
+        if isinstance(train, Stream):
+            samples = list(itertools.islice(train.read(Reading()), count))
+        else:
+            samples = [load_sample(train, n, seed=0) for n in range(min(count, len(train)))]
+        samples.sort(key=lambda sample: _values_in(collate(train, [deepcopy(sample)])))
+        return [samples[place % len(samples)] for place in (0, 1, -2, -1)]
+
     def _count_classes_once(self) -> int:
         self.known_classes = self.known_classes or self.stated_classes or self._count_classes()
         return self.known_classes
@@ -200,6 +232,10 @@ def _probe(dataset: Split, digest: Callable[[object], bytes] = digest_of) -> lis
         return [sample for sample, _ in probes]
     ends = (0, len(dataset) - 1) if len(dataset) else ()
     return [load_sample(dataset, index, seed=0) for index in ends]
+
+
+def _values_in(batch: Any) -> int:
+    return sum(tensor.numel() for tensor in tensors_in(batch))
 
 
 def _sample_shape(batch: object) -> tuple[int, ...] | None:

@@ -1,11 +1,4 @@
-"""The gradient of a loss over the global batch, however the layout splits that.
-
-| The loss | How it is taken |
-|---|---|
-| Adds up over the samples | On each micro-batch |
-| Is a function of all outputs | Once, on the gathered outputs, by gradient caching |
-| Has no outputs to gather | In one pass over the whole batch, on every rank |
-"""
+"""The gradient of a loss over the global batch, however the layout splits that."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -15,14 +8,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from evenstep.engine.joining import Joiner, moved, without_values
-from evenstep.engine.losses import MetricAccumulator, Objective, as_total, targets_per_sample
+from evenstep.engine.losses import MetricAccumulator, as_total, targets_per_sample
 from evenstep.engine.passes import ForwardContext, require_gradient
-from evenstep.engine.precision import map_tensors, tensors_in
-from evenstep.engine.probe import Examples, Trial, keying_draws, outputs_of
+from evenstep.engine.probe import Subject, keying_draws, loss_of, outputs_of
+from evenstep.engine.routes import Route, check_batch_norm, find_route
 from evenstep.engine.snapshot import Snapshot
+from evenstep.errors import UsageError
+from evenstep.parallel.batch_norm import Scope
 from evenstep.parallel.model import ParallelModel, SecondDerivativeError
 from evenstep.protocols import MicroBatch, Total
+from evenstep.structures import map_tensors, moved, tensors_in, without_values
 
 log = logging.getLogger(__name__)
 
@@ -43,20 +38,6 @@ class Summed(NamedTuple):
     """Multiplying by this gives the gradients of the summed loss."""
 
 
-@dataclass(frozen=True)
-class _Caching:
-    """How to take a loss on the outputs of all micro-batches."""
-
-    outputs: Joiner
-    batches: Joiner | None
-    unused_items: frozenset[Any]
-    needs_grad: bool
-
-
-_IN_PARTS, _IN_ONE_PASS = "in parts", "in one pass"
-_Route = _Caching | str
-
-
 class _RaggedError(Exception):
     """The micro-batches' outputs are padded to different lengths."""
 
@@ -64,34 +45,50 @@ class _RaggedError(Exception):
 class Backward:
     """Runs the passes of one `step.backward`. It tries each loss once, to choose how."""
 
-    def __init__(self, model: ParallelModel, examples: Examples, usual_weight: float) -> None:
-        self._model, self._examples, self.usual_weight = model, examples, usual_weight
-        layout = model.dims.layout
-        self._ranks = layout.data_parallel
-        self._is_split = self._ranks > 1 or layout.accumulation > 1
-        self._routes: dict[object, _Route] = {}
+    def __init__(self, model: ParallelModel, subject: Subject, usual_weight: float) -> None:
+        self._model, self._subject, self.usual_weight = model, subject, usual_weight
+        self._layout = model.dims.layout
+        self._routes: dict[object, Route] = {}
 
     def run(self, batch: RankBatch, context: ForwardContext) -> Summed:
         """Leaves on each parameter the gradient of the summed loss, times a scale."""
-        with keying_draws(self._model, context, [_loss_of(context.objective)], self._is_split):
-            return self._run_by_route(batch, context)
+        scores = [loss_of(context.objective)]
+        with keying_draws(self._model, context, scores, self._layout.splits_batch):
+            return self._run_by(self._route(context), batch, context)
 
-    def _run_by_route(self, batch: RankBatch, context: ForwardContext) -> Summed:
-        model = self._model
-        route = self._route(batch, context)
-        if context.on_loss and route != _IN_PARTS:  # Cached gradients have no second derivative.
-            route = _IN_ONE_PASS
+    def _route(self, context: ForwardContext) -> Route:
+        layout, objective, model = self._layout, context.objective, self._model
+        if not layout.splits_batch:
+            return Route("parts" if context.dims.pipeline else "one pass")
+        if objective.key not in self._routes:
+            route = self._routes[objective.key] = find_route(model, context, self._subject, layout)
+            if route.note and context.dims.world.is_main:
+                log.info("Note: %s", route.note)
+        route = self._routes[objective.key]
+        if context.on_loss and route.way == "caching":  # That has no second derivative.
+            if layout.group:
+                raise UsageError(
+                    "An optimizer that differentiates the gradients cannot take a loss of the "
+                    "whole batch under train.group_size. Remove that."
+                )
+            return Route("one pass")
+        if route.way != "one pass" and not self._subject.is_lenient:
+            check_batch_norm(model.norms.modules, layout)  # A callback may have thawed one.
+        return route
+
+    def _run_by(self, route: Route, batch: RankBatch, context: ForwardContext) -> Summed:
+        model, on_whole = self._model, bool(context.on_loss)
         may_need_whole = model.gathered and not context.objective.on_pairs
-        if not may_need_whole and not isinstance(route, _Caching):
-            return self._run(route, batch, context, on_whole=bool(context.on_loss))
+        if not may_need_whole and route.way != "caching":
+            return self._run(route, batch, context, on_whole)
         # These show only in the pass. Nothing is remembered, so that a resumed run does the same.
-        before, on_whole = Snapshot(model.module), bool(context.on_loss)
+        before = Snapshot(model.module, model.task)
         while True:
             try:
                 fresh = replace(context, accumulator=MetricAccumulator())
                 return self._run(route, batch, fresh, on_whole)
             except _RaggedError:
-                route = _IN_ONE_PASS
+                route = Route("one pass")
             except (SecondDerivativeError, RuntimeError) as error:
                 reads_shards = isinstance(error, SecondDerivativeError) or "DTensor" in str(error)
                 if on_whole or not may_need_whole or not reads_shards:
@@ -102,52 +99,26 @@ class Backward:
             before.restore()
 
     def _run(
-        self, route: _Route, batch: RankBatch, context: ForwardContext, on_whole: bool
+        self, route: Route, batch: RankBatch, context: ForwardContext, on_whole: bool
     ) -> Summed:
-        batches = batch.micro_batches
-        if not self._is_split:
-            context.whole_weight = None if context.dims.pipeline else self.usual_weight
-        elif isinstance(route, _Caching):
-            context = _CachingContext.of(context, route, self._model, batch)
-            batches = [batches[-1], *batches[:-1]]
-        elif route == _IN_ONE_PASS:
-            # Every rank counts it, in the sum and in the weight.
-            batches, context.whole_weight = [batch.whole()], self.usual_weight
-            context.scale /= self._ranks
-        self._model.train(batches, context, on_whole)
-        return Summed(context.accumulator, self._model.gradient_divisor / context.scale)
+        model, layout, batches = self._model, self._layout, batch.micro_batches
+        if not layout.splits_batch:
+            context.whole_weight = self.usual_weight if route.way == "one pass" else None
+            model.train(batches, context, on_whole)
+            return Summed(context.accumulator, model.gradient_divisor / context.scale)
 
-    def _route(self, batch: RankBatch, context: ForwardContext) -> _Route:
-        objective = context.objective
-        if objective.adds_up or context.dims.pipeline or not (self._is_split or context.on_loss):
-            return _IN_PARTS
-        if objective.key not in self._routes:
-            route = self._routes[objective.key] = self._find_route(batch, context)
-            if route == _IN_ONE_PASS and self._is_split and context.dims.world.is_main:
-                log.info(
-                    "Note: %s is a function of the whole batch, and has no outputs that can be "
-                    "gathered by sample, so each device takes the whole batch in one pass. To "
-                    "split the batch, return a value for each sample.",
-                    objective.name.replace("The ", "the ", 1),
-                )
-        return self._routes[objective.key]
-
-    def _find_route(self, batch: RankBatch, context: ForwardContext) -> _Route:
-        objective, context = context.objective, context.for_dummies()
-        score = _loss_of(objective)
-        if not (trial := Trial.run(self._model, context, self._examples)):
-            return _IN_ONE_PASS
-        if trial.adds_up(objective.name, score):
-            return _IN_PARTS
-        if not objective.loss or not trial.output_joiner or trial.is_ragged:
-            return _IN_ONE_PASS
-        unused = trial.unused_items(objective.name, score)
-        return _Caching(trial.output_joiner, trial.batch_joiner, unused, trial.needs_grad)
-
-
-def _loss_of(objective: Objective) -> Callable[[Any, Any], dict[str, Any]]:
-    loss = objective.loss
-    return lambda output, batch: {"loss": loss(output, batch) if loss else output}
+        context.rewind = Snapshot(model.model).restore if route.rewinds else None
+        scope: Scope = "layout"
+        if route.way == "caching":
+            context, batches = _CachingContext.of(context, route, model, batch)
+        elif route.way == "each group":
+            context.whole_weight = 0
+        elif route.way == "one pass":  # Every rank counts it, in the sum and in the weight.
+            batches, context.whole_weight, scope = [batch.whole()], self.usual_weight, "pass"
+            context.scale /= layout.data_parallel
+        with model.norms.seeing(scope), model.norms.tracking_groups():
+            model.train(batches, context, on_whole)
+        return Summed(context.accumulator, model.gradient_divisor / context.scale)
 
 
 @dataclass
@@ -158,28 +129,38 @@ class _CachingContext(ForwardContext):
     all outputs, with its gradient for each. The others then run again, to pass theirs on.
     """
 
-    route: _Caching = field(init=False)
+    route: Route = field(init=False)
     load_whole: Callable[[], MicroBatch] = field(init=False)
     passes: list[tuple[Any, MicroBatch]] = field(init=False)
     gradients: dict[int, list[Tensor | None]] | None = None
     """Those of each micro-batch's output tensors, by the place of its first sample."""
+    has_all: bool = False
+    """Whether `passes` has the last micro-batch too."""
 
     @classmethod
     def of(
-        cls, context: ForwardContext, route: _Caching, model: ParallelModel, batch: RankBatch
-    ) -> "_CachingContext":
+        cls, context: ForwardContext, route: Route, model: ParallelModel, batch: RankBatch
+    ) -> tuple["_CachingContext", Sequence[MicroBatch]]:
+        """Makes the passes without a graph. Returns the context and the order for the others."""
         made = cls(**{entry.name: getattr(context, entry.name) for entry in fields(context)})
         made.route, made.load_whole, made.passes = route, batch.whole, []
-        if earlier := list(batch.micro_batches[:-1]):
-            passes = outputs_of(model, context, earlier, route.needs_grad)
+        *earlier, last = batch.micro_batches
+        # Groups change the running statistics, and must do so in their order.
+        made.has_all = bool(earlier and model.dims.layout.group)
+        if earlier:
+            with Snapshot(model.module, model.task):
+                passes = outputs_of(
+                    model, context, earlier + [last] * made.has_all, route.needs_grad
+                )
             made.passes = [(output, context.loss_batch(part)) for output, part in passes]
-        return made
+        return made, batch.micro_batches if made.has_all else [last, *earlier]
 
     def _loss(self, output: Any, batch: MicroBatch, has_side_losses: bool) -> Tensor:
         """Returns a stand-in that has the loss's gradient for this output."""
         output = self.numerics.widen(output)
         if self.gradients is None:
-            self.gradients = self._take_loss([*self.passes, *[(output, batch)] * bool(batch.size)])
+            is_new = batch.size > 0 and not self.has_all
+            self.gradients = self._take_loss(self.passes + [(output, batch)] * is_new)
         tensors = tensors_in(output)
         gradients = self.gradients[batch.start] if batch.size else [None] * len(tensors)
         return sum(  # type: ignore[return-value]
@@ -192,7 +173,8 @@ class _CachingContext(ForwardContext):
         route, ranks = self.route, self.dims.layout.data_parallel
         parts = gathered_passes(self, own, route.unused_items)
         outputs = [map_tensors(self.numerics.widen(output), _leaf) for output, _ in parts]
-        if route.outputs.is_ragged(outputs):
+        assert route.outputs
+        if route.outputs.is_ragged(outputs) and not self.dims.layout.group:
             raise _RaggedError
         batch = self._whole_batch([part for _, part in parts])
         assert self.objective.loss
@@ -220,7 +202,7 @@ class _CachingContext(ForwardContext):
 
     def _whole_batch(self, parts: list[MicroBatch]) -> MicroBatch:
         joiner, data = self.route.batches, [part.data for part in parts]
-        if not joiner or joiner.is_ragged(data):
+        if not joiner or (joiner.is_ragged(data) and not self.dims.layout.group):
             return self.loss_batch(self.place(self.load_whole()))
         return MicroBatch(joiner.join(data, are_batches=True), sum(part.size for part in parts))
 

@@ -10,13 +10,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from evenstep.config.layout import Layout
 from evenstep.config.precision import ScaledPrecision
 from evenstep.config.settings import Settings
 from evenstep.engine.backward import Backward, RankBatch
 from evenstep.engine.compiling import Compiler
 from evenstep.engine.gradients import Gradients, joint_norm
 from evenstep.engine.hessian import attach_graph
-from evenstep.engine.losses import LossFunction, MetricAccumulator, Objective
+from evenstep.engine.losses import LossFunction, MetricAccumulator, Objective, objectives_of
 from evenstep.engine.parameters import (
     TrainedTensors,
     as_shards,
@@ -25,8 +26,9 @@ from evenstep.engine.parameters import (
 )
 from evenstep.engine.passes import ForwardContext
 from evenstep.engine.precision import HOPELESS_SKIPS, LossScale, Numerics
-from evenstep.engine.probe import Examples, keying_draws
+from evenstep.engine.probe import Subject, keying_draws, loss_of
 from evenstep.engine.randomness import Position, Randomness
+from evenstep.engine.routes import check_batch_norm, find_route
 from evenstep.engine.scoring import Scorer
 from evenstep.engine.snapshot import Snapshot
 from evenstep.engine.statistics import Statistics
@@ -78,7 +80,8 @@ class Engine:
         parts: Parts,
         task: Task,
         scores: Mapping[str, Score],
-        examples: Examples,
+        examples: Callable[[int, int, int], MicroBatch],
+        subject: Subject,
         updaters: UpdaterFactory,
         settings: Settings,
         dims: ParallelDims,
@@ -103,7 +106,8 @@ class Engine:
         self.numerics = Numerics(precision, self.world.device)
         self._randomness = Randomness(settings.seed, model, task, parts, dims, examples)
         self._compiler, self._compiled = compiler, compiler.apply(model, parts, dims)
-        self._model = parallelize(model, task, parts, dims, self.numerics, settings.seed)
+        self._subject, is_users = subject, subject.has_users_model or not isinstance(task, PairTask)
+        self._model = parallelize(model, task, parts, dims, self.numerics, settings.seed, is_users)
         self.param_shards, has_masters = self._model.param_shards, precision.has_masters
         self._trained = TrainedTensors(
             self.param_shards, dims, updaters.needs_whole, has_masters, updaters.needs_all
@@ -125,13 +129,22 @@ class Engine:
         """Whether asking for a step's result before queueing the next would idle the device."""
 
         self._objective, self._scores = Objective.of_task(task), scores
-        backward = Backward(self._model, examples, usual_weight)
+        backward = Backward(self._model, subject, usual_weight)
         self._gradients = Gradients(self._model, backward, self._loss_scale, norm_type)
-        self._scorer = Scorer(self._model, self._context(("evaluation",)), scores, examples)
+        self._scorer = Scorer(self._model, self._context(("evaluation",)), scores, subject)
         self._step, self._calls = 0, 0
         self._batch: RankBatch | None = None
 
     # Training.
+
+    def check_splitting(self, layout: Layout) -> None:
+        """Refuses another layout, as the first step on that one would."""
+        for objective in objectives_of(self._task, self.model):
+            context = self._next_context(objective)
+            with keying_draws(self._model, context, [loss_of(objective)]):
+                route = find_route(self._model, context, self._subject, layout)
+            if route.way != "one pass":
+                check_batch_norm(self._model.norms.modules, layout)
 
     def begin_step(self, number: int) -> None:
         self._step, self._calls = number, 0
@@ -320,10 +333,10 @@ class Engine:
 
     # Evaluation.
 
-    def evaluates_in_one_pass(self) -> bool:
-        """Whether `evaluate` needs the whole split as one batch, on every rank."""
+    def evaluation_pass_size(self) -> int | None:
+        """Returns a size if `evaluate` needs the whole split on every rank, in passes of that."""
         with self._evaluation_weights(), _eval_mode(self.module, self._task), self._scoring():
-            return self._scorer.takes_one_pass()
+            return self._scorer.pass_size()
 
     def evaluate(self, batches: Iterable[MicroBatch]) -> dict[str, float]:
         """Returns the task's metrics over all ranks' batches, and their `count` of samples."""

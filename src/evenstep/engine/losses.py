@@ -1,7 +1,9 @@
 """The one rule for what a loss or a metric returns, and the sums that follow from it."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any, Self
 
 import numpy as np
@@ -10,7 +12,7 @@ from torch import Tensor, nn
 
 from evenstep.errors import UsageError
 from evenstep.protocols import IGNORED_TARGET, MicroBatch, Total
-from evenstep.tasks.base import PairTask, Task
+from evenstep.tasks.base import PairTask, Task, overrides
 
 LossFunction = Callable[[nn.Module, Any], Any]
 """What `step.backward` takes: a function of the model and a micro-batch."""
@@ -31,6 +33,8 @@ class Objective:
     """Whether the loss needs only the target, and no user's code makes tensors for the model."""
     adds_up: bool = False
     takes_parts: bool = False
+    calls_model_alone: bool = False
+    """Whether `forward` is the default one, so that what it does is the model's doing."""
 
     @property
     def expected(self) -> str:
@@ -44,8 +48,9 @@ class Objective:
     @classmethod
     def of_task(cls, task: Task) -> Self:
         if not isinstance(task, PairTask):
-            return cls(f"{type(task).__name__}.loss", task.forward, task.loss)
-        facts = True, task.adds_up, task.takes_parts
+            name, is_default = f"{type(task).__name__}.loss", not overrides(task, "forward")
+            return cls(name, task.forward, task.loss, calls_model_alone=is_default)
+        facts = True, task.adds_up, task.takes_parts, True
         return cls(task.loss_name, task.forward, task.loss, None, *facts)
 
     @classmethod
@@ -146,3 +151,19 @@ def _detached(value: Any) -> Any:
 
 def _exact(value: Tensor | float) -> Any:
     return value.double() if isinstance(value, Tensor) else value
+
+
+def objectives_of(task: Task, model: nn.Module) -> list[Objective]:
+    """Returns what a task's step goes backward from, as far as that shows without gradients."""
+    found: dict[object, Objective] = {}
+
+    def backward(loss: LossFunction | None = None, only: object = None) -> Tensor:
+        objective = Objective.of_function(loss) if loss else Objective.of_task(task)
+        found[objective.key] = objective
+        return torch.ones(())
+
+    step: Any = SimpleNamespace(backward=backward, model=model, number=0)
+    step.update = step.log = lambda *_: None
+    with suppress(Exception):  # It may compute with gradients, and there are none.
+        task.step(step)
+    return list(found.values()) or [Objective.of_task(task)]

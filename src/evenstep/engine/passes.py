@@ -15,7 +15,7 @@ from evenstep.engine.losses import (
     as_total,
     targets_per_sample,
 )
-from evenstep.engine.precision import Numerics, map_tensors, to_device
+from evenstep.engine.precision import Numerics, to_device
 from evenstep.engine.randomness import Position, Randomness
 from evenstep.errors import UsageError, explaining
 from evenstep.parallel.activations import offloading
@@ -23,6 +23,7 @@ from evenstep.parallel.collectives import own_part, sources_of
 from evenstep.parallel.dims import ParallelDims, is_dtensor
 from evenstep.protocols import MicroBatch, Total
 from evenstep.side_outputs import SideOutputs
+from evenstep.structures import map_tensors
 
 T = TypeVar("T")
 
@@ -49,7 +50,10 @@ class ForwardContext:
     scale: float = 1.0
     """What the loss sum is multiplied by, ahead of the backward pass."""
     whole_weight: float | None = None
-    """If a pass has the whole global batch, its loss may be a scalar, which weighs this much."""
+    """If a pass has a whole batch or group, its loss may be a scalar, which weighs this much, or
+    with 0 as much as it has samples."""
+    rewind: Callable[[], None] | None = None
+    """Puts the model's state back, ahead of each pass."""
     on_output: Callable[[Any, MicroBatch], object] | None = None
     """Gets each output, outside of training."""
     on_loss: Callable[[Tensor], Tensor] | None = None
@@ -79,6 +83,8 @@ class ForwardContext:
 
         `rows` is the size that `forward` pads the batch to.
         """
+        if self.rewind:
+            self.rewind()
         padded = batch._replace(size=rows) if rows and batch.size else batch
         offloads = self.training and self.dims.parallel.offload_activations
         is_own = not self.objective.on_pairs
@@ -88,7 +94,7 @@ class ForwardContext:
             explaining(self.objective.expected) if is_own else nullcontext(),
             offloading() if offloads else nullcontext(),
             self.randomness.of((*self.position, "forward"), padded),
-            SideOutputs(batch.size) as side,
+            SideOutputs(batch.size, rows) as side,
         ):
             output = forward()
         if not is_last:
@@ -148,7 +154,8 @@ class ForwardContext:
             total = as_part(objective.name, value, batch)
         elif not isinstance(total := as_total(objective.name, value, batch), Total):  # type: ignore[assignment]
             # An auxiliary loss is a sum over the targets, and is divided by the same weight.
-            weight = int(targets_per_sample(batch).sum()) if has_side_losses else self.whole_weight
+            usual = self.whole_weight or batch.size
+            weight = int(targets_per_sample(batch).sum()) if has_side_losses else usual
             total = Total(self.numerics.widen(total) * weight, weight)
         loss = _gathered(total.sum) if self.dims.tensor else total.sum
         if not objective.adds_up and not self.dims.pipeline:

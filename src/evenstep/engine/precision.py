@@ -1,10 +1,9 @@
 """What each precision means for weights, inputs and arithmetic, with fp16's loss scale."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from copy import copy
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -14,6 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from evenstep.config.precision import HalfPrecision, Precision, ScaledPrecision
 from evenstep.protocols import target_of
+from evenstep.structures import map_tensors
 
 _HALF = torch.float16, torch.bfloat16
 _WEIGHTS = {"fp64": torch.float64, "bf16_weights": torch.bfloat16, "fp16_weights": torch.float16}
@@ -28,6 +28,11 @@ class Numerics:
         self.weight_type = _WEIGHTS.get(settings.name, torch.float32)
         self._targets = torch.promote_types(self.weight_type, torch.float32)
         self.autocast_type = _AUTOCAST.get(settings.name)
+        is_rough = self.autocast_type or self.weight_type in _HALF
+        is_tf32 = settings.name == "tf32" and device.type == "cuda"
+        exact = 1e-9 if self.weight_type is torch.float64 else 1e-4
+        self.tolerance = 5e-2 if is_rough else 1e-2 if is_tf32 else exact
+        """A relative difference that rounding does not reach in one forward pass."""
         if settings.deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
             torch.use_deterministic_algorithms(True)
@@ -130,39 +135,6 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
 @cache
 def _copying_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
-
-
-def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    """Returns a batch or an output of any structure, with `change` applied to each tensor."""
-    if isinstance(value, Tensor):
-        return change(value)
-    if isinstance(value, Mapping):
-        changed = copy(value) if isinstance(value, MutableMapping) else {}
-        for key, item in value.items():  # Hugging Face's outputs refuse `update`.
-            changed[key] = map_tensors(item, change)
-        return changed
-    if isinstance(value, PackedSequence):  # Its batch sizes must stay on the CPU.
-        parts = ("data", "sorted_indices", "unsorted_indices")
-        return value._replace(**{name: map_tensors(getattr(value, name), change) for name in parts})
-    if isinstance(value, list | tuple):
-        items = [map_tensors(item, change) for item in value]
-        return getattr(type(value), "_make", type(value))(items)
-    if is_dataclass(value) and not isinstance(value, type):
-        names = [field.name for field in fields(value) if field.init]
-        return replace(value, **{name: map_tensors(getattr(value, name), change) for name in names})
-    return value
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    """Returns the tensors of any structure, in the order in which `map_tensors` visits them."""
-    found: list[Tensor] = []
-
-    def note(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
-
-    map_tensors(value, note)
-    return found
 
 
 HOPELESS_SKIPS = 10

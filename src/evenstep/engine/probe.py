@@ -1,34 +1,54 @@
-"""Finds out by trying how a user's loss or metric can be taken when the batch is split."""
+"""Finds out by trying what a user's model, loss and metrics allow when the batch is split."""
 
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from evenstep.engine.joining import Joiner, keys_of, without_values
-from evenstep.engine.losses import as_total
+from evenstep.engine.losses import Objective, as_total
 from evenstep.engine.passes import ForwardContext
-from evenstep.engine.precision import map_tensors
 from evenstep.engine.randomness import Computation
 from evenstep.engine.snapshot import Snapshot
 from evenstep.errors import UsageError
-from evenstep.parallel.model import ParallelModel, SecondDerivativeError
+from evenstep.parallel.dims import shard_of
+from evenstep.parallel.model import TASK, ParallelModel, SecondDerivativeError
 from evenstep.protocols import MicroBatch, Total
-
-Examples = Callable[..., MicroBatch]
-"""Returns so many samples, after skipping so many. They are the same on every rank."""
+from evenstep.structures import Joiner, is_close, keys_of, map_tensors, tensors_in, without_values
 
 Score = Callable[[Any, Any], Mapping[str, Any]]
 
-SIZES = 2, 3
+_FEW, _MORE = range(2), range(4)
+_SIZES = len(_FEW), len(_MORE)
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What a probe is told about a run."""
+
+    examples: Callable[[Sequence[int]], MicroBatch]
+    """Returns some of four samples, the same on every rank. The longest is last."""
+    together: int
+    """The samples that the model sees together."""
+    has_users_model: bool
+    is_lenient: bool = False
+    """Whether the run began before layouts were refused for what a probe finds."""
+
+
+class Change(NamedTuple):
+    """State that a forward pass changes, and that lasts."""
+
+    name: str
+    can_rewind: bool
+    """Whether it is the model's, no parameter, and changes alike whatever the samples are."""
+    follows_samples: bool
 
 
 @dataclass(frozen=True)
 class Trial:
-    """Two small passes of different sizes, which leave no trace."""
+    """Two small passes, of two samples and of those with two more, which leave no trace."""
 
     context: ForwardContext
     model: ParallelModel
@@ -36,32 +56,89 @@ class Trial:
     batches: list[MicroBatch]
     needs_grad: bool
     """Whether the forward pass takes derivatives itself."""
-    output_joiner: Joiner | None
-    batch_joiner: Joiner | None
+    output_joiner: Joiner | None = None
+    batch_joiner: Joiner | None = None
+    change: Change | None = None
+    mixes: bool = False
+    """Whether a sample's output depends on the others, on their number or on the padding."""
+    sums_differ: bool = False
+    """Whether the loss's sum does, where the outputs cannot be compared."""
 
     @classmethod
-    def run(
-        cls, model: ParallelModel, context: ForwardContext, examples: Examples
-    ) -> "Trial | None":
+    def run(cls, model: ParallelModel, context: ForwardContext, subject: Subject) -> "Trial | None":
         """Returns None if the code does not work on so few samples."""
-        first, second = SIZES
-        batches = [examples(first, 0), examples(second, first)._replace(start=first)]
         for needs_grad in (False, True):
-            try:
-                passes = outputs_of(model, context, batches, needs_grad)
-            except UsageError:
-                raise
-            except Exception:  # A true mistake shows again on a real batch.
-                continue
-            outputs, placed = [output for output, _ in passes], [batch for _, batch in passes]
-            data = [context.loss_batch(batch).data for batch in placed]
-            joiners = Joiner.learn(*outputs, SIZES), Joiner.learn(*data, SIZES)  # type: ignore[call-arg]
-            return cls(context, model, outputs, placed, needs_grad, *joiners)
+            with suppress_mistakes(), leaving_no_trace(model):
+                _fill_zeros(model)
+                return cls(context, model, [], [], needs_grad)._tried(subject)
         return None
 
     @property
     def is_ragged(self) -> bool:
         return bool(self.output_joiner and self.output_joiner.is_ragged(self.outputs))
+
+    def _tried(self, subject: Subject) -> "Trial":
+        model, context = self.model, self.context
+        roots = model.model, nn.ModuleDict({TASK: model.task})
+        start = Snapshot(*roots, with_parameters=model.is_users, without=model.norms.modules)
+        norms = Snapshot(*model.norms.modules)
+
+        def passed(*places: Sequence[int]) -> tuple[Any, MicroBatch, Snapshot]:
+            """Returns the last output and batch of passes in a row, and the state after them."""
+            batches = [subject.examples(own) for own in places]
+            last = outputs_of(model, context, batches, self.needs_grad)[-1]
+            after = start.now()
+            start.restore()
+            norms.restore()
+            return *last, after
+
+        (few, few_batch, after_few), (more, more_batch, after_more) = passed(_FEW), passed(_MORE)
+        data = [context.loss_batch(batch).data for batch in (few_batch, more_batch)]
+        joiner = Joiner.learn(few, more, _SIZES)
+        trial = replace(
+            self,
+            outputs=[few, more],
+            batches=[few_batch, more_batch],
+            output_joiner=joiner,
+            batch_joiner=Joiner.learn(data[0], data[1], _SIZES),
+        )
+        tolerance = context.numerics.tolerance
+        if changed := start.differences(after_more):
+            by_samples = after_few.differences(after_more)
+            try:  # What each pass overwrites, such as a stashed activation, does not last.
+                again, _, after_both = passed(_FEW, _MORE)
+                pairs = zip(tensors_in(again), tensors_in(more), strict=True)
+                lasting = after_both.differences(after_more)
+                lasting = lasting or changed * any(not is_close(*pair, tolerance) for pair in pairs)
+            except Exception:  # It has kept something of the smaller batch's size.
+                lasting = by_samples = by_samples or changed
+            lasting += model.module.state_dict().keys() & by_samples
+            trial = replace(trial, change=_change(model, lasting, by_samples))
+        if context.randomness.shuffles:
+            return replace(trial, mixes=True)
+        if joiner and not trial.is_ragged:
+            if joiner.begins_with(more, few, tolerance):
+                return trial
+            if not context.randomness.unkeyed:
+                return replace(trial, mixes=True)
+            # Draws that go by the batch's shape are the same if only a sample is replaced.
+            firsts = (joiner.cut(output, 0, 1) for output in (few, passed([0, 2])[0]))
+            return replace(trial, mixes=not joiner.begins_with(*firsts, tolerance))
+        if context.randomness.unkeyed:
+            return trial
+        return replace(trial, sums_differ=trial._sums_differ(*passed(_MORE[len(_FEW) :])[:2]))
+
+    def _sums_differ(self, rest: Any, rest_batch: MicroBatch) -> bool:
+        context, source = self.context, self.context.objective.name
+        parts = [*self._parts(), (rest, context.loss_batch(rest_batch))]
+        with suppress(Exception):
+            few, more, others = (
+                self._trying(source, loss_of(context.objective), *p) for p in parts
+            )
+            sums = few["loss"] + others["loss"]
+            tolerance = context.numerics.tolerance
+            return len(sums) > 1 and not torch.allclose(sums, more["loss"], tolerance, tolerance**2)
+        return False
 
     def adds_up(self, source: str, score: Score) -> bool:
         """Whether the function's sums over two batches are its sums over both as one.
@@ -71,7 +148,7 @@ class Trial:
         try:
             with Snapshot(self.model.task) as before:
                 apart = [self._totals(source, score, *pair) for pair in self._parts()]
-                if before.has_changed():
+                if before.differences(before.now()):
                     return False
             if not all(isinstance(t, Total) for totals in apart for t in totals.values()):
                 return False
@@ -108,7 +185,7 @@ class Trial:
         def shuffled(tensor: Tensor) -> Tensor:
             """Keeps the values within their range, as probabilities must be."""
             order = torch.randperm(tensor.numel(), generator=generator).to(tensor.device)
-            is_sampled = tensor.is_floating_point() and set(tensor.shape) & set(SIZES)
+            is_sampled = tensor.is_floating_point() and set(tensor.shape) & set(_SIZES)
             return tensor.flatten()[order].view(tensor.shape) if is_sampled else tensor
 
         return replace(self, outputs=[map_tensors(output, shuffled) for output in self.outputs])
@@ -117,9 +194,10 @@ class Trial:
         if not self.output_joiner or not self.batch_joiner:
             return True
         parts = self._parts()
+        parts[1] = parts[1][0], parts[1][1]._replace(start=len(_FEW))
         first, second = (self._trying(source, score, *part) for part in parts)
         data = self.batch_joiner.join([batch.data for _, batch in parts], are_batches=True)
-        both = self.output_joiner.join(self.outputs), MicroBatch(data, sum(SIZES))
+        both = self.output_joiner.join(self.outputs), MicroBatch(data, sum(_SIZES))
         sums = {name: first[name] + second[name] for name in first.keys() & second.keys()}
         together = self._trying(source, score, *both)
         return _agree(sums, {name: together[name] for name in sums})
@@ -140,22 +218,70 @@ class Trial:
         return {name: as_total(source, value, batch) for name, value in values.items()}
 
 
+def _change(model: ParallelModel, lasting: list[str], by_samples: list[str]) -> Change | None:
+    if not lasting:
+        return None
+    own = [name for name in lasting if name in by_samples]
+    parameters = dict(model.module.named_parameters())
+    is_fixed = own or any(name in parameters or name.startswith(f"{TASK}.") for name in lasting)
+    return Change((own or lasting)[0], not is_fixed, bool(own))
+
+
+def _fill_zeros(model: ParallelModel) -> None:
+    """Gives values to the weights that start at zero, which would hide what lies behind them."""
+    generator = torch.Generator().manual_seed(0)
+    for parameter in model.module.parameters() if model.is_users else ():
+        values = shard_of(parameter).values
+        if values.is_floating_point() and not values.any():
+            values.copy_(0.1 * torch.randn(values.shape, generator=generator))
+
+
+@contextmanager
+def suppress_mistakes() -> Iterator[None]:
+    """Swallows what a user's code raises in a trial. A true mistake shows on a real batch too."""
+    try:
+        yield
+    except UsageError:
+        raise
+    except Exception:
+        return
+
+
+@contextmanager
+def leaving_no_trace(model: ParallelModel) -> Iterator[None]:
+    """Encloses a probe, in which batch norm takes each sample alone and needs no other rank."""
+    with (
+        Snapshot(model.module, model.task, with_parameters=model.is_users),
+        model.norms.seeing("sample"),
+    ):
+        yield
+
+
+def loss_of(objective: Objective) -> Score:
+    loss = objective.loss
+    return lambda output, batch: {"loss": loss(output, batch) if loss else output}
+
+
 def outputs_of(
     model: ParallelModel,
     context: ForwardContext,
-    batches: list[MicroBatch],
+    batches: Sequence[MicroBatch],
     with_grad: bool,
     in_turn: bool = False,
 ) -> list[tuple[Any, MicroBatch]]:
-    """Returns each pass's output and its batch on the device, and leaves no trace.
+    """Returns each forward pass's output, and its batch on the device.
 
     A pipeline takes batches of any size only `in_turn`.
     """
     found: list[tuple[Any, MicroBatch]] = []
-    # Copies, since a model may change its input in place.
-    copies = [b._replace(data=map_tensors(b.data, lambda t: t.detach().clone())) for b in batches]
-    context = replace(context, training=False, on_output=lambda *both: found.append(both))
-    with Snapshot(model.module), torch.set_grad_enabled(with_grad):
+
+    def keep(output: Any, batch: MicroBatch) -> None:
+        found.append((map_tensors(output, _detached_copy), batch))
+
+    # Copies, since a model may change its input in place, or return a view of its state.
+    copies = [b._replace(data=map_tensors(b.data, _detached_copy)) for b in batches]
+    context = replace(context, training=False, on_output=keep)
+    with torch.set_grad_enabled(with_grad):
         try:
             if in_turn and model.dims.pipeline:
                 model.runner.run_in_turn(copies[0], context)  # type: ignore[union-attr]
@@ -169,6 +295,10 @@ def outputs_of(
     return found
 
 
+def _detached_copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone()
+
+
 def keying_draws(
     model: ParallelModel, context: ForwardContext, scores: Iterable[Score], is_split: bool = True
 ) -> AbstractContextManager[None]:
@@ -176,7 +306,9 @@ def keying_draws(
 
     def try_on(batch: MicroBatch, with_grad: bool) -> None:
         dummies = context.for_dummies()
-        for output, placed in outputs_of(model, dummies, [batch], with_grad, in_turn=True):
+        with leaving_no_trace(model):
+            passes = outputs_of(model, dummies, [batch], with_grad, in_turn=True)
+        for output, placed in passes:
             for score in scores:
                 with Snapshot(model.task), torch.set_grad_enabled(with_grad), suppress(Exception):
                     dummies.score(score, output, dummies.loss_batch(placed))

@@ -106,10 +106,13 @@ class Randomness:
         self._names |= {module: bare_name(f"{n}.")[:-1] for n, module in model.named_modules()}
         self._regions = Regions(parts, dims) if dims.tensor or dims.context else None
         has_collectives = dims.layout.uses_fsdp or dims.parallel.needs_plan
-        self.probes_alone = not (has_collectives or dims.parallel.sync_batch_norm)
+        self.probes_alone = not has_collectives
         """Whether a forward pass needs no other rank, so that one can probe at any time."""
         self.unkeyed: dict[Hashable, str] = {}
         """Describes each draw found so far whose values depend on the layout."""
+
+        self.shuffles = False
+        """Whether a draw has permuted the samples of a pass."""
 
         self._keyings: dict[Site, list[Keying | None]] = {}
         self._orders: dict[Hashable, list[Site]] = {}
@@ -192,11 +195,13 @@ class Randomness:
         if (key := (cause, site.in_any_block(1))) in self.unkeyed:
             return
         self.unkeyed[key] = f"{site} {cause}"
+        if self._dims.layout.group or self.shuffles:  # Then all layouts make the same passes.
+            return
         # The first replica speaks for all, but of what may have come with this rank's samples.
         if not any(self._dims.place[1:]) or cause in (_MISFIT, _NOT_PROBED):
             log.warning(
                 f"{site} {cause}. These random numbers, and so the result, can change with "
-                "hardware.micro_batch_size and the number of devices."
+                "hardware.micro_batch_size and the number of devices. train.group_size fixes them."
             )
 
     # Where a draw stands.
@@ -218,6 +223,7 @@ class Randomness:
         keyings = self._keyings.get(site) or self._guess(site, shape, batch.size)
         keying = keyings[(owner.counts[site.module][site] - 1) % len(keyings)]
         if not keying or (keying.axis and is_permutation):
+            self.shuffles = self.shuffles or bool(keying)
             self.note_unkeyed("shuffles the samples" if keying else _NO_AXIS, site)
             return key, None
         coordinates = keying.coordinates(shape, range(batch.start, batch.start + batch.size))

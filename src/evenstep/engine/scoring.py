@@ -6,6 +6,7 @@ and it is called once on all of them.
 
 import itertools
 import math
+import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -13,12 +14,12 @@ from typing import Any
 import torch
 
 from evenstep.engine.backward import gathered_passes
-from evenstep.engine.joining import Joiner, moved, without_values
 from evenstep.engine.losses import MetricAccumulator, as_part, as_total, merged
 from evenstep.engine.passes import ForwardContext
-from evenstep.engine.probe import Examples, Trial
+from evenstep.engine.probe import Subject, Trial
 from evenstep.parallel.model import ParallelModel
 from evenstep.protocols import MicroBatch, Score, Total
+from evenstep.structures import Joiner, moved, without_values
 
 
 @dataclass
@@ -30,7 +31,9 @@ class _Plan:
     batches: Joiner | None = None
     unused_items: frozenset[Any] = frozenset()
     needs_grad: bool = False
-    in_one_pass: bool = False
+    pass_size: int | None = None
+    """If set, every rank takes the whole split, in passes of this size."""
+    is_tried: bool = False
 
 
 @dataclass
@@ -49,15 +52,15 @@ class Scorer:
         model: ParallelModel,
         context: ForwardContext,
         scores: Mapping[str, Score],
-        examples: Examples,
+        subject: Subject,
     ) -> None:
         """Takes the functions to score with, by what messages call them."""
-        self._model, self._context, self._examples = model, context, examples
+        self._model, self._context, self._subject = model, context, subject
         self._scores, self._plan = scores, None if scores else _Plan(set())
 
-    def takes_one_pass(self) -> bool:
-        """Whether a function needs the whole split, and the outputs cannot be joined by sample."""
-        return self._planned().in_one_pass
+    def pass_size(self) -> int | None:
+        """Returns the size that passes must have, if the result depends on it."""
+        return self._planned().pass_size
 
     def score(self, batches: Iterable[MicroBatch]) -> tuple[dict[str, Any], int]:
         """Returns the mean of each value over all ranks' batches, and the number of samples."""
@@ -95,35 +98,36 @@ class Scorer:
     def _make_plan(self) -> _Plan:
         whole = {source for source, score in self._scores.items() if score.adds_up is False}
         unknown = {source: s for source, s in self._scores.items() if s.adds_up is None}
+        layout, together = self._model.dims.layout, self._subject.together
+        is_cut = layout.data_parallel > 1 or layout.eval_micro_batch != together
         # A pipeline's rank cannot try the model alone. There, the first batch tells.
-        if not unknown or self._context.dims.pipeline:
+        if self._context.dims.pipeline or not (
+            unknown or (is_cut and self._subject.has_users_model)
+        ):
             return _Plan(whole)
-        if not (trial := Trial.run(self._model, self._context, self._examples)):
-            return _Plan(set(self._scores), needs_grad=False, in_one_pass=True)
+        if not (trial := Trial.run(self._model, self._context, self._subject)):
+            return _Plan(whole, pass_size=together)
         whole |= {source for source, s in unknown.items() if not trial.adds_up(source, s.function)}
-        unused = [
-            trial.unused_items(source, self._scores[source].function) for source in sorted(whole)
-        ]
-        plan = _Plan(whole, trial.output_joiner, trial.batch_joiner, needs_grad=trial.needs_grad)
+        unused = [trial.unused_items(name, self._scores[name].function) for name in sorted(whole)]
+        joiners = trial.output_joiner, trial.batch_joiner
+        plan = _Plan(whole, *joiners, needs_grad=trial.needs_grad, is_tried=True)
         plan.unused_items = frozenset.intersection(*unused) if unused else frozenset()
-        plan.in_one_pass = bool(whole) and not (plan.outputs and plan.batches)
+        if whole and not all(joiners):
+            plan.pass_size = sys.maxsize
+        elif trial.mixes or trial.sums_differ or trial.change or (whole and trial.is_ragged):
+            plan.pass_size = together
         return plan
 
     def _add(self, scored: _Scored, output: Any, batch: MicroBatch) -> None:
         plan, context = self._planned(), self._context
-        # In one pass, every rank has the whole split.
-        if not context.counts_loss or (plan.in_one_pass and context.dims.place.data):
+        if not context.counts_loss or (plan.pass_size and context.dims.place.data):
             return
         batch, accumulator = context.loss_batch(batch), scored.accumulator
         for source, score in self._scores.items():
             if source in plan.whole:
                 continue
             values = context.score(score.function, output, batch)
-            if (
-                context.dims.pipeline
-                and not accumulator.count
-                and _has_scalar(source, values, batch)
-            ):
+            if not (plan.is_tried or accumulator.count) and _has_scalar(source, values, batch):
                 plan.whole.add(source)
                 continue
             for name, value in values.items():

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from evenstep import side_outputs
 from evenstep.engine.parameters import gradients_of
-from evenstep.engine.precision import map_tensors
 from evenstep.parallel.dims import ParamShard, shard_of
 from evenstep.parallel.world import World
 from evenstep.protocols import MicroBatch
+from evenstep.structures import map_tensors
 
 
 class _Moments(NamedTuple):

@@ -223,6 +223,7 @@ def _send_identified(
     from evenstep.train.inheritance import inherit
     from evenstep.train.memory import fitted
     from evenstep.train.run import report_edits
+    from evenstep.train.splitting import check_splitting
 
     exit_with_parent()
     receive(sent)
@@ -231,6 +232,7 @@ def _send_identified(
     torch.set_num_threads(1)
     preparer, finder, edits, is_fork_safe = Preparer(), Finder(), list[str](), watch_fork_safety()
     found: dict[int, Identified] = {}
+    splittable: set[str] = set()
     objections: dict[str, tuple[str, ...]] = {"": ()}
     # Those that share their data follow each other, so that it is loaded once.
     for index, job in sorted(enumerate(jobs), key=lambda pair: repr(pair[1].settings.data)):
@@ -250,6 +252,10 @@ def _send_identified(
                 shared = ""
             elif shared not in objections:
                 objections[shared] = inherit(experiment, None).objections
+            tried = repr((shared, job.settings.task, experiment.plan.layout))
+            if shared and tried not in splittable:
+                check_splitting(experiment)
+                splittable.add(tried)
         except UsageError as error:
             found[index] = error
         except (Exception, SystemExit) as error:

@@ -60,6 +60,7 @@ def preview_run(job: Job, with_memory: bool) -> tuple[Any, str]:
     from evenstep.train.finding import Finder
     from evenstep.train.inheritance import inherit
     from evenstep.train.memory import Forecast, fitted
+    from evenstep.train.splitting import check_splitting
 
     experiment = Preparer().prepare(job.settings)
     experiment.check_model()
@@ -68,6 +69,8 @@ def preview_run(job: Job, with_memory: bool) -> tuple[Any, str]:
     found = Finder().find(experiment)
     folder = found.folder
     experiment = inherit(experiment, None if job.settings.fresh else folder)
+    if job.settings.fresh or not folder.holds_work():
+        check_splitting(experiment)
     notes = [*job.notes, *experiment.cautions()]
     notes += [found.predecessor.explain()] if found.predecessor else []
     raise_objections((*job.objections, *experiment.objections), folder)

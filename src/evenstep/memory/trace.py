@@ -7,7 +7,6 @@ from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import reduce
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import flop_registry
 
 from evenstep.config.parallel import Parallel, Sharded
-from evenstep.engine.losses import LossFunction, Objective, as_total
+from evenstep.engine.losses import Objective, as_total, objectives_of
 from evenstep.engine.precision import Numerics
 from evenstep.memory.estimate import ActivationBytes, Footprint, Segment, Weight
 from evenstep.memory.fake import faking, make_fake
@@ -72,7 +71,7 @@ class FootprintTracer:
 
     def _trace(self, model: nn.Module, batch: MicroBatch) -> tuple[nn.Module, Footprint]:
         parts = find_parts(model, self.parallel)
-        objectives = _objectives_of(self.task, model)
+        objectives = objectives_of(self.task, model)  # Together, they give an upper bound.
         recorder = AllocationRecorder(
             model, blocks_or_layers(model, parts), parts, batch.size, objectives[0].takes_parts
         )
@@ -132,22 +131,6 @@ class FootprintTracer:
             )
             for name, p in model.named_parameters()
         ]
-
-
-def _objectives_of(task: Task, model: nn.Module) -> list[Objective]:
-    """Returns what a task's step goes backward from. Their memory together is an upper bound."""
-    found: dict[object, Objective] = {}
-
-    def backward(loss: LossFunction | None = None, only: object = None) -> Tensor:
-        objective = Objective.of_function(loss) if loss else Objective.of_task(task)
-        found[objective.key] = objective
-        return torch.ones(())
-
-    step: Any = SimpleNamespace(backward=backward, model=model, number=0)
-    step.update = step.log = lambda *_: None
-    with suppress(Exception):  # It may compute with gradients, and there are none.
-        task.step(step)
-    return list(found.values()) or [Objective.of_task(task)]
 
 
 class _FlashAttention(TorchFunctionMode):

@@ -80,7 +80,7 @@ class _Recomputation:
     """
 
     def __init__(self, module: nn.Module, inner: AbstractContextManager[Any]) -> None:
-        self._inner, self._counted = inner, side_outputs.counted_samples()
+        self._inner, self._outputs = inner, side_outputs.for_recomputation()
         self._tables = [
             (buffer_table(part), {name: b.clone() for name, b in part.named_buffers(recurse=False)})
             for part in module.modules()
@@ -99,7 +99,7 @@ class _Recomputation:
         for table, earlier in self._tables:
             table.update(earlier)
         try:
-            with self._inner, side_outputs.SideOutputs(self._counted):
+            with self._inner, self._outputs:
                 yield
         finally:
             for table, buffers in current:

@@ -17,8 +17,8 @@ Operation = Callable[[Tensor], Tensor]
 
 
 def add_up(x: Tensor, group: ProcessGroup) -> Tensor:
-    """All-reduces `x`, and its gradient too."""
-    return _paired(x, partial(_sum, group=group), partial(_sum, group=group))
+    """All-reduces `x`, and its gradient too, to any order."""
+    return _paired(x, partial(_sum, group=group), partial(add_up, group=group))
 
 
 def own_part(x: Tensor, group: ProcessGroup, dim: int) -> Tensor:

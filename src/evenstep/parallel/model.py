@@ -16,6 +16,7 @@ from evenstep.config.parallel import Replicated, Sharded
 from evenstep.engine.passes import ForwardContext
 from evenstep.engine.snapshot import Snapshot
 from evenstep.errors import UsageError, listing
+from evenstep.parallel.batch_norm import BatchNorms
 from evenstep.parallel.collectives import GradientSums
 from evenstep.parallel.dims import ParallelDims, ParamShard, held_first, is_dtensor, shard_of
 from evenstep.parallel.surgery import bare_name
@@ -41,6 +42,9 @@ class ParallelModel:
     """All that is trained and saved: the model, with the task if that holds tensors."""
     model: nn.Module
     task: nn.Module
+    is_users: bool
+    """Whether the model or the task is a user's, and may so do anything in a forward pass."""
+    norms: BatchNorms
     gathered: "Gathered | None"
     fsdp_units: list[Any]
     runner: "SequentialRunner | Pipeline"

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from evenstep.config.parallel import Sharded
 from evenstep.engine.precision import Numerics
-from evenstep.parallel import activations, batch_norm
+from evenstep.parallel import activations
+from evenstep.parallel.batch_norm import BatchNorms
 from evenstep.parallel.collectives import GradientSums
 from evenstep.parallel.dims import ParallelDims, ParamShard, held_first, is_dtensor, shard_of
 from evenstep.parallel.model import ParallelModel, RootWrapper, SequentialRunner, with_task
@@ -34,6 +35,7 @@ def parallelize(
     dims: ParallelDims,
     numerics: Numerics,
     seed: int,
+    is_users: bool,
 ) -> ParallelModel:
     """Changes `model` in place, so that it holds this rank's shards under the same names."""
     parallel, world, module = dims.parallel, dims.world, with_task(model, task)
@@ -60,8 +62,7 @@ def parallelize(
 
         shard_experts(parts, dims)
     parallelizer.restore_ties()
-    if parallel.sync_batch_norm and dims.copies:
-        batch_norm.synchronise(model, dims.copies)
+    norms = BatchNorms(module, dims)
     if parallel.recompute != "none":
         activations.recompute(model, parallelizer.recomputed, parallel.recompute == "selective")
     gathered = None
@@ -84,7 +85,17 @@ def parallelize(
     if gathered:
         gathered.note_what_fsdp_added()
     return ParallelModel(
-        module, model, task, gathered, parallelizer.sharded, runner, dims, sums, shards
+        module,
+        model,
+        task,
+        is_users,
+        norms,
+        gathered,
+        parallelizer.sharded,
+        runner,
+        dims,
+        sums,
+        shards,
     )
 
 

@@ -15,11 +15,11 @@ from torch import Tensor, nn
 from torch.distributed import pipelining
 
 from evenstep.engine.passes import ForwardContext
-from evenstep.engine.precision import map_tensors
 from evenstep.errors import UsageError
 from evenstep.parallel.dims import ParallelDims
 from evenstep.parallel.plan import Modules
 from evenstep.protocols import MicroBatch, call
+from evenstep.structures import map_tensors
 from evenstep.torch_private import tree_leaves
 
 

@@ -65,7 +65,7 @@ def evaluate(
         stopped = engine.world.anyone(stopped)[0] if loader.layout.in_lockstep else stopped
         return not stopped
 
-    loader = loader.unsplit() if engine.evaluates_in_one_pass() else loader
+    loader = loader.unsplit(size) if (size := engine.evaluation_pass_size()) else loader
     most = experiment.settings.eval.max_samples
     row: Row = {}
     for split in experiment.plan.scored(kind):
@@ -112,10 +112,13 @@ def calibrate(
 
 
 def _for_forward_only(loader: Loader) -> Loader:
-    """Returns a loader whose training batches also fit the micro-batch of evaluation."""
+    """Returns a loader of training batches for passes that only move running statistics."""
     layout = loader.layout
-    micro_batch = min(layout.micro_batch, layout.eval_micro_batch)
-    return replace(loader, layout=replace(layout, micro_batch=micro_batch))
+    if layout.group:  # They move with each group in turn.
+        return loader.unsplit(layout.group)
+    # A pipeline's passes without gradients have the size of evaluation's.
+    most = layout.eval_micro_batch if layout.parallel.pipeline > 1 else layout.micro_batch
+    return replace(loader, layout=replace(layout, micro_batch=min(layout.micro_batch, most)))
 
 
 def check_custom_metrics(experiment: Experiment, engine: Engine, loader: Loader) -> None:
@@ -123,7 +126,7 @@ def check_custom_metrics(experiment: Experiment, engine: Engine, loader: Loader)
     splits = [*experiment.plan.scored("val"), *experiment.plan.scored("test")]
     if experiment.metric_names or not splits:
         return
-    loader = loader.unsplit() if engine.evaluates_in_one_pass() else loader
+    loader = loader.unsplit(size) if (size := engine.evaluation_pass_size()) else loader
 
     def names_on(most: int | None) -> list[str]:
         with (
@@ -147,6 +150,7 @@ def score(settings: Settings, run: Reopened, sources: list[Path], world: World) 
     found = [world.ask_main(partial(find_weights, str(path), path, False)) for path in sources]
     # Nothing is trained, so any number of ranks will do, whatever the batch size.
     train = {"batch_size": world.size, "remainder": "keep", "duration": Duration.parse(10**18)}
+    train["group_size"] = settings.train.group_size or settings.train.batch_size
     # No callback runs, and `eval.metric` may be one that a callback logs.
     scoring = settings.eval.model_copy(update={"metric": "val/loss", "patience": None})
     update = {"train": settings.train.model_copy(update=train), "eval": scoring, "callbacks": {}}

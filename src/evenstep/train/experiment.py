@@ -33,6 +33,7 @@ from evenstep.data.streams import Stream
 from evenstep.engine.compiling import Compiler
 from evenstep.engine.engine import Engine
 from evenstep.engine.precision import Numerics
+from evenstep.engine.probe import Subject
 from evenstep.errors import UsageError
 from evenstep.inputs.record import LOADING, Inputs
 from evenstep.inputs.tracing import TRACER
@@ -82,6 +83,8 @@ class Experiment:
     inheritance: Inheritance | None = None
 
     found_id: str | None = None
+    is_lenient: bool = False
+    """Whether the run began before layouts were refused for what a probe finds."""
 
     @cached_property
     def key(self) -> str:
@@ -96,6 +99,12 @@ class Experiment:
     def has_targets(self) -> bool:
         return bool(targets_of(self.settings))
 
+    @property
+    def together(self) -> int:
+        """The samples that the model sees together."""
+        train = self.settings.train
+        return self.plan.layout.group or train.group_size or train.batch_size
+
     def laid_out(self, layout: Layout) -> Self:
         return replace(self, plan=replace(self.plan, layout=layout))
 
@@ -103,9 +112,9 @@ class Experiment:
         hardware = self.settings.hardware
         gpu = world.device if world.device.type == "cuda" and not hardware.device_memory else None
         is_custom = isinstance(self.settings.task, Target)
-        return Loader(
-            self.plan.layout, world.rank, hardware.workers, hardware.prefetch, gpu, is_custom
-        )
+        collator = self.data.collator and replace(self.data.collator, size=self.together)
+        options = hardware.workers, hardware.prefetch, gpu, is_custom, collator
+        return Loader(self.plan.layout, world.rank, *options)
 
     def batches(self, loader: Loader, state: TrainState) -> Generator[StepBatch]:
         """Yields this rank's batches for the steps after `state`."""
@@ -196,7 +205,9 @@ class Experiment:
             updaters.report_split()
         dims = ParallelDims(plan.layout, world, self.has_target_per_position)
         compiler = Compiler(settings.compile, self.data.varies_in_shape, graphs)
-        task = self.task, self.scores, self.data.first_batch
+        has_users_model = isinstance(settings.model, Target)
+        subject = Subject(self.data.probe_batch, self.together, has_users_model, self.is_lenient)
+        task = self.task, self.scores, self.data.first_batch, subject
         return Engine(model, parts, *task, updaters, settings, dims, compiler, usual_weight)
 
     @property

@@ -60,6 +60,7 @@ from evenstep.train.finding import Finder
 from evenstep.train.inheritance import inherit
 from evenstep.train.memory import fitted
 from evenstep.train.preprocessing import write_preprocessing
+from evenstep.train.splitting import check_splitting, keeping_former_groups
 from evenstep.train.state import TrainState
 from evenstep.train.trainer import PauseRequests, Trainer
 
@@ -155,6 +156,9 @@ class Run:
         store = CheckpointStore(folder.checkpoints, settings.checkpoint.prefix)
         checkpoint = world.ask_main(store.recover)
         state = self._state = starting_state(experiment, checkpoint)
+        result = world.ask_main(folder.read_result) if checkpoint else None
+        experiment = self._experiment = keeping_former_groups(experiment, state, checkpoint, result)
+        check_splitting(experiment, is_running=True)
         if written := state.record:
             accept_gaps = settings.log.accept_gaps
             world.ask_main(lambda: check_record(folder, written, state.step, accept_gaps))

@@ -52,6 +52,8 @@ class TrainState:
     """None if they cannot be counted."""
     skipped_passes: float = 0.0
     """How far the cursor is ahead of the passes that were trained."""
+    former_group: int | None = None
+    """In a run that began when that depended on the layout, the samples that a pass saw."""
     epochs: float | None = None
     """The epochs so far, only where an epoch is not one pass over the data."""
     logged: dict[str, int] = field(default_factory=dict)

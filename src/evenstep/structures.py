@@ -1,14 +1,49 @@
-"""Joins the outputs or batches of several passes into what one pass would have given."""
+"""Batches and outputs of any structure: visiting their tensors, joining them and cutting them."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from copy import copy
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
-from evenstep.engine.precision import map_tensors, tensors_in
 from evenstep.protocols import IGNORED_TARGET, target_of
+
+
+def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """Returns a batch or an output of any structure, with `change` applied to each tensor."""
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, Mapping):
+        changed = copy(value) if isinstance(value, MutableMapping) else {}
+        for key, item in value.items():  # Hugging Face's outputs refuse `update`.
+            changed[key] = map_tensors(item, change)
+        return changed
+    if isinstance(value, PackedSequence):  # Its batch sizes must stay on the CPU.
+        parts = ("data", "sorted_indices", "unsorted_indices")
+        return value._replace(**{name: map_tensors(getattr(value, name), change) for name in parts})
+    if isinstance(value, list | tuple):
+        items = [map_tensors(item, change) for item in value]
+        return getattr(type(value), "_make", type(value))(items)
+    if is_dataclass(value) and not isinstance(value, type):
+        names = [field.name for field in fields(value) if field.init]
+        return replace(value, **{name: map_tensors(getattr(value, name), change) for name in names})
+    return value
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """Returns the tensors of any structure, in the order in which `map_tensors` visits them."""
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(value, note)
+    return found
+
 
 SHARED: Literal["shared"] = "shared"
 """The axis of a tensor that is the same for all samples, such as a learnt temperature."""
@@ -38,7 +73,7 @@ class Joiner:
             ]
             if len(found) == 1 and a.ndim == b.ndim:
                 axes.append(found[0])
-            elif not found and torch.equal(a, b):
+            elif not found and a.shape == b.shape and is_close(a, b, 0.0):
                 axes.append(SHARED)
             else:
                 return None
@@ -62,6 +97,32 @@ class Joiner:
         )
         whole = map_tensors(parts[0], lambda _: next(joined))
         return _with_texts(whole, parts)
+
+    def cut(self, whole: Any, start: int, stop: int) -> Any:
+        """Returns a copy of the samples from `start` to `stop`."""
+        axes = iter(self.axes)
+
+        def part(tensor: Tensor) -> Tensor:
+            axis = next(axes)
+            return tensor if axis == SHARED else tensor.narrow(axis, start, stop - start).clone()
+
+        return _with_texts(map_tensors(whole, part), [whole], slice(start, stop))
+
+    def begins_with(self, longer: Any, shorter: Any, tolerance: float = 0.0) -> bool:
+        """Whether a pass with more samples has left the others' values as they were."""
+        for ours, theirs in zip(tensors_in(longer), tensors_in(shorter), strict=True):
+            overlap = tuple(map(slice, map(min, ours.shape, theirs.shape)))
+            if not is_close(ours[overlap], theirs[overlap], tolerance):
+                return False
+        return True
+
+
+def is_close(first: Tensor, second: Tensor, tolerance: float) -> bool:
+    """Whether two tensors differ by at most a share of their largest finite value."""
+    if not first.numel() or not (first.is_floating_point() or first.is_complex()):
+        return torch.equal(first, second)
+    largest = float(first.detach().abs().nan_to_num(0, 0).max())
+    return torch.allclose(first, second, 0, tolerance * largest, equal_nan=True)
 
 
 def _others(tensor: Tensor, axis: Axis) -> tuple[int, ...]:
@@ -106,11 +167,11 @@ def _lists_samples(first: Any, second: Any, sizes: tuple[int, int]) -> bool:
     )
 
 
-def _with_texts(whole: Any, parts: Sequence[Any]) -> Any:
+def _with_texts(whole: Any, parts: Sequence[Any], kept: slice = slice(None)) -> Any:
     """Fills in the lists of strings, which torch collates to no tensor."""
     if _is_texts(whole):
-        return type(whole)(text for part in parts for text in part)
-    items = {key: _with_texts(x, [p[key] for p in parts]) for key, x in _items(whole).items()}
+        return type(whole)(text for part in parts for text in part[kept])
+    items = {key: _with_texts(x, [p[key] for p in parts], kept) for key, x in _items(whole).items()}
     if all(item is whole[key] for key, item in items.items()):
         return whole
     if isinstance(whole, Mapping):

@@ -1,0 +1,110 @@
+"""Chooses how a layout that splits the batch gets one device's gradient, or refuses the layout."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from evenstep.config.layout import Layout, explain_split_group
+from evenstep.engine.passes import ForwardContext
+from evenstep.engine.probe import Subject, Trial, loss_of
+from evenstep.errors import UsageError
+from evenstep.parallel.model import ParallelModel
+from evenstep.structures import Joiner
+from evenstep.torch_private import BatchNormBase
+
+
+@dataclass(frozen=True)
+class Route:
+    """How a loss is taken.
+
+    | `way` | For a loss that | It is taken |
+    |---|---|---|
+    | parts | Adds up over the samples | On each micro-batch |
+    | caching | Is a function of all outputs | Once, on the gathered outputs |
+    | one pass | Has no outputs to gather | On the whole batch, by every rank |
+    | each group | The same, under `train.group_size` | On each group, weighed by its size |
+    """
+
+    way: Literal["parts", "caching", "one pass", "each group"]
+    rewinds: bool = False
+    """Whether each pass starts from the model's state before the first, which so moves on once."""
+    outputs: Joiner | None = None
+    batches: Joiner | None = None
+    unused_items: frozenset[Any] = frozenset()
+    needs_grad: bool = False
+    note: str | None = None
+
+
+def find_route(
+    model: ParallelModel, context: ForwardContext, subject: Subject, layout: Layout
+) -> Route:
+    """Tries the code on `model`, and returns its route on `layout`, which may be another one."""
+    objective, context = context.objective, context.for_dummies()
+    # A pipeline's stages cannot try it. That is done on the whole model, before they are cut.
+    if model.dims.pipeline or (objective.adds_up and not subject.has_users_model):
+        return Route("parts")
+    if not (trial := Trial.run(model, context, subject)):
+        return _whole(f"{objective.name} cannot be tried on a few samples", layout)
+    if cause := _needs_one_pass(trial, layout):
+        if not layout.group and not objective.calls_model_alone:
+            return _whole(cause, layout)
+        if not subject.is_lenient:
+            raise UsageError(_refusal(cause, layout))
+    rewinds = bool(trial.change and trial.change.can_rewind) and not (cause or layout.group)
+    if trial.sums_differ and not layout.group:
+        return _whole(f"{objective.name} depends on the other samples or on their padding", layout)
+
+    score = loss_of(objective)
+    if objective.adds_up or trial.adds_up(objective.name, score):
+        return Route("parts", rewinds)
+    joiners = trial.output_joiner, trial.batch_joiner
+    can_join = all(joiners) if layout.group else joiners[0] and not trial.is_ragged
+    if not objective.loss or not can_join or layout.parallel.pipeline > 1:
+        return _whole(f"{objective.name} is a function of the whole batch", layout)
+    unused = trial.unused_items(objective.name, score)
+    return Route("caching", rewinds, *joiners, unused, trial.needs_grad)
+
+
+def check_batch_norm(norms: Iterable[BatchNormBase], layout: Layout) -> None:
+    """Refuses accumulation for batch norm that is to see the global batch."""
+    if layout.accumulation > 1 and not layout.group and any(norm.training for norm in norms):
+        cause = "The model's batch norm sees the whole batch"
+        raise UsageError(explain_split_group(cause, layout, spans_devices=True))
+
+
+def _needs_one_pass(trial: Trial, layout: Layout) -> str | None:
+    """Returns what in the forward pass would differ on this layout."""
+    change, is_staged = trial.change, layout.parallel.pipeline > 1
+    if trial.mixes and (not layout.group or is_staged):
+        return "The model's output for a sample depends on the other samples or on their padding"
+    if not change:
+        return None
+    if layout.group:  # On one device the groups take their turns.
+        differs = layout.data_parallel > 1 or is_staged
+    else:
+        is_repeated = layout.accumulation > 1 and (is_staged or not change.can_rewind)
+        differs = change.follows_samples or is_repeated
+    return f"The model changes its {change.name} with each pass" if differs else None
+
+
+def _refusal(cause: str, layout: Layout) -> str:
+    if layout.parallel.pipeline > 1:
+        return f"{cause}, which parallel.pipeline cannot follow. Use another layout."
+    if layout.group:
+        return (
+            f"{cause}, so its groups have to pass one after another, and {layout.data_parallel} "
+            "devices would take them side by side. Use hardware.devices=1."
+        )
+    return explain_split_group(cause, layout, spans_devices=False)
+
+
+def _whole(cause: str, layout: Layout) -> Route:
+    if layout.parallel.pipeline > 1:
+        raise UsageError(_refusal(cause, layout))
+    if layout.group:
+        return Route("each group")
+    note = (
+        f"{cause}, so each device takes the whole batch in one pass. The batch can be split for a "
+        "loss with a value for each sample, or under train.group_size."
+    )
+    return Route("one pass", note=note.replace("The ", "the ", note.startswith("The ")))

@@ -1,0 +1,113 @@
+"""Samples that see each other give one device's result on any layout, or the layout is refused."""
+
+import pytest
+import torch
+
+from tests.support import together
+from tests.support.together import COMMAND, PREFIX, plain_loop
+
+TWO, THREE, PASSES = "hardware.devices=2", "hardware.devices=3", "hardware.micro_batch_size=2"
+OWN_FORWARD = f"task=custom task._target_={PREFIX}.OwnForward"
+
+
+def of(model):
+    return COMMAND, f"model._target_={PREFIX}.{model}"
+
+
+def assert_matches(run, model, losses, val_loss):
+    assert run.series("train/loss") == pytest.approx(losses, rel=1e-10)
+    assert run.series("val/loss") == pytest.approx([val_loss], rel=1e-10)
+    torch.testing.assert_close(run.weights, model.state_dict(), rtol=0, atol=1e-10)
+
+
+@pytest.mark.parametrize(
+    ("model", "group", "layout"),
+    [
+        ("ResNet", None, THREE),
+        ("ResNet", None, f"{TWO} parallel=fsdp parallel.recompute=full"),
+        ("ResNet", 4, ""),
+        ("ResNet", 4, f"{TWO} hardware.micro_batch_size=6"),
+        ("ResNet", 4, f"{TWO} parallel=fsdp"),
+        ("ResNet", 6, f"{THREE} parallel=zero"),
+        ("Centred", None, "hardware.eval_micro_batch_size=5"),
+        ("Centred", 4, TWO),
+        ("Centred", None, f"{TWO} {PASSES} {OWN_FORWARD}"),
+        ("Annealed", None, f"{TWO} {PASSES}"),
+        ("Averaged", None, TWO),
+        ("Remembering", 4, ""),
+        ("Remembering", None, f"{TWO} {OWN_FORWARD}"),
+    ],
+)
+def test_it_matches_a_plain_loop_with_its_running_statistics(lab, model, group, layout):
+    run = lab.train(*of(model), layout, f"train.group_size={group or 'null'}")
+    assert_matches(run, *plain_loop(getattr(together, model), group or together.BATCH))
+
+
+@pytest.mark.parametrize(("group", "layout"), [(12, TWO), (4, TWO)])
+def test_a_loss_of_the_whole_batch_over_batch_norm(lab, group, layout):
+    task = f"task=custom task._target_={PREFIX}.contrastive train.group_size={group}"
+    run = lab.train(*of("ResNet"), task, layout)
+    assert_matches(run, *plain_loop(together.ResNet, group, together.contrastive))
+
+
+@pytest.mark.parametrize(
+    ("command", "layout"),
+    [
+        ("Plain +data.collate=mixup", f"{THREE} {PASSES} hardware.workers=1"),
+        ("Plain +data.collate=masking", f"{TWO} parallel=fsdp hardware.eval_micro_batch_size=5"),
+        ("Plain +data.collate=mixup train.group_size=3", TWO),
+        ("Pooled +data.collate=padding train.group_size=4", TWO),
+        ("ResNet +model.dropout=0.3 train.group_size=4", TWO),
+    ],
+)
+def test_collators_and_dropout_give_what_one_device_gets(lab, command, layout):
+    one, run = lab.train(*of(command), into="one"), lab.train(*of(command), layout)
+    for key in ("train/loss", "train/grad_norm", "val/loss"):
+        assert run.series(key) == pytest.approx(one.series(key), rel=1e-10)
+    run.assert_weights_match(one, 1e-10)
+
+
+@pytest.mark.parametrize(
+    ("model", "layout", "cause", "fixes"),
+    [
+        ("ResNet", f"{TWO} {PASSES}", "batch norm", ["micro_batch_size=6;", "group_size=2"]),
+        (
+            "ResNet train.group_size=4",
+            PASSES,
+            "each group",
+            ["micro_batch_size=4;", "group_size=2"],
+        ),
+        ("Centred", TWO, "other samples", ["devices=1 hardware.micro_batch_size=12", "size=6"]),
+        (
+            "Pooled +data.collate=padding",
+            PASSES,
+            "padding",
+            ["micro_batch_size=12", "group_size=2"],
+        ),
+        ("Averaged", PASSES, "changes its average", ["micro_batch_size=12", "group_size=2"]),
+        ("Remembering", PASSES, "changes its memory", ["micro_batch_size=12", "group_size=2"]),
+        ("Remembering train.group_size=4", TWO, "one after another", ["hardware.devices=1"]),
+    ],
+)
+def test_a_layout_that_would_split_a_group_is_refused(lab, model, layout, cause, fixes):
+    for command in (["run"], ["run", "-m", "seed=0,1"]):
+        message = lab.refused(*command, *of(model), layout)
+        assert all(words in message for words in (cause, *fixes)), message
+
+
+def test_a_run_that_mixes_is_evaluated_later_in_its_own_groups(lab):
+    run = lab.train(*of("Centred"))
+    scores = lab.evenstep("eval run --json", TWO).json
+    assert scores["val/loss"] == pytest.approx(run.series("val/loss")[-1], rel=1e-10)
+
+
+def test_the_probe_takes_at_most_five_small_passes(lab):
+    def count_passes():
+        def note(module, inputs):
+            if isinstance(module, together.ResNet) and len(inputs[0]) not in (6, 5):
+                print("probe of", len(inputs[0]), "in", "training" * module.training, flush=True)
+
+        torch.nn.modules.module.register_module_forward_pre_hook(note)
+
+    lab.train(*of("ResNet"), "+model.dropout=0.3 train.group_size=6", before=count_passes)
+    assert 0 < lab.last.out.count("training\n") <= 5

@@ -1,0 +1,153 @@
+"""Models and collators whose samples see each other, or that keep state, with a plain loop."""
+
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy, one_hot, relu
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import default_collate
+
+import evenstep
+from tests.support.algorithms import info_nce, tensors
+
+PREFIX = __name__
+SIZE, BATCH, STEPS = 30, 12, 4
+COMMAND = (
+    f"model=custom data=custom data._target_={PREFIX}.points precision=fp64 optimizer=sgd "
+    f"log.every=1 train.batch_size={BATCH} train.duration={STEPS} train.shuffle=false"
+)
+
+
+class Samples(list):
+    def __init__(self, samples, collate_fn):
+        super().__init__(samples)
+        self.collate_fn = collate_fn
+
+
+def mixup(samples):
+    x, y = default_collate(samples)
+    share, order, y = torch.rand(()), torch.randperm(len(x)), one_hot(y, 3).double()
+    return share * x + (1 - share) * x[order], share * y + (1 - share) * y[order]
+
+
+def masking(samples):
+    x, y = default_collate(samples)
+    return x * (torch.rand(x.shape) > 0.3), y
+
+
+def padding(samples):
+    rows = [x.repeat(1 + n % 3, 1) for x, n in ((x, int(y)) for x, y in samples)]
+    return pad_sequence(rows, batch_first=True), torch.stack([y for _, y in samples])
+
+
+def points(collate=None):
+    def split(size):
+        return Samples(zip(*tensors(size)[:2], strict=True), globals().get(collate))
+
+    return {"train": split(SIZE), "val": split(17)}
+
+
+class NormAct(nn.BatchNorm2d):
+    def forward(self, x):
+        return relu(super().forward(x))
+
+
+class ResNet(nn.Module):
+    def __init__(self, dropout=0.0):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(1, 3, 1), NormAct(3))
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.Conv2d(3, 3, 3, padding=1), nn.BatchNorm2d(3, momentum=momentum))
+            for momentum in (0.3, None)
+        )
+        self.head = nn.Sequential(nn.Dropout(dropout), nn.Linear(3, 3))
+
+    def forward(self, x):
+        x = self.stem(x.view(-1, 1, 2, 2))
+        for block in self.blocks:
+            x = relu(x + block(x))
+        return self.head(x.mean((2, 3)))
+
+
+class Plain(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 3)
+
+
+class Centred(Plain):
+    """A gate that starts at zero hides, at first, that it mixes the samples."""
+
+    def __init__(self):
+        super().__init__()
+        self.gate = nn.Parameter(torch.zeros(()))
+
+    def forward(self, x):
+        return super().forward(x - self.gate * x.mean(0))
+
+
+class Pooled(Plain):
+    def forward(self, x):
+        return super().forward(x.mean(1))
+
+
+class Annealed(Plain):
+    def __init__(self):
+        super().__init__()
+        self.calls, self.last = 0, None
+
+    def forward(self, x):
+        self.calls += self.training
+        self.last = super().forward(x)
+        return self.last / (1 + self.calls)
+
+
+class Averaged(Plain):
+    def __init__(self):
+        super().__init__()
+        self.average = nn.Parameter(torch.ones(3, 4), requires_grad=False)
+
+    def forward(self, x):
+        if self.training:
+            self.average.data.lerp_(self.weight.data, 0.5)
+        return super().forward(x) + x @ self.average.clone().T
+
+
+class Remembering(Plain):
+    def __init__(self):
+        super().__init__()
+        self.memory = None
+
+    def forward(self, x):
+        earlier = 0 if self.memory is None else self.memory
+        if self.training:
+            self.memory = x[-1]
+        return super().forward(x + earlier)
+
+
+class OwnForward(evenstep.Task):
+    def forward(self, model, batch):
+        return model(batch[0])
+
+    def loss(self, output, batch):
+        return cross_entropy(output, batch[1], reduction="none")
+
+
+def contrastive(output, target):
+    return info_nce(output, output.roll(1, 1), 2.0)
+
+
+def plain_loop(make_model, group=BATCH, loss=cross_entropy):
+    """Returns the model, its losses, and its loss on the validation split."""
+    torch.manual_seed(0)
+    model, losses = make_model().double(), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    batches = list(zip(*(tensor.split(BATCH) for tensor in tensors(SIZE)[:2]), strict=True))
+
+    def loss_of(x, y):
+        return loss(torch.cat([model(part) for part in x.split(group)]), y)
+
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        (value := loss_of(*batches[step % 3])).backward()
+        optimizer.step()
+        losses.append(value.item())
+    return model.eval(), losses, loss_of(*tensors(17)[:2]).item()
