@@ -80,6 +80,12 @@ def let_pass(name: str) -> None:
         operator.fallthrough(_KEYS[name])
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """Whether neither autograd, a subclass nor a transform such as `vmap` has a say in a tensor."""
+    is_transformed = torch._C._are_functorch_transforms_active()
+    return type(tensor) is Tensor and not tensor.requires_grad and not is_transformed
+
+
 def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

@@ -22,6 +22,7 @@ from evenstep.errors import UsageError
 from evenstep.torch_private import (
     GENERATOR_KEY,
     SPARE_KEY,
+    is_plain,
     let_pass,
     never_compiled,
     with_key,
@@ -302,6 +303,7 @@ _COMPOSITES = {
     *("uniform", "random", "log_normal", "exponential", "cauchy", "geometric", "normal_functional"),
 }
 """Those that call one of the above. Under a dispatch mode, that call would not be diverted."""
+_MASKING = torch.ops.aten.bernoulli_.float
 RANDOM_OPERATORS = sorted({name.partition(".")[0] for name in _OPERATORS} | _COMPOSITES)
 
 
@@ -309,6 +311,9 @@ RANDOM_OPERATORS = sorted({name.partition(".")[0] for name in _OPERATORS} | _COM
 def _divert(operator: Any, *args: Any, **named: Any) -> Any:
     """Sends one operator on to `_kernel`, by way of autograd and of any tensor subclass."""
     is_traced = torch.compiler.is_compiling()
+    if operator is _MASKING and is_plain(args[0]) and not is_traced:  # Dropout's shortcut.
+        with without_key(SPARE_KEY):
+            return _kernel(operator, _OPERATORS["bernoulli_.float"], *args, **named)
     with without_key(SPARE_KEY), nullcontext() if is_traced else with_key(GENERATOR_KEY):
         return operator(*args, **named)
 

@@ -9,7 +9,7 @@ import logging
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cache
 from inspect import currentframe
@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from evenstep.engine.draws import Coordinates, Draw, intercepted
 from evenstep.engine.sample_axes import PROBES, Keying, SampleAxis, Site, Trial
+from evenstep.errors import UsageError
 from evenstep.parallel.dims import ParallelDims
 from evenstep.parallel.plan import Parts
 from evenstep.parallel.regions import Regions
@@ -156,7 +157,8 @@ class Randomness:
         outer, self._open = self._open, _Pass(position[-1], batch, shared)
         self._passes.append(entered := self._open)
         try:
-            with intercepted(self):
+            is_intercepted = self._computation.has_backward and not self.trial
+            with nullcontext() if is_intercepted else intercepted(self):
                 yield
             if batch.size:
                 self._check(entered, host)
@@ -332,12 +334,14 @@ class Randomness:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             if self._regions:
                 stack.enter_context(self._regions.following())
-            # A true mistake shows again on a real batch. But other stages would wait for this one.
-            if not self._dims.pipeline:
-                stack.enter_context(suppress(Exception))
             stack.callback(setattr, self, "trial", None)
             self.trial = trial
-            with trial.watching():
-                self._computation.try_on(batch, with_grad)
-            return True
-        return False
+            try:
+                with trial.watching():
+                    self._computation.try_on(batch, with_grad)
+            except Exception as error:
+                # A true mistake shows again on a real batch. But other stages would wait for this.
+                if isinstance(error, UsageError) or self._dims.pipeline:
+                    raise
+                return False
+        return True
