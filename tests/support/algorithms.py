@@ -19,7 +19,7 @@ COMMAND = (
 def tensors(size):
     generator = torch.Generator().manual_seed(size)
     x, noise = torch.randn(2, size, 4, dtype=torch.float64, generator=generator)
-    return x, (x[:, 0] > -0.5).long() + (x[:, 1] > 1).long(), noise
+    return x, (x[:, 0] > -0.3).long() + (x[:, 1] > 0.2).long(), noise
 
 
 def points(form="triples"):
