@@ -62,7 +62,10 @@ def test_samples_count_from_what_the_earlier_run_has_seen(lab):
 
 def test_tokens_count_with_the_context_that_they_had(lab):
     lab.train(toys.SEQUENCES, "+data.train=36 train.duration=720tokens", into="first")
-    run = lab.train(toys.SEQUENCES, GO_ON, "+data.train=36 +data.length=3 train.duration=864tokens")
+    command = f"{toys.SEQUENCES} {GO_ON} +data.train=36 +data.length=3 train.duration=864tokens"
+    # The new val is halves of trained sequences, which no digest recognises.
+    assert "eval.trust_holdout" in lab.refused("run", command)
+    run = lab.train(command, "eval.trust_holdout=true")
     assert run.series("tokens") == [756, 792, 828, 864]
     assert "total length" in lab.refused(
         "run", toys.SEQUENCES, GO_ON, "+data.length=3 train.duration=700tokens"

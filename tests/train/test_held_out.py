@@ -437,6 +437,17 @@ def test_the_banner_counts_windows_of_a_long_text_that_are_in_two_splits(tmp_pat
     assert note == "100 of the 100 val samples are also in train."
 
 
+@pytest.mark.parametrize("context", [32, 128])
+def test_packed_text_with_another_context(tmp_path, context):
+    text = "\n".join(sentences(400, 10))
+    val, trained = scored_after(tmp_path, text, text, context=64, now={"context": context})
+    trained = "".join(window[1:] for window in trained)
+    assert val
+    assert not any(
+        window[n : n + 12] in trained for window in val for n in range(1, len(window) - 12)
+    )
+
+
 def test_lines_that_were_packed_and_now_are_not(tmp_path):
     text = "\n".join(sentences(100, 4)) + "\n"
     val, trained = scored_after(tmp_path, text, text, context=32, now={"pack": False})
