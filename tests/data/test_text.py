@@ -31,8 +31,8 @@ def load(path, task="causal_lm", **settings):
 
 
 def batch(data):
-    inputs, targets, _ = data.first_batch(data.size.train)
-    return inputs, targets
+    first = data.first_batch(data.size.train)
+    return first.input, first.target
 
 
 def learnt(targets):
