@@ -37,7 +37,7 @@ bench: $(VENV)/.bench bytecode
 
 # As pip would, or under PYTHONDONTWRITEBYTECODE every process compiles the source again.
 bytecode: | $(BIN)/python
-	$(BIN)/python -m compileall -q src benchmarks
+	$(BIN)/python -m compileall -q src benchmarks tests/support
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -17,31 +17,30 @@ os.environ.update(
     HF_HUB_OFFLINE="1",
     TOKENIZERS_PARALLELISM="false",
 )
+if hasattr(os, "SCHED_BATCH"):
+    # Or gloo's thread, on waking, pre-empts the rank that holds its lock, and spins.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+gc.disable()  # Until the tests are collected. Imports make many objects, and little garbage.
 
 import pytest
-import torch._dynamo  # noqa: F401
 from hypothesis import settings
 
-import evenstep.check.layouts
-import evenstep.launch.multirun
-import evenstep.launch.single
-import evenstep.parallel.expert
-import evenstep.parallel.fsdp
-import evenstep.parallel.pipeline
-import evenstep.parallel.tensor
-import evenstep.train.run  # noqa: F401
-from evenstep.compose.app import App
 from tests.support.cluster import Cluster
 from tests.support.lab import Lab
 from tests.support.wandb_server import WandbServer
+from tests.support.warming import use_huge_pages, warm_up
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
-# Builds the schema and warms the parsers once, instead of in every forked command.
-_app = App(["+experiment=digits", "optimizer.betas=[0.9,0.99]", "wandb.name=${seed}"], [])
-_app.job(_app.overrides)
-gc.freeze()
+warm_up()
+
+
+def pytest_collection_finish(session):
+    gc.freeze()
+    gc.enable()
+    if len(session.items) > 100:  # It takes half a second.
+        use_huge_pages()
 
 
 @pytest.fixture

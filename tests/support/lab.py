@@ -1,5 +1,6 @@
 """Runs the real command line in a forked process, in an empty folder, as a user would."""
 
+import gc
 import json
 import os
 import signal
@@ -181,6 +182,7 @@ class Lab:
 
     def _be_command(self, arguments, env, before, files):
         try:
+            gc.freeze()  # A collection would copy every page that holds an object of pytest's.
             os.setsid()
             os.chdir(self.path)
             os.environ.update(self.env | env)
