@@ -1,6 +1,7 @@
 import json
 import math
 import os
+import shutil
 import signal
 
 import pytest
@@ -16,7 +17,7 @@ SAVED = f"{toys.IDS} train.duration=30 checkpoint.every=10"
 FILES = ["manifest.json", "model.safetensors", "optimizer.safetensors", "state.json"]
 
 
-def test_a_kill_while_saving_falls_back_to_the_checkpoint_before(lab):
+def test_a_kill_while_saving_falls_back_to_the_checkpoint_before(lab, single):
     def die_halfway_through_step_20():
         write = checkpoint.write_tensors
 
@@ -34,13 +35,14 @@ def test_a_kill_while_saving_falls_back_to_the_checkpoint_before(lab):
         "step-20",
         "step-30",
     ]
-    run.assert_identical_to(lab.train(SAVED, into="unbroken"))
+    run.assert_identical_to(single(SAVED))
 
 
 @pytest.mark.parametrize("name", FILES)
 @pytest.mark.parametrize("harm", ["truncated", "altered", "missing"])
-def test_a_damaged_checkpoint_is_set_aside_with_a_warning(lab, name, harm):
-    file = lab.train(SAVED, "train.stop_after=20").path / "checkpoints/step-20" / name
+def test_a_damaged_checkpoint_is_set_aside_with_a_warning(lab, single, name, harm):
+    shutil.copytree(single(f"{SAVED} train.stop_after=20").path, lab.path / "run")
+    file = lab.path / "run/checkpoints/step-20" / name
     content = bytearray(file.read_bytes())
     content[-20] ^= 1
     file.write_bytes(content if harm == "altered" else content[: len(content) // 2])
@@ -50,7 +52,7 @@ def test_a_damaged_checkpoint_is_set_aside_with_a_warning(lab, name, harm):
     assert "step 20 is damaged" in lab.last.err
     assert "Resuming at step 10" in lab.last.out
     assert len(list(run.path.glob("checkpoints/damaged-*"))) == 1
-    run.assert_identical_to(lab.train(SAVED, into="unbroken"))
+    run.assert_identical_to(single(SAVED))
 
 
 def test_a_checkpoint_of_a_newer_format_is_left_alone(lab):

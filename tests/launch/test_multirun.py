@@ -18,14 +18,22 @@ SWEEP = "run -m +experiment=digits optimizer=sgd,adamw,lion seed=0,1 train.durat
 needs_two_cores = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
 
 
-@pytest.mark.parametrize("launcher", ["", "hydra/launcher=basic", "hydra/launcher=submitit_local"])
-def test_a_command_line_sweep(lab, launcher):
-    lab.evenstep(SWEEP, launcher)
+@pytest.mark.parametrize(
+    ("launcher", "names"),
+    [
+        ("", "adamw,lion,sgd"),
+        ("hydra/launcher=basic", "adamw,lion,sgd"),
+        ("hydra/launcher=submitit_local", "lion"),  # Each of its jobs imports torch anew.
+    ],
+)
+def test_a_command_line_sweep(lab, launcher, names):
+    command = SWEEP.replace("sgd,adamw,lion", names), launcher
+    lab.evenstep(*command)
     runs = lab.runs()
     assert {run.state for run in runs} == {("finished", 5)}
     points = sorted((run.config["optimizer"]["name"], run.config["seed"]) for run in runs)
-    assert points == [(name, seed) for name in ("adamw", "lion", "sgd") for seed in (0, 1)]
-    assert "6 done" in lab.evenstep(SWEEP, launcher).out
+    assert points == [(name, seed) for name in names.split(",") for seed in (0, 1)]
+    assert f"{len(points)} done" in lab.evenstep(*command).out
 
 
 def test_a_job_is_the_run_that_its_own_command_gives(lab):

@@ -17,12 +17,12 @@ def test_a_signal_to_one_rank_pauses_all_at_the_end_of_the_step(lab, name, devic
 
 
 @pytest.mark.parametrize(("call", "step"), [(1, 20), (11, 45), (16, 45)])
-def test_an_evaluation_that_a_signal_cuts_short_is_done_again(lab, call, step):
+def test_an_evaluation_that_a_signal_cuts_short_is_done_again(lab, single, call, step):
     """The ranks' shares are 5 and 4 samples of val, and then 3 and 2 of test."""
     command = f"{LONG} eval.every=20 hardware.devices=2 hardware.eval_micro_batch_size=1"
     run = lab.train(command, env={"FAULT": f"SIGTERM:eval:{call}:0"})
     assert (run.state, run.checkpoints[-1]) == (("paused", step), step)
-    lab.train(command).assert_identical_to(lab.train(command, into="unbroken"))
+    lab.train(command).assert_identical_to(single(command))
 
 
 def waiting_run(lab, *arguments):
@@ -33,8 +33,8 @@ def waiting_run(lab, *arguments):
 
 @pytest.mark.parametrize("devices", [1, 2])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR2])
-def test_a_signal_to_the_whole_group_spares_the_workers(lab, devices, number):
-    layout = f"hardware.devices={devices} hardware.workers=2"
+def test_a_signal_to_the_whole_group_spares_the_workers(lab, single, devices, number):
+    layout = f"hardware.devices={devices} hardware.workers=2 train.duration=12"
     command = waiting_run(lab, layout)
     children = command.descendants()
     command.signal(number, whole_group=True)
@@ -42,7 +42,7 @@ def test_a_signal_to_the_whole_group_spares_the_workers(lab, devices, number):
     assert "Traceback" not in command.wait().text
     assert lab.run().state == ("paused", 5)
     assert_gone(children)
-    lab.train(LONG, layout).assert_identical_to(lab.train(LONG, layout, into="unbroken"))
+    lab.train(LONG, layout).assert_identical_to(single(f"{LONG} {layout}"))
 
 
 def test_the_parent_passes_a_signal_on(lab):

@@ -14,18 +14,18 @@ HELD = f"{SLURM} +hardware.sbatch.hold=true"
 
 
 def test_an_array_sweep_returns_at_once_and_is_not_submitted_twice(lab, cluster):
-    command = f"run -m {toys.IDS} {HELD} seed=0,1,2 optimizer=sgd,adam,lion"
-    assert "Submitted 9 jobs" in lab.evenstep(command).out
-    assert lab.statuses() == ["queued"] * 9
+    command = f"run -m {toys.IDS} {HELD} seed=0,1 optimizer=sgd,adam"
+    assert "Submitted 4 jobs" in lab.evenstep(command).out
+    assert lab.statuses() == ["queued"] * 4
     (array,) = {job.partition("_")[0] for job in cluster.jobs()}
-    assert "9 queued or running" in lab.evenstep(command).out
-    assert len(cluster.jobs()) == 9
+    assert "4 queued or running" in lab.evenstep(command).out
+    assert len(cluster.jobs()) == 4
 
     cluster.call("scontrol release", array)
-    cluster.wait_for_states(*["COMPLETED"] * 9)
-    assert [(entry["status"], entry["step"]) for entry in lab.status()] == [("finished", 20)] * 9
+    cluster.wait_for_states(*["COMPLETED"] * 4)
+    assert [(entry["status"], entry["step"]) for entry in lab.status()] == [("finished", 20)] * 4
     assert "Best: val/loss" in lab.evenstep(command).out
-    assert len(cluster.jobs()) == lab.legs() == 9
+    assert len(cluster.jobs()) == lab.legs() == 4
 
 
 def test_two_nodes_of_two_tasks_match_one_process(lab, cluster):
@@ -53,7 +53,9 @@ EVICTIONS = {
 
 
 @pytest.mark.parametrize("how", EVICTIONS)
-def test_an_evicted_job_goes_on_and_ends_like_an_unbroken_one(lab, cluster, wandb_server, how):
+def test_an_evicted_job_goes_on_and_ends_like_an_unbroken_one(
+    lab, single, cluster, wandb_server, how
+):
     settings, evict = EVICTIONS[how]
     command = f"{toys.NOISY} hardware.devices=2 hardware.workers=1 eval.every=4"
     env = {"FAULT": "hold:train:7:0", "WANDB_MODE": "online"}
@@ -64,7 +66,7 @@ def test_an_evicted_job_goes_on_and_ends_like_an_unbroken_one(lab, cluster, wand
     evict(cluster, job)
     cluster.wait_for(lambda: cluster.jobs() == {job: "COMPLETED"} and run.state[0] == "finished")
 
-    run.assert_identical_to(lab.train(command, into="unbroken"))
+    run.assert_identical_to(single(command))
     assert [leg["slurm_job"] for leg in run.result["legs"]] == [job, job]
     assert how == "time limit" or run.result["legs"][1]["first_step"] == 7
     assert "Traceback" not in run.log

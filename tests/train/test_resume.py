@@ -75,10 +75,10 @@ def test_resuming_is_a_seek(lab):
 
 
 @pytest.mark.parametrize("layout", ["", "hardware.devices=4", "hardware.micro_batch_size=3"])
-def test_a_run_goes_on_in_another_layout(lab, layout):
+def test_a_run_goes_on_in_another_layout(lab, single, layout):
     command = f"{toys.SEQUENCES} train.duration=20 precision=fp64 scheduler=linear"
-    unbroken = lab.train(command, into="unbroken")
-    lab.train(command, "hardware.devices=2 train.stop_after=10")
+    unbroken, paused = single(command), single(f"{command} hardware.devices=2 train.stop_after=10")
+    shutil.copytree(paused.path, lab.path / "run")
     run = lab.train(command, layout)
     for key in ("train/lr", "samples", "epoch"):
         assert run.series(key) == unbroken.series(key)
