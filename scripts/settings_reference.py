@@ -3,6 +3,7 @@
 import ast
 import inspect
 from collections.abc import Iterator, Mapping
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 
@@ -135,6 +136,7 @@ def _row(prefix: str, name: str, section: type[Section]) -> str:
     return f"| `{key}` | {default} | {meaning} |"
 
 
+@cache
 def _docstrings(section: type[Section]) -> dict[str, str]:
     found = {}
     (definition,) = ast.parse(inspect.getsource(section)).body
