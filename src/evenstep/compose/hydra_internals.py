@@ -61,11 +61,18 @@ def is_hydra_group(choice: str) -> bool:
     return choice.lstrip("+~/").startswith("hydra/")
 
 
+class _Unshared(ConfigRepository):
+    """A repository that nothing else uses, so its copy, with all of Hydra's schemas, is spared."""
+
+    def __deepcopy__(self, memo: object) -> "_Unshared":
+        return self
+
+
 class ConfigFiles(CachingConfigRepository):
     """The files on a search path, without Hydra's own groups, which would take most of the time."""
 
     def __init__(self, search_path: ConfigSearchPath) -> None:
-        super().__init__(ConfigRepository(search_path))
+        super().__init__(_Unshared(search_path))
         self.hydra_choices: dict[str, list[str]] = {}
         """The choices of Hydra's own groups that were left out of each file, as overrides."""
 

@@ -10,6 +10,7 @@ import sysconfig
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, resolve_name
 from pathlib import Path
@@ -123,14 +124,10 @@ def take_snapshot(targets: Iterable[str]) -> Snapshot:
             in_folders = None if folders is None else tuple(folders)
             if spec.origin is None:
                 modules[spec.name] = Module(None, b"", in_folders)
-            elif spec.name not in modules and (parsed := _parse(spec.origin)):
-                source, tree = parsed
+            elif spec.name not in modules and (parsed := _parse(spec.origin, spec.parent or "")):
+                source, structures[spec.name], imports = parsed
                 modules[spec.name] = Module(spec.origin, source, in_folders)
-                try:
-                    structures[spec.name] = structure_of(tree)
-                except RecursionError:  # Generated code can be nested that deeply.
-                    structures[spec.name] = hashlib.sha256(source).hexdigest()
-                pending += _imports(tree, spec.parent or "")
+                pending += imports
     digest = hashlib.sha256(json.dumps(structures, sort_keys=True).encode()).hexdigest()
     return Snapshot(modules, digest[:16] if structures else None, sent)
 
@@ -177,14 +174,25 @@ def _is_library(spec: ModuleSpec) -> bool:
     return in_stdlib or not LIBRARY_FOLDERS.isdisjoint(path.parts)
 
 
-def _parse(file: str) -> tuple[bytes, ast.Module] | None:
+def _parse(file: str, package: str) -> tuple[bytes, Any, tuple[str, ...]] | None:
     if not file.endswith(".py"):
         return None
     try:
         source = Path(file).read_bytes()
-        return source, ast.parse(source)
+        return source, *_analyse(source, package)
     except (OSError, SyntaxError, ValueError):
         return None  # If the run needs this module, importing it will say what is wrong.
+
+
+@lru_cache(maxsize=16)
+def _analyse(source: bytes, package: str) -> tuple[Any, tuple[str, ...]]:
+    """Returns a module's structure and the names that it imports."""
+    tree = ast.parse(source)
+    try:
+        structure = structure_of(tree)
+    except RecursionError:  # Generated code can be nested that deeply.
+        structure = hashlib.sha256(source).hexdigest()
+    return structure, tuple(_imports(tree, package))
 
 
 def _imports(tree: ast.Module, package: str) -> Iterator[str]:

@@ -69,6 +69,23 @@ def is_own_module(name: str) -> bool:
     return is_file and not is_library(str(file))
 
 
+def own_modules() -> dict[str, str]:
+    """Returns the files of the user's modules that are imported, by name."""
+
+    @cache
+    def is_all_library(package: str) -> bool:  # Spares a look at each of torch's thousands.
+        folders = getattr(sys.modules.get(package), "__dict__", {}).get("__path__") or ()
+        return bool(folders) and all(is_library(str(folder)) for folder in folders)
+
+    return {
+        name: str(sys.modules[name].__file__)
+        for name in list(sys.modules)
+        if name not in ("__main__", "__mp_main__")
+        and not is_all_library(name.partition(".")[0])
+        and is_own_module(name)
+    }
+
+
 def name_of(file: str, search_path: list[str]) -> str | None:
     """Returns the name that finds this file on the search path, if any does."""
     for entry in search_path:

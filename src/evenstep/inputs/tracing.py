@@ -86,8 +86,7 @@ class Tracer:
         if self._is_installed:
             return
         self._is_installed, self.search_path = True, list(sys.path)
-        early = filter(modules.is_own_module, sys.modules.keys() - {"__main__", "__mp_main__"})
-        self.early_modules = {name: str(sys.modules[name].__file__) for name in early}
+        self.early_modules = modules.own_modules()
         native.announce_native_opens()
         handlers = self._handlers
 
