@@ -3,7 +3,7 @@
 import itertools
 import logging
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -135,10 +135,10 @@ def check_custom_metrics(experiment: Experiment, engine: Engine, loader: Loader)
         ):
             return [f"val/{name}" for name in sorted(engine.evaluate(batches).keys() - {"count"})]
 
-    try:
+    names = None
+    with suppress(ValueError):  # A metric may need more samples, as AUC needs both classes.
         names = names_on(experiment.settings.train.batch_size)
-    except ValueError:  # A metric may need more samples, as AUC needs both classes.
-        names = names_on(experiment.settings.eval.max_samples)
+    names = names_on(experiment.settings.eval.max_samples) if names is None else names
     check_metric(experiment.settings, names)
 
 
