@@ -35,6 +35,9 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 COMPILED_CHILD = "_orig_mod"
 """The attribute under which the wrapper of `torch.compile` holds the module."""
 
+DERIVED_ATTRIBUTES = ("_compiled_call_impl", "_flat_weights", "_flat_weight_refs")
+"""What torch keeps on a module and makes anew by itself: compiled code, and an RNN's weights."""
+
 CPU_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 CPU_ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 GPU_ATTENTIONS = (
@@ -131,6 +134,16 @@ def parameter_table(module: nn.Module) -> dict[str, Any]:
 def buffer_table(module: nn.Module) -> dict[str, Any]:
     """Returns the module's own dict of buffers. Writing to it runs no hook."""
     return module._buffers
+
+
+def unsaved_buffers(module: nn.Module) -> set[str]:
+    """Returns the module's own set of the names of buffers that are not persistent."""
+    return module._non_persistent_buffers_set
+
+
+def module_table(module: nn.Module) -> dict[str, Any]:
+    """Returns the module's own dict of submodules."""
+    return module._modules
 
 
 def hook_tables(module: nn.Module) -> list[dict[Any, Any]]:

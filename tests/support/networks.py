@@ -133,7 +133,7 @@ class Counting(Stack):
     calls = 0
 
     def forward(self, tokens):
-        self.calls += self.training
+        Counting.calls += self.training
         return super().forward(tokens) * (1 + self.calls / 10)
 
 

@@ -9,6 +9,7 @@ import random
 import signal
 import time
 import traceback
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -60,16 +61,15 @@ def is_probe():
 class Faults:
     """FAULT=action:mode:calls:rank, such as SIGTERM:train:3,4:0. Calls count from 1."""
 
-    def __init__(self):
-        self.calls = {"train": 0, "eval": 0}
+    calls = Counter()  # noqa: RUF012  Of this process: an attribute would be saved with the model.
 
     def apply(self, output, training):
         mode = "train" if training else "eval"
         if not os.environ.get("FAULT") or is_probe():
             return output
-        self.calls[mode] += 1
+        self.calls[self, mode] += 1
         action, fault_mode, calls, fault_rank = os.environ["FAULT"].split(":")
-        is_now = str(self.calls[mode]) in calls.split(",")
+        is_now = str(self.calls[self, mode]) in calls.split(",")
         if not is_now or (fault_mode, int(fault_rank)) != (mode, rank()):
             return output
         if action == "raise":

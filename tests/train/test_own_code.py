@@ -30,12 +30,6 @@ def sparse():
 def normed(frozen=False):
     return nn.Sequential(nn.BatchNorm1d(64).train(not frozen), nn.Linear(64, 10))
 
-def lazy(): return nn.LazyLinear(10)
-
-class Stateful(nn.Linear):
-    def __init__(self): super().__init__(64, 10)
-    def get_extra_state(self): return {"a": 1}
-
 class Paired(nn.Linear):
     def __init__(self): super().__init__(64, 10)
     def forward(self, x): return super().forward(x), x
@@ -44,9 +38,6 @@ class Moody(nn.CrossEntropyLoss):
     def __init__(self): super().__init__(torch.ones(10), reduction="none")
     def forward(self, output, target):
         return super().forward(output[0], target) + 100 * self.training
-
-def each(output, target): return nn.functional.cross_entropy(output, target, reduction="none")
-def mean(output, target): return output.mean()
 """
 DIGITS = "+experiment=digits train.duration=25 log.every=1 model=custom model._target_=mine."
 EXACT = f"{toys.SEQUENCES} precision=fp64 optimizer=sgd train.clip_norm=0.5"
@@ -81,18 +72,6 @@ def test_a_part_in_eval_mode_stays_so(lab):
 def test_a_loss_module_follows_precision_and_mode(lab):
     run = lab.train(f"{DIGITS}Paired task=custom task._target_=mine.Moody precision=fp64")
     assert run.series("val/loss")[-1] < 3 < 100 < run.series("train/loss")[-1]
-
-
-@pytest.mark.parametrize(
-    ("arguments", "expected"),
-    [
-        ("lazy", "is lazy"),
-        ("Stateful", "only tensors"),
-        ("normed task=custom task._target_=mine.each +task.metrics.m=mine.mean", "one number"),
-    ],
-)
-def test_what_would_fail_at_the_end_is_refused_at_the_start(lab, arguments, expected):
-    assert expected in lab.refused("run", DIGITS + arguments)
 
 
 def test_workers_with_much_accumulation_stay_within_the_limit_of_open_files(lab):

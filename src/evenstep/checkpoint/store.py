@@ -37,8 +37,8 @@ log = logging.getLogger(__name__)
 
 FORMAT = 2
 """Format 1 had only the model's and the optimizer's tensors."""
-OTHER_WEIGHTS = ("task", "ema")
-"""The weights that may lie beside the model's: the task's own, and the model's average."""
+OTHER_WEIGHTS = ("task", "ema", "attributes")
+"""What may lie beside the model's weights: the task's, their average, and modules' attributes."""
 _STATE = "state.json"
 _SUFFIXES = {"weights": ".safetensors", "trainable": ".trainable.safetensors"}
 _NEEDED = ("model", "optimizer")
@@ -301,7 +301,7 @@ class CheckpointStore:
         file = self.folder / f"{checkpoint.path.name}{suffix}"
         for kind in (*OTHER_WEIGHTS, "model"):
             weights = checkpoint.weights(kind)
-            if only is not None and kind != "task":
+            if only is not None and kind in ("model", "ema"):
                 weights = {name: tensor for name, tensor in weights.items() if name in only}
             if weights or kind == "model":
                 with replacing(file if kind == "model" else beside(file, kind)) as draft:

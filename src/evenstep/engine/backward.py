@@ -148,7 +148,7 @@ class _CachingContext(ForwardContext):
         # Groups change the running statistics, and must do so in their order.
         made.has_all = bool(earlier and model.dims.layout.group)
         if earlier:
-            with Snapshot(model.module, model.task):
+            with Snapshot(model.module, model.task).with_hooks():
                 passes = outputs_of(
                     model, context, earlier + [last] * made.has_all, route.needs_grad
                 )

@@ -38,7 +38,7 @@ from evenstep.parallel.dims import ParallelDims, shard_of
 from evenstep.parallel.model import TASK, with_task
 from evenstep.parallel.parallelize import parallelize
 from evenstep.parallel.plan import Parts
-from evenstep.parallel.surgery import bare_name
+from evenstep.parallel.surgery import bare_name, state_shapes
 from evenstep.protocols import MicroBatch, Region, Score, Shard, Stored, UpdaterFactory
 from evenstep.seeding import derive_seed, preserving_randomness, seed_all
 from evenstep.tasks.base import PairTask, Task, overrides
@@ -93,12 +93,14 @@ class Engine:
         self._dims, self.world, precision = dims, dims.world, settings.precision
         self.model, self.module = model, with_task(model, task)
         """`module` also has the task's tensors, if it holds any."""
-        self.shapes = {bare_name(name): t.shape for name, t in model.state_dict().items()}
+        self.shapes = state_shapes(model)
         """The whole shape of each tensor in the model's state."""
         self.parameter_count = sum(p.numel() for p in self.module.parameters())
         self.trained_count = sum(p.numel() for p in self.module.parameters() if p.requires_grad)
         parameters = self.module.named_parameters(remove_duplicate=False)
         self.trained_names = {bare_name(name) for name, p in parameters if p.requires_grad}
+        self.stage = dims.place.pipeline
+        """This rank's place in the pipeline."""
         self.has_own_step = overrides(task, "step")
         self.matches: dict[tuple[str, ...], Collection[str]] = {}
         """The parameters that each `only` of the task's has matched."""
@@ -411,14 +413,22 @@ class Engine:
 
     def weights(self) -> dict[str, Shard]:
         """Returns this rank's shards of the model's state, copied to the CPU."""
-        return self._state(self.shapes.__contains__)
+        return self._state(lambda name: not self._is_tasks(name))
 
     def task_weights(self) -> dict[str, Shard]:
         """Returns the same of the task's parameters and buffers, under the task's own names."""
         if self.module is self.model:
             return {}
-        own = self._state(lambda name: name not in self.shapes)
+        own = self._state(self._is_tasks)
         return {name.partition(".")[2]: shard for name, shard in own.items()}
+
+    def note_shapes(self) -> None:
+        """Takes the shapes anew, since a restored buffer may have grown."""
+        found = self.world.gather(state_shapes(self.model))
+        self.shapes = {name: shape for own in found for name, shape in own.items()}
+
+    def _is_tasks(self, name: str) -> bool:
+        return self.module is not self.model and name.startswith(f"{TASK}.")
 
     def _state(self, is_wanted: Callable[[str], bool]) -> dict[str, Shard]:
         with self._evaluation_weights():

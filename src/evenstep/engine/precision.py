@@ -24,7 +24,7 @@ class Numerics:
     """Casts weights, inputs and arithmetic as a precision asks, and moves batches to the device."""
 
     def __init__(self, settings: Precision, device: torch.device) -> None:
-        self._device = device
+        self.device = device
         self.weight_type = _WEIGHTS.get(settings.name, torch.float32)
         self._targets = torch.promote_types(self.weight_type, torch.float32)
         self.autocast_type = _AUTOCAST.get(settings.name)
@@ -62,7 +62,7 @@ class Numerics:
         if isinstance(value, Tensor):
             return self._place(value, self.weight_type)
         if not isinstance(value, Mapping | tuple) and hasattr(value, "to"):
-            value = value.to(self._device)  # A batch class of its own, such as a graph library's.
+            value = value.to(self.device)  # A batch class of its own, such as a graph library's.
         return map_tensors(value, lambda tensor: self._place(tensor, self.weight_type))
 
     def place_target(self, value: Any) -> Any:
@@ -84,15 +84,15 @@ class Numerics:
         narrow = self.weight_type if is_own and self.weight_type in _HALF else self.autocast_type
         if not narrow:
             return nullcontext()
-        return torch.autocast(self._device.type, narrow, cache_enabled=cache)
+        return torch.autocast(self.device.type, narrow, cache_enabled=cache)
 
     def default_type(self) -> AbstractContextManager[Any]:
         """Returns a context in which the tensors that a user's code makes are fp64, if all are."""
         return _default_type(torch.float64) if self.weight_type is torch.float64 else nullcontext()
 
     def _place(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-        if tensor.device != self._device:
-            tensor = to_device(tensor, self._device)
+        if tensor.device != self.device:
+            tensor = to_device(tensor, self.device)
         return tensor.to(dtype) if tensor.dtype != dtype and tensor.is_floating_point() else tensor
 
 

@@ -251,7 +251,7 @@ def suppress_mistakes() -> Iterator[None]:
 def leaving_no_trace(model: ParallelModel) -> Iterator[None]:
     """Encloses a probe, in which batch norm takes each sample alone and needs no other rank."""
     with (
-        Snapshot(model.module, model.task, with_parameters=model.is_users),
+        Snapshot(model.module, model.task, with_parameters=model.is_users).with_hooks(),
         model.norms.seeing("sample"),
     ):
         yield

@@ -1,24 +1,26 @@
-"""`Snapshot`: what a module keeps, so that a trial pass leaves no trace, or shows what it changes."""
+"""`Snapshot`: what a module keeps, to undo a trial pass or to see what that changes."""
 
+import pickle
 import random
 import sys
 from collections import deque
 from collections.abc import Callable, Collection
-from copy import copy
-from functools import cache, partial
-from pathlib import Path
-from types import SimpleNamespace
+from contextlib import suppress
+from functools import partial
+from types import FunctionType, MemberDescriptorType, MethodType, SimpleNamespace
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
-from evenstep.config.user_code import LIBRARY_FOLDERS
 from evenstep.parallel.dims import shard_of
-from evenstep.torch_private import buffer_table, parameter_table
+from evenstep.torch_private import buffer_table, hook_tables, parameter_table
 
 _TORCHS_OWN = vars(nn.Module()).keys()
+_MACHINERY = {"torch", "numpy", "evenstep", *sys.stdlib_module_names}
+"""Their objects are not searched, since they may lead anywhere, as a logger does."""
 _MOST_ITEMS = 1000
 """A longer container is put back, but not searched."""
 
@@ -32,11 +34,11 @@ class Snapshot:
         self._again = partial(Snapshot, *roots, with_parameters=with_parameters, without=without)
         self._values: dict[str, Any] = {}
         self._undo: list[Callable[[], object]] = []
-        self._seen: set[int] = set()
+        self._seen: dict[int, object] = {}
         for root in roots:
             for prefix, module in root.named_modules():
                 if module not in without and id(module) not in self._seen:
-                    self._seen.add(id(module))
+                    self._seen[id(module)] = module
                     self._add_module(f"{prefix}." * bool(prefix), module, with_parameters)
 
     def __enter__(self) -> Self:
@@ -48,6 +50,13 @@ class Snapshot:
     def restore(self) -> None:
         for undo in self._undo:
             undo()
+
+    def with_hooks(self) -> Self:
+        """Adds what the modules' forward hooks hold, such as a callback that counts in one."""
+        for module in [held for held in self._seen.values() if isinstance(held, nn.Module)]:
+            for hook in (hook for table in hook_tables(module)[:2] for hook in table.values()):
+                self._add("hook", hook)
+        return self
 
     def now(self) -> "Snapshot":
         """Returns a new snapshot of the same modules."""
@@ -61,8 +70,13 @@ class Snapshot:
     def _add_module(self, prefix: str, module: nn.Module, with_parameters: bool) -> None:
         self._add_table(prefix, vars(module))
         self._add_table(prefix, buffer_table(module))
+        if type(module).set_extra_state is not nn.Module.set_extra_state:
+            self._add(f"{prefix}extra state", extra := module.get_extra_state())
+            self._undo.append(partial(module.set_extra_state, extra))
         for name, parameter in parameter_table(module).items() if with_parameters else ():
-            if parameter is not None:  # On the host, since a device may have no room for a copy.
+            if parameter is not None and not is_lazy(
+                parameter
+            ):  # On the host, since a device may have no room for a copy.
                 self._add_tensor(prefix + name, shard_of(parameter).values, "cpu")
 
     def _add_table(self, prefix: str, table: dict[str, Any]) -> None:
@@ -75,22 +89,35 @@ class Snapshot:
         if isinstance(value, int | float | str | None):
             self._values[name] = value
             return
-        if id(value) in self._seen or isinstance(value, nn.Module | nn.Parameter):
+        if id(value) in self._seen or isinstance(value, nn.Module):
             return
-        self._seen.add(id(value))
-        if type(value) is Tensor and value.layout is torch.strided and not value.is_meta:
-            self._add_tensor(name, value, value.device)
+        self._seen[id(value)] = value
+        if isinstance(value, Tensor):
+            if _has_values(value):
+                self._add_tensor(name, value, value.device)
         elif isinstance(value, list | tuple | deque | dict | set):
             self._add_container(name, value)
-        elif isinstance(value, np.ndarray) and value.flags.writeable:
+        elif type(value) is np.ndarray and value.flags.writeable:
             self._values[name] = saved = value.copy()
             self._undo.append(partial(np.copyto, value, saved))
         elif accessors := _state_accessors(value):
             state = accessors[0]()
-            self._values[name] = state if isinstance(state, Tensor) else repr(state)
+            self._values[name] = state if isinstance(state, Tensor) else pickle.dumps(state)
             self._undo.append(partial(accessors[1], state))
-        elif _is_users(type(value)) and hasattr(value, "__dict__"):
+        elif isinstance(value, MethodType):
+            self._add(name, value.__self__)
+        elif isinstance(value, partial):
+            self._add(name, (value.func, value.args, value.keywords))
+        else:
+            self._add_object(name, value)
+
+    def _add_object(self, name: str, value: Any) -> None:
+        if _is_users(type(value)) and hasattr(value, "__dict__"):
             self._add_table(f"{name}.", vars(value))
+        for number, (owner, attribute) in enumerate(_slots(value)):
+            with suppress(AttributeError, ValueError):  # It is empty.
+                self._add(f"{name}[{number}]", held := getattr(owner, attribute))
+                self._undo.append(partial(object.__setattr__, owner, attribute, held))
 
     def _add_tensor(self, name: str, tensor: Tensor, device: torch.device | str) -> None:
         self._values[name] = saved = tensor.detach().to(device, copy=True)
@@ -99,7 +126,8 @@ class Snapshot:
     def _add_container(self, name: str, container: Any) -> None:
         self._values[name] = len(container)
         if not isinstance(container, tuple):
-            self._undo.append(partial(_put_back_items, container, copy(container)))
+            items = dict(container) if isinstance(container, dict) else list(container)
+            self._undo.append(partial(_put_back_items, container, items))
         if len(container) <= _MOST_ITEMS and not isinstance(container, set):
             for key, item in (
                 container.items() if isinstance(container, dict) else enumerate(container)
@@ -127,7 +155,10 @@ def _put_back_items(container: Any, saved: Any) -> None:
 
     if identities(container) != identities(saved):
         container.clear()
-        (container.update if isinstance(container, dict | set) else container.extend)(saved)
+        for key, item in saved.items() if isinstance(container, dict) else ():
+            container[key] = item  # A Counter's `update` would add.
+        if not isinstance(container, dict):
+            (container.update if isinstance(container, set) else container.extend)(saved)
 
 
 def _state_accessors(value: object) -> tuple[Callable[[], Any], Callable[[Any], object]] | None:
@@ -137,16 +168,29 @@ def _state_accessors(value: object) -> tuple[Callable[[], Any], Callable[[Any], 
     if isinstance(value, np.random.Generator):
         bits = value.bit_generator
         return partial(getattr, bits, "state"), partial(setattr, bits, "state")
-    return (value.getstate, value.setstate) if isinstance(value, random.Random) else None
+    return (value.getstate, value.setstate) if type(value) is random.Random else None
 
 
-@cache
 def _is_users(kind: type) -> bool:
-    """Whether it is a user's class. A library's object may lead anywhere, as a logger does."""
-    package = kind.__module__.partition(".")[0]
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
-    is_library = package in ("evenstep", *sys.stdlib_module_names)
-    return kind is SimpleNamespace or not (is_library or LIBRARY_FOLDERS & set(Path(file).parts))
+    return kind is SimpleNamespace or str(kind.__module__).partition(".")[0] not in _MACHINERY
+
+
+def _slots(value: Any) -> list[tuple[object, str]]:
+    """Returns where an object keeps state outside of a dict: in slots, or in a closure's cells."""
+    if isinstance(value, FunctionType):
+        is_users = str(value.__globals__.get("__name__")).partition(".")[0] not in _MACHINERY
+        return [(cell, "cell_contents") for cell in value.__closure__ or () if is_users]
+    bases = type(value).__mro__ if _is_users(type(value)) else ()
+    members = (
+        member for base in bases if "__slots__" in vars(base) for member in vars(base).items()
+    )
+    return [(value, name) for name, kind in members if isinstance(kind, MemberDescriptorType)]
+
+
+def _has_values(tensor: Tensor) -> bool:
+    """Whether it is plain state: no parameter, no shard, and not freed by FSDP."""
+    is_plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_meta
+    return is_plain and bool(tensor.untyped_storage().nbytes() or not tensor.numel())
 
 
 def _is_equal(first: Any, second: Any) -> bool:

@@ -1,5 +1,6 @@
 """`evenstep export`: a run's model in a form that needs no Evenstep."""
 
+import logging
 import shutil
 from pathlib import Path
 from typing import Any
@@ -11,10 +12,13 @@ from evenstep.config.models import HuggingFace
 from evenstep.data.text.codec import TextCodec
 from evenstep.data.text.tokenizers import Pretrained
 from evenstep.engine.precision import Numerics
-from evenstep.errors import UsageError
+from evenstep.errors import UsageError, listing
 from evenstep.inference.trained import TrainedRun
 from evenstep.runs.files import replacing
 from evenstep.runs.folder import public_preprocessing
+from evenstep.train.attributes import has_extra_state, modules_in
+
+log = logging.getLogger(__name__)
 
 _FILES = (".safetensors", ".pt", ".pth")
 
@@ -43,13 +47,21 @@ def export(run: TrainedRun, out: Path, merge: bool) -> str:
                 (draft / run.folder.config.name).write_text(run.folder.shareable_config(), "utf-8")
                 name = run.folder.weights.name
                 line = _weights(run.origin, draft / name, out / name)
-            if not is_file and (task := run.origin.other("task")):
-                _weights(task, file := beside(draft / run.folder.weights.name, "task"), file)
+            for kind in () if is_file else ("task", "attributes"):
+                if other := run.origin.other(kind):
+                    _weights(other, file := beside(draft / run.folder.weights.name, kind), file)
     except OSError as error:
         raise UsageError(
             f"{out} cannot be written ({error.strerror}). Choose another place."
         ) from None
-    return line
+    stored = run.origin.other_weights("attributes")
+    if changed := modules_in(stored):
+        log.warning(
+            "Training has changed attributes of %s, which load_state_dict does not restore. "
+            "Keep in a buffer what the output depends on.",
+            listing(changed, 4),
+        )
+    return f"{line[:-1]}, strict=False)" if has_extra_state(stored) else line
 
 
 def _weights(origin: WeightsSource, file: Path, final: Path) -> str:

@@ -4,6 +4,7 @@ import logging
 from functools import cached_property
 from pathlib import Path
 
+import torch
 from torch import nn
 
 from evenstep.checkpoint.store import find_weights
@@ -13,8 +14,11 @@ from evenstep.engine.precision import Numerics
 from evenstep.inputs.changes import edits_since, in_words
 from evenstep.models import model_factory
 from evenstep.parallel.parallelize import allocate
-from evenstep.parallel.surgery import bare_name
+from evenstep.parallel.surgery import bare_name, state_shapes, state_tensors
 from evenstep.runs.folder import reopen
+from evenstep.seeding import preserving_randomness, seed_host
+from evenstep.train.attributes import Attributes
+from evenstep.train.lazy import take_sizes
 from evenstep.train.preprocessing import Preprocessing
 
 log = logging.getLogger(__name__)
@@ -42,10 +46,15 @@ class TrainedRun:
         code = take_snapshot(targets_of(settings)).fingerprint
         if result and code and result.code_fingerprint != code:
             log.warning("The code of a _target_ has changed since the run was trained.")
-        model = model_factory(settings.model, settings.task, saved.spec, saved.folder).build()
+        with preserving_randomness(torch.device("cpu")):
+            seed_host(settings.seed)  # For constants that it draws, which are not saved.
+            model = model_factory(settings.model, settings.task, saved.spec, saved.folder).build()
+        take_sizes(model, weights := self.origin.weights())
         allocate(model)
         numerics.cast_model(model)
-        state, weights = model.state_dict(), self.origin.weights()
-        check_fit(self.origin.path, weights, {bare_name(n): t.shape for n, t in state.items()})
-        model.load_state_dict({name: weights[bare_name(name)][()] for name in state})
+        if stored := self.origin.other_weights("attributes"):
+            Attributes.of_model(model, numerics.device).go_back(stored)
+        check_fit(self.origin.path, weights, state_shapes(model))
+        state = {name: weights[bare_name(name)][()] for name in state_tensors(model)}
+        model.load_state_dict(state, strict=False)
         return model.eval()

@@ -293,7 +293,7 @@ def _files_in(path: str) -> Iterator[str]:
         if (real := os.path.realpath(folder)) in seen or is_run_folder(folder):
             subfolders.clear()
             # A run's log and result change without its weights doing so.
-            weights = ("model.safetensors", "task.safetensors", "ema.safetensors")
+            weights = [f"{kind}.safetensors" for kind in ("model", "task", "ema", "attributes")]
             names = [weights[0], *(n for n in weights[1:] if n in names)] * (folder == path)
         seen.add(real)
         subfolders[:] = sorted(name for name in subfolders if not is_litter(name))

@@ -103,7 +103,7 @@ def on_meta(make: Callable[[], nn.Module]) -> nn.Module:
     moved = WeakIdKeyDictionary()
 
     def move(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter | None:
-        if parameter.is_meta:
+        if parameter.is_meta or nn.parameter.is_lazy(parameter):
             return None
         empty = nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
         return moved.setdefault(parameter, empty)  # type: ignore[no-any-return]
@@ -116,20 +116,11 @@ def check_saveable(model: nn.Module) -> None:
     """Refuses a model whose state cannot be saved, before the first checkpoint would."""
     draws_its_own = hasattr(model, "init_parameter")
     for name, value in model.state_dict(keep_vars=True).items():
-        if not isinstance(value, Tensor):
-            raise UsageError(
-                f"The model's {name} is {type(value).__name__}, and only tensors can be saved. "
-                "Keep that state in a buffer."
-            )
-        if value.is_meta and not (isinstance(value, nn.Parameter) and draws_its_own):
+        is_drawn_later = isinstance(value, nn.Parameter) and draws_its_own
+        if isinstance(value, Tensor) and value.is_meta and not is_drawn_later:
             raise UsageError(
                 f"The model's {name} is on the meta device and has no values. Build it on the CPU, "
                 "or give the model a method init_parameter(name, values)."
-            )
-        if nn.parameter.is_lazy(value):
-            raise UsageError(
-                f"The model's {name} is lazy and has no size yet. Let your _target_ call the "
-                "model once on a batch of zeros, or use layers with fixed sizes."
             )
 
 

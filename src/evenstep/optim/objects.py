@@ -21,6 +21,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution, Transform
+from torch.distributions.constraints import Constraint
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -29,6 +31,7 @@ Node = Any
 
 _SCALARS = (type(None), bool, int, float, str)
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+_OPENED = (Optimizer, LRScheduler, nn.Module, Distribution, Transform, Constraint)
 _FACTORIES = {made.__name__: made for made in (dict, list, set, int, float, OrderedDict)}
 _SEQUENCES = ("tuple", "list", "deque", "set")
 _UNNAMED = "$?"
@@ -62,6 +65,9 @@ class ObjectGraph:
                 known.add(found)
                 self.anchors[path] = found
 
+    def describe(self) -> "Description":
+        return Description(self)
+
     @property
     def device(self) -> torch.device:
         return self._device or next(iter(self.parameters.values())).device
@@ -73,7 +79,8 @@ class Description:
     def __init__(self, graph: ObjectGraph) -> None:
         self._graph = graph
         self._names = {id(tensor): name for name, tensor in graph.anchors.items()}
-        self._bases = {_memory_of(tensor): name for name, tensor in graph.anchors.items()}
+        plain = {n: t for n, t in graph.anchors.items() if type(t) in (Tensor, nn.Parameter)}
+        self._bases = {_memory_of(t): n for n, t in plain.items() if t.layout is torch.strided}
         self._paths: dict[int, str] = {}
         self._first_in_memory: dict[object, tuple[str, Node, Tensor]] = {}
         self.objects: dict[str, Any] = {}
@@ -231,7 +238,7 @@ class Restoration:
         """Only parameters in `tensors` get their state. `retyped` maps their old types to new."""
         self._graph, self._tensors, self._retyped = graph, tensors, retyped
         self._has_same_parameters = has_same_parameters
-        self._built = Description(graph)
+        self._built = graph.describe()
         self._objects = self._built.objects
         self._memories: dict[str, Tensor] = {}
 
@@ -400,7 +407,7 @@ def _kind_of(made: type) -> str | None:
         return "callable"
     package = _name_of(made).partition(".")[0]
     is_machinery = package == "torch" or package in sys.stdlib_module_names
-    is_opened = not is_machinery or issubclass(made, Optimizer | LRScheduler | nn.Module)
+    is_opened = not is_machinery or issubclass(made, _OPENED)
     is_plain = made.__new__ is object.__new__ and is_opened  # type: ignore[comparison-overlap]
     return "object" if is_plain or made is SimpleNamespace else None
 
@@ -437,7 +444,7 @@ def _filled(whole: Any, kind: str, members: dict[Any, Any], earlier: Collection[
     match kind:
         case "tuple":
             made = whole if isinstance(whole, type) else type(whole)
-            is_torchs = _name_of(made).startswith("torch.")
+            is_torchs = _name_of(made).startswith("torch.") and not hasattr(made, "_make")
             return made(members.values()) if is_torchs else tuple.__new__(made, members.values())
         case "list" | "deque" | "set":
             whole.clear()

@@ -19,7 +19,7 @@ from evenstep.errors import UsageError, listing
 from evenstep.parallel.batch_norm import BatchNorms
 from evenstep.parallel.collectives import GradientSums
 from evenstep.parallel.dims import ParallelDims, ParamShard, held_first, is_dtensor, shard_of
-from evenstep.parallel.surgery import bare_name
+from evenstep.parallel.surgery import bare_name, state_tensors
 from evenstep.protocols import MicroBatch, Shard, Stored
 from evenstep.seeding import preserving_randomness
 
@@ -111,14 +111,20 @@ class ParallelModel:
 
     def state(self) -> dict[str, Shard]:
         """Returns the shards that this rank is to save, under the plain model's names."""
-        shards = {bare_name(name): shard_of(t) for name, t in self.module.state_dict().items()}
+        shards = {bare_name(name): shard_of(t) for name, t in state_tensors(self.module).items()}
+        if (
+            self.module is not self.model
+            and self.dims.place.pipeline < self.dims.parallel.pipeline - 1
+        ):
+            # Only the last stage runs the loss, so only its buffers are up to date.
+            shards = {n: s for n, s in shards.items() if not n.startswith(f"{TASK}.")}
         first = held_first(shards, self.dims.world)
         return {name: shard for name, shard in shards.items() if name in first}
 
     def load_state(self, state: Mapping[str, Stored]) -> None:
         """Loads this rank's shards from whole stored tensors, skipping names that they lack."""
         plain: dict[str, Tensor] = {}
-        for name, tensor in self.module.state_dict().items():
+        for name, tensor in state_tensors(self.module).items():
             if bare_name(name) not in state:
                 continue
             if is_dtensor(tensor):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from evenstep.torch_private import COMPILED_CHILD, parameter_table
 
@@ -12,6 +12,16 @@ from evenstep.torch_private import COMPILED_CHILD, parameter_table
 def bare_name(name: str) -> str:
     """Returns a name without the wrapper that `torch.compile` puts around a module."""
     return name.replace(f"{COMPILED_CHILD}.", "")
+
+
+def state_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """Returns a module's `state_dict`, but for other extra state and what is still lazy."""
+    state = module.state_dict().items()
+    return {n: t for n, t in state if isinstance(t, Tensor) and not nn.parameter.is_lazy(t)}
+
+
+def state_shapes(module: nn.Module) -> dict[str, tuple[int, ...]]:
+    return {bare_name(name): tuple(t.shape) for name, t in state_tensors(module).items()}
 
 
 def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:

@@ -21,7 +21,7 @@ from evenstep.worker import NoLoginError, keep_alive
 _LAST = "last-checkpoint"
 _CARD = "README.md"
 _PIN_SUFFIX = ".held"
-_SHARD = re.compile(r"(model|optimizer|task|ema|callbacks)(-[0-9]+)?\.safetensors")
+_SHARD = re.compile(r"(model|optimizer|task|ema|attributes|callbacks)(-[0-9]+)?\.safetensors")
 _SLOWEST_BYTES_A_SECOND = 2**20
 """The client reports no progress, so the time limit follows from the size."""
 _EXPORT_SECONDS = 3600

@@ -26,7 +26,7 @@ MANIFEST = "manifest.json"
 """A checkpoint's last file to be written or sent, so that a folder with one is whole."""
 NAME = re.compile(
     r"(?!damaged-\d+-step)(?:(?P<prefix>\w[^/]*)-)?step-(?P<step>0|[1-9][0-9]*)"
-    r"(?P<suffix>(?:\.trainable|\.task|\.ema)?\.safetensors|)"
+    r"(?P<suffix>(?:\.trainable|\.task|\.ema|\.attributes)?\.safetensors|)"
 )
 """Matches a checkpoint, and the files of weights that an older one has become."""
 

@@ -55,8 +55,9 @@ class RunFolder:
 
     @property
     def all_weights(self) -> list[Path]:
-        """The files that the model's weights, the task's own and the average have, if any."""
-        return [self.path / f"{kind}.safetensors" for kind in ("model", "task", "ema")]
+        """The files that the model's weights, and those beside them, have if they exist."""
+        kinds = "model", "task", "ema", "attributes"
+        return [self.path / f"{kind}.safetensors" for kind in kinds]
 
     @property
     def preprocessing(self) -> Path:

@@ -34,8 +34,9 @@ _held: dict[Path, int] = {}
 """With the holder's process id. A holder that opened and closed its lock file would lose it."""
 
 _DRAFT = re.compile(
-    r"\.(.+\.[0-9a-f]{8}|config.yaml|metrics.jsonl|inputs.json|(model|task|ema).safetensors"
-    r"|checkpoints|preprocessing|inspect|link|copy|export|roll-call|inputs-.+)\.partial"
+    r"\.(.+\.[0-9a-f]{8}|config.yaml|metrics.jsonl|inputs.json|checkpoints"
+    r"|(model|task|ema|attributes).safetensors"
+    r"|preprocessing|inspect|link|copy|export|roll-call|inputs-.+)\.partial"
 )
 """Matches what a killed attempt can leave. A run_dir may also hold the user's own files."""
 

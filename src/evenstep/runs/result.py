@@ -110,7 +110,7 @@ class Result(_Record):
     weights_step: int | None = None
     """The step whose weights are the result: the best under early stopping, or the last."""
     other_weights: dict[str, str] = {}
-    """The checksums of task.safetensors and ema.safetensors, where the run has them."""
+    """The checksums of the files beside model.safetensors, such as ema.safetensors."""
     weights_sha256: str | None = None
     weights_size: int | None = None
     record: Digest | None = None

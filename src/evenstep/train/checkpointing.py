@@ -15,8 +15,10 @@ from evenstep.engine.parameters import without
 from evenstep.errors import UsageError
 from evenstep.memory.devices import host_memory
 from evenstep.parallel.model import TASK
+from evenstep.parallel.surgery import state_shapes
 from evenstep.protocols import Stored
 from evenstep.tracking.logs import timed
+from evenstep.train.attributes import ALL_PARTS, STATE, Attributes
 from evenstep.train.callbacks.base import Hooks
 from evenstep.train.experiment import Experiment
 from evenstep.train.state import TrainState
@@ -144,15 +146,22 @@ def starting_state(experiment: Experiment, checkpoint: Checkpoint | None) -> Tra
     return state
 
 
-def restore(experiment: Experiment, engine: Engine, checkpoint: Checkpoint | None) -> None:
+def restore(
+    experiment: Experiment, engine: Engine, attributes: Attributes, checkpoint: Checkpoint | None
+) -> None:
     """Loads the run's own checkpoint into the engine, or else what `init` takes of another run."""
     source, init = experiment.origin, experiment.settings.init
     if checkpoint:
+        attributes.load(checkpoint.weights("attributes"))
         engine.load_task_weights(checkpoint.weights("task"))
         engine.load_weights(checkpoint.weights())
         engine.load_optimizer_state(checkpoint.optimizer(), with_weights=True, resumes=True)
     elif source and init.load != ("progress",):
         assert experiment.inheritance
+        if "model" in init.load and (stored := source.other_weights("attributes")):
+            # A schedule in an attribute begins anew, unless the run goes on with the other's steps.
+            attributes.load(stored, ALL_PARTS if "progress" in init.load else [STATE])
+            engine.note_shapes()
         offered, matching = source.weights(), experiment.inheritance.matching
         weights = _fitting(init, matching.apply(offered), engine)
         of_task, shapes = source.other_weights("task"), _task_shapes(experiment)
@@ -171,7 +180,7 @@ def restore(experiment: Experiment, engine: Engine, checkpoint: Checkpoint | Non
 
 def load_task(experiment: Experiment, engine: Engine, source: WeightsSource) -> None:
     """Gives the task the weights that it was trained with, for an evaluation."""
-    if shapes := _task_shapes(experiment):
+    if engine.module is not engine.model and (shapes := _task_shapes(experiment)):
         weights = source.other_weights("task")
         if others := misfits(weights, shapes):
             raise UsageError(
@@ -194,7 +203,7 @@ def stored_average(
 
 
 def _task_shapes(experiment: Experiment) -> dict[str, tuple[int, ...]]:
-    return {name: tuple(tensor.shape) for name, tensor in experiment.task.state_dict().items()}
+    return state_shapes(experiment.task)
 
 
 def _of_same_shape(

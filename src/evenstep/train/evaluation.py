@@ -31,6 +31,7 @@ from evenstep.parallel.world import World
 from evenstep.protocols import MicroBatch
 from evenstep.runs.folder import Reopened
 from evenstep.runs.metrics import Row
+from evenstep.train.attributes import Attributes
 from evenstep.train.callbacks.custom import check_metric
 from evenstep.train.checkpointing import load_task
 from evenstep.train.experiment import Experiment, Preparer
@@ -176,7 +177,10 @@ def score(settings: Settings, run: Reopened, sources: list[Path], world: World) 
 
     engine = experiment.build_engine(world)
     loader = experiment.loader(world)
+    attributes = Attributes.of_run(engine, experiment, goes_back=len(found) > 1)
     for source in found:
+        attributes.go_back(source.other_weights("attributes"))
+        engine.note_shapes()
         check_fit(source.path, weights := source.weights(), engine.shapes)
         engine.load_weights(weights)
         load_task(experiment, engine, source)

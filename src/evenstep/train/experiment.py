@@ -44,7 +44,9 @@ from evenstep.optim.groups import freeze
 from evenstep.optim.schedules import Schedule
 from evenstep.parallel.dims import ParallelDims
 from evenstep.parallel.model import with_task
+from evenstep.parallel.parallelize import allocate
 from evenstep.parallel.plan import check_chain, check_layout
+from evenstep.parallel.surgery import bare_name, state_shapes
 from evenstep.parallel.world import World
 from evenstep.protocols import Score, Stored
 from evenstep.remote.store import is_available, local_path
@@ -58,6 +60,7 @@ from evenstep.train.callbacks.custom import check_callbacks, check_metric
 from evenstep.train.callbacks.samples import check_samples
 from evenstep.train.inheritance import Inheritance
 from evenstep.train.inputs import known_inputs, mark_outputs, values_of, values_of_start
+from evenstep.train.lazy import lazy_names, materialize
 from evenstep.train.preprocessing import Preprocessing
 from evenstep.train.state import TrainState
 
@@ -159,7 +162,9 @@ class Experiment:
     def check_weights_fit(self, folder: RunFolder, weights: Mapping[str, Stored]) -> None:
         """Refuses edits after which the model no longer takes the weights of its run."""
         with _unless_values_are_needed():
-            shapes = {name: tuple(t.shape) for name, t in self.sketch().state_dict().items()}
+            shapes = state_shapes(model := self.sketch())
+            buffers = weights.keys() & {bare_name(name) for name, _ in model.named_buffers()}
+            shapes |= {name: tuple(weights[name].shape) for name in buffers}  # They may have grown.
             if differing := misfits(weights, shapes):
                 raise UsageError(
                     f"accept_edits=true: the edited model does not fit the run in "
@@ -167,12 +172,15 @@ class Experiment:
                 )
 
     def sketch(self) -> nn.Module:
-        """Returns the model with shapes and no values."""
-        return self._prepared(self.model.sketch())
+        """Returns the model with shapes and no values, unless only running it reveals them."""
+        model = self.model.sketch()
+        return self.build_model() if lazy_names(model) else self._prepared(model)
 
     def build_model(self) -> nn.Module:
         model = self.model.build()
         check_saveable(model)
+        if lazy_names(model) or lazy_names(self.task):
+            materialize(model, self.task, self.data.first_batch)
         return self._prepared(model)
 
     def _prepared(self, model: nn.Module) -> nn.Module:
@@ -243,7 +251,10 @@ def make_task(settings: Settings, data: Data) -> Task:
         return build_task(settings.task, data.spec)
     with preserving_randomness(torch.device("cpu")):
         seed_host(derive_seed(settings.seed, "task"))
-        return build_task(settings.task, data.spec)
+        if lazy_names(task := build_task(settings.task, data.spec)):
+            allocate(model := model_factory(settings.model, settings.task, data.spec).build())
+            materialize(model, task, data.first_batch)
+        return task
 
 
 def _check_optimizer_fits(updaters: Updaters, settings: Settings, is_new: bool) -> None:

@@ -36,7 +36,7 @@ from evenstep.data.text.tokenizers import Characters
 from evenstep.errors import UsageError, listing
 from evenstep.inputs.tracing import TRACER
 from evenstep.models import has_classes, model_factory
-from evenstep.parallel.surgery import bare_name
+from evenstep.parallel.surgery import state_shapes
 from evenstep.protocols import SampleSpec, Stored
 from evenstep.runs.folder import RunFolder
 from evenstep.tasks import build_task
@@ -190,9 +190,9 @@ def _axes_of(
     return axes, others
 
 
-def _shapes(settings: Settings, spec: SampleSpec) -> dict[str, torch.Size]:
+def _shapes(settings: Settings, spec: SampleSpec) -> dict[str, tuple[int, ...]]:
     model = model_factory(settings.model, settings.task, spec).sketch()
-    return {bare_name(name): tensor.shape for name, tensor in model.state_dict().items()}
+    return state_shapes(model)
 
 
 def _suspects(kind: str, count: int, weights: Mapping[str, Stored]) -> set[str]:

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from evenstep.engine.losses import objectives_of
 from evenstep.engine.precision import map_tensors
 from evenstep.engine.snapshot import Snapshot
 from evenstep.errors import UsageError, listing
-from evenstep.memory.trace import objectives_of
 from evenstep.parallel.surgery import bare_name
 from evenstep.protocols import MicroBatch, Stored
 from evenstep.seeding import preserving_randomness

@@ -40,6 +40,7 @@ from evenstep.tracking.logs import (
 )
 from evenstep.tracking.tensorboard import TensorBoardLogger
 from evenstep.tracking.wandb import WandbLogger
+from evenstep.train.attributes import Attributes
 from evenstep.train.callbacks.base import Callback, hooks_named
 from evenstep.train.callbacks.custom import build_callbacks
 from evenstep.train.callbacks.inspection import Inspector
@@ -185,7 +186,8 @@ class Run:
             if not checkpoint and (objection := next(foreign_objections(engine.model), None)):
                 raise UsageError(objection)
             with timed("Restoring"):
-                restore(experiment, engine, checkpoint)
+                attributes = Attributes.of_run(engine, experiment, bool(settings.eval.patience))
+                restore(experiment, engine, attributes, checkpoint)
             check_custom_metrics(experiment, engine, loader)
             if experiment.plan.calibration_steps and not checkpoint:
                 inspector.write_calibration(calibrate(experiment, engine, loader, state))
@@ -194,7 +196,15 @@ class Run:
             rung = self._job.submission.pause_at if self._job.submission else None
             requests = PauseRequests(self._launcher.started, self._launcher.signal, rung)
             trainer = Trainer(
-                experiment, engine, loader, state, callbacks, requests, store, checkpoint
+                experiment,
+                engine,
+                attributes,
+                loader,
+                state,
+                callbacks,
+                requests,
+                store,
+                checkpoint,
             )
             ending = trainer.run()
         if ending.status.is_final and experiment.has_targets:

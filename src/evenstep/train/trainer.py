@@ -26,6 +26,7 @@ from evenstep.optim.schedules import Schedule
 from evenstep.runs.metrics import Row
 from evenstep.runs.result import AT_RUNG, DRY_RUN, Ending, Status
 from evenstep.seeding import preserving_randomness
+from evenstep.train.attributes import ATTRIBUTES, FLAGS, Attributes
 from evenstep.train.callbacks.base import Callback, Hooks
 from evenstep.train.callbacks.custom import CustomCallback
 from evenstep.train.callbacks.ema import Ema
@@ -57,6 +58,7 @@ class Trainer:
         self,
         experiment: Experiment,
         engine: Engine,
+        attributes: Attributes,
         loader: Loader,
         state: TrainState,
         callbacks: Sequence[Callback],
@@ -67,6 +69,7 @@ class Trainer:
         self.experiment, self.engine, self.loader, self.state = experiment, engine, loader, state
         self.settings, self.plan, self.world = experiment.settings, experiment.plan, engine.world
         self.hooks, self._requests = Hooks(callbacks, self), requests
+        self._attributes = attributes
         self._custom = [callback for callback in callbacks if isinstance(callback, CustomCallback)]
         self._ema = next((callback for callback in callbacks if isinstance(callback, Ema)), None)
         self.resumed_from, self._logbook = resumed_from, Logbook(state)
@@ -170,6 +173,10 @@ class Trainer:
                 stored := stored_average(self.experiment, self.engine, self.resumed_from),
             )
         self.hooks.on_start()
+        if self._custom:  # `on_start` may have set them as they are at the beginning.
+            self._attributes.note_set_up()
+            if self.resumed_from:
+                self._attributes.load(self.resumed_from.weights("attributes"), (ATTRIBUTES, FLAGS))
         if ema and self._custom and not self.resumed_from:
             ema.begin(self.engine, stored)  # A callback may have changed the initial weights.
         if self.resumed_from or self.settings.inspect.dry_run:
@@ -237,6 +244,8 @@ class Trainer:
         if self._reads_at_once:  # For `metrics`, although a GPU then has to wait.
             state.metrics.update(self._row_of((result := cache(result))(), row))
         self.hooks.after_step()
+        if state.step == state.first_step + 1 and not self.resumed_from:
+            self._check_first_step()
         self._vote_on_stop()
         is_logged = self.logs_this_step or self.is_at_end
         self._queued.append(_QueuedStep(result, row, is_logged, self._take_logged()))
@@ -317,6 +326,7 @@ class Trainer:
         if self.final_step != state.step:
             log.info("Going back to the best weights, those of step %s.", f"{self.final_step:,}")
             best = self.checkpointer.best(self.final_step)
+            self._attributes.go_back(best.weights("attributes"))
             self.engine.load_task_weights(best.weights("task"))
             self.engine.end_with(best.weights())
             if self._ema:
@@ -338,6 +348,7 @@ class Trainer:
         """Takes one step at a learning rate of 0, which is neither counted nor logged."""
         self.hooks.before_step()
         result = Step(self, next(batches), lr=0).take()()
+        self._attributes.check(self.world)
         metrics, self.state.metrics = self.state.metrics, self._row_of(result, {"step": 1})
         self.state.step += 1  # As `after_step` finds it in earnest.
         try:
@@ -407,6 +418,14 @@ class Trainer:
         is_stopped = state.stop_reason is not None
         return is_stopped or self.plan.is_over(state.step, state.cursor.epoch, state.samples)
 
+    def _check_first_step(self) -> None:
+        """Refuses state that cannot be saved. The step then does not count, and no folder stays."""
+        try:
+            self._attributes.check(self.world)
+        except UsageError:
+            self.state.step = self.state.first_step
+            raise
+
     def _vote_on_stop(self) -> None:
         """Makes this step the last, if any rank has called `stop`."""
         reason = self._asks_to_stop
@@ -421,6 +440,7 @@ class Trainer:
         """Returns what this rank writes into a checkpoint."""
         engine, states = self.engine, {custom.name: custom.state(self) for custom in self._custom}
         weights = {"model": engine.weights(), "task": engine.task_weights()}
+        weights |= {"attributes": self._attributes.shards(self.world)}
         weights |= {"ema": self._ema.shards()} if self._ema else {}
         trees = {"optimizer": engine.optimizer_state()}
         trees |= {"callbacks": states} if states and self.world.is_main else {}

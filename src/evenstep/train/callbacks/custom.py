@@ -153,7 +153,10 @@ class CustomCallback(InternalCallback):
             explaining(f"This is in {hook} of {self._setting}. {_EXPECTED[hook]}"),
         ):
             yield
-        for module, is_training in modes.items():  # No checkpoint holds them.
+        # Switching the whole model is for looking at it, and is undone. Switching a part stays.
+        is_whole = len({module.training for module in engine.model.modules()}) == 1
+        is_whole = is_whole or engine.model.training != modes[engine.model]
+        for module, is_training in modes.items() if is_whole else ():
             if module.training != is_training:
                 module.training = is_training
 
