@@ -1,6 +1,6 @@
-"""Train the shipped experiments in full, and compare each with its goal. `make results` runs this.
+"""Train the shipped experiments and the examples in full, and compare each with its goal.
 
-Usage: reproduce.py [EXPERIMENT [KEY=VALUE ...]]
+`make results` runs this. Usage: reproduce.py [EXPERIMENT [KEY=VALUE ...]]
 """
 
 import json
@@ -16,12 +16,21 @@ GOALS = {
     "shakespeare": ("val/loss", 1.95),
     "shakespeare_moe": ("val/loss", 1.95),
     "shakespeare_speedrun": ("val/loss", 1.88),
+    "vae": ("val/loss", 24.5),
+    "gan": ("val/distance", 0.02),
+    "diffusion": ("val_ema/loss", 0.33),
+    "contrastive": ("val/neighbour_accuracy", 0.75),
+    "distillation": ("val/accuracy", 0.96),
+    "lstm": ("val/accuracy", 0.99),
+    "sam": ("sharpness", 1.7),
 }
 
 
 def reproduce(experiment: str, overrides: list[str]) -> bool:
     with tempfile.TemporaryDirectory() as folder:
         command = ["run", f"+experiment={experiment}", f"run_dir={folder}", "wandb=disabled"]
+        if Path("examples/experiment", f"{experiment}.yaml").exists():
+            command[1:1] = ["--config-dir", "examples"]
         finished = subprocess.run(
             [sys.executable, "-m", "evenstep", *command, *overrides], stdout=subprocess.DEVNULL
         )
@@ -30,7 +39,7 @@ def reproduce(experiment: str, overrides: list[str]) -> bool:
             return False
         metrics = json.loads(Path(folder, "result.json").read_text())["metrics"]
     metric, goal = GOALS[experiment]
-    is_met = metrics[metric] <= goal if metric.endswith("loss") else metrics[metric] >= goal
+    is_met = metrics[metric] >= goal if metric.endswith("accuracy") else metrics[metric] <= goal
     test = f", test/accuracy {metrics['test/accuracy']:.4f}" if "test/accuracy" in metrics else ""
     print(
         f"{experiment}: {metric} {metrics[metric]:.4f} ({'meets' if is_met else 'MISSES'} {goal})"
