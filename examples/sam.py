@@ -23,19 +23,19 @@ class Sam(evenstep.Task):
     def step(self, step):
         step.backward()
         weights = list(step.model.parameters())
+        originals = [weight.detach().clone() for weight in weights]
         scale = self.rho / (get_total_norm([weight.grad for weight in weights]) + 1e-12)
-        moves = [scale * weight.grad for weight in weights]
-        shift(weights, moves, +1)
+        assign(weights, [weight + scale * weight.grad for weight in weights])
         step.model.zero_grad()
         step.backward()
-        shift(weights, moves, -1)
+        assign(weights, originals)
         step.update()
 
 
 @torch.no_grad()
-def shift(weights, moves, sign):
-    for weight, move in zip(weights, moves, strict=True):
-        weight.add_(move, alpha=sign)
+def assign(weights, values):
+    for weight, value in zip(weights, values, strict=True):
+        weight.copy_(value)
 
 
 class Sharpness(evenstep.Callback):
