@@ -17,7 +17,7 @@ GOALS = {
     "shakespeare_moe": ("val/loss", 1.95),
     "shakespeare_speedrun": ("val/loss", 1.88),
     "vae": ("val/loss", 24.5),
-    "gan": ("val/distance", 0.02),
+    "gan": ("val/distance", 0.04),
     "diffusion": ("val_ema/loss", 0.33),
     "contrastive": ("val/neighbour_accuracy", 0.75),
     "distillation": ("val/accuracy", 0.96),

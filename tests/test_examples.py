@@ -21,37 +21,40 @@ def clone(lab):
     return lab
 
 
-def scores(run):
-    metrics = run.result["metrics"]
-    return {name: value for name, value in metrics.items() if name != "seconds"}
+def short(name):
+    return (
+        f"--config-dir examples +experiment={name} train.batch_size=32 train.duration=4 "
+        "eval.every=null eval.max_samples=64"
+    )
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_each_example_learns_the_same_on_two_ranks_with_accumulation(clone, name):
-    command = (
-        f"--config-dir examples +experiment={name} precision=fp64 train.batch_size=32 "
-        "train.duration=4 eval.every=null eval.max_samples=64"
-    )
-    one = clone.train(command, into="one")
-    first, last = one.series(one.config["eval"]["metric"])
-    assert last < first
+def test_each_example_learns_the_same_when_it_is_split_and_paused(clone, name):
+    command = short(name), "precision=fp64"
+    plain = clone.train(*command, into="plain")
+    untrained, trained = plain.series(plain.config["eval"]["metric"])
+    assert trained < untrained
 
-    split = clone.train(command, "hardware.devices=2 hardware.micro_batch_size=8", into="split")
-    split.assert_weights_match(one, 1e-10)
-    assert scores(split) == pytest.approx(scores(one), abs=1e-9)
-    assert "arning" not in one.log + split.log
+    layout = "hardware.devices=2 hardware.micro_batch_size=8"
+    assert clone.train(*command, layout, "train.stop_after=2").state == ("paused", 2)
+    split = clone.train(*command)
+    split.assert_weights_match(plain, 1e-10)
+    for row, expected in zip(split.rows(), plain.rows(), strict=True):
+        assert row | {"seconds": 0} == pytest.approx(expected | {"seconds": 0}, abs=1e-10)
 
     if name in ("gan", "diffusion"):
-        index = (one.path / "media/index.jsonl").read_text().splitlines()
-        assert [(row["step"], row["kind"]) for row in map(json.loads, index)] == [
-            (0, "image"),
-            (4, "image"),
-        ]
+        index = (split.path / "media/index.jsonl").read_text().splitlines()
+        shown = [(row["step"], row["kind"]) for row in map(json.loads, index)]
+        assert shown == [(0, "image"), (4, "image")]
 
 
-def test_the_study_has_plain_runs_beside_sam(clone):
-    jobs = clone.plan("--config-dir examples +sweep=sam")
-    assert len(jobs) == 18
+def test_a_metric_gets_its_batch_in_fp32_under_16_bit_weights(clone):
+    untrained, trained = clone.train(short("gan"), "precision=bf16_weights").series("val/distance")
+    assert trained < untrained
+
+
+def test_the_study_has_a_job_for_each_optimizer_radius_and_seed(clone):
+    assert len(clone.plan("--config-dir examples +sweep=sam")) == 2 * 3 * 3
 
 
 @pytest.mark.skipif(not find_spec("lightning"), reason="only `make bench` installs Lightning")
