@@ -75,6 +75,13 @@ def test_edges_are_those_of_the_winners_own_grid_and_uneven_lengths_are_named(la
     assert "differ in train.duration: 30, 60" in out
 
 
+def test_another_optimizers_rate_makes_no_edge(lab, root):
+    for seed in (0, 1):
+        write_run(root, 0.1, "sgd", lr=0.1, seed=seed)
+        write_run(root, 0.2, "adamw", lr=0.01, seed=seed)
+    assert "that was tried" not in report(lab, "--by train.batch_size")[0]
+
+
 def test_test_metrics_are_for_the_winner_only(lab, root):
     for lr, final in ((0.01, 0.7), (0.1, 0.5), (1.0, 0.6)):
         write_run(root, final, lr=lr)

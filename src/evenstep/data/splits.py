@@ -153,12 +153,12 @@ class Data:
 
     @cached_property
     def _probe_samples(self) -> list[Any]:
-        """Four of the first samples. Where lengths differ, the last two make a batch longer."""
+        """Four samples. Where lengths differ, the last two make a batch longer."""
         train, count = self.splits["train"], _STREAM_PROBES if self.varies_in_shape else 4
         if isinstance(train, Stream):
             samples = list(itertools.islice(train.read(Reading()), count))
-        else:
-            samples = [load_sample(train, n, seed=0) for n in range(min(count, len(train)))]
+        else:  # Not the first: they begin their sequences, where a model drops the state it keeps.
+            samples = [load_sample(train, n, seed=0) for n in range(len(train))[-count:]]
         samples.sort(key=lambda sample: _values_in(collate(train, [deepcopy(sample)])))
         return [samples[place % len(samples)] for place in (0, 1, -2, -1)]
 

@@ -118,7 +118,7 @@ class ForwardContext:
             self.randomness.of((*self.position, "loss"), batch),
             explaining(_EXPECTED_OF_PAIRS if self.objective.on_pairs else _EXPECTED),
         ):
-            return function(self.numerics.widen(output), batch.data)
+            return function(self.numerics.widen(output), self.numerics.widen(batch.data))
 
     def loss_batch(self, batch: MicroBatch) -> MicroBatch:
         """Returns what a loss gets of a batch: for pairs, only this rank's part of the target."""

@@ -97,6 +97,8 @@ def _unlike(comparison: Comparison) -> Iterator[Caution]:
 def _edges(comparison: Comparison) -> Iterator[Caution]:
     is_whole = comparison.by == RATE or len(comparison.methods) == 1
     for best, *others in [comparison.configurations] if is_whole else comparison.methods.values():
+        optimizer = best.example.values["optimizer"]
+        others = [c for c in others if c.example.values["optimizer"] == optimizer]
         # In a grid, those that differ from it in the rate alone. A search has none.
         grid = [c for c in others if c.label(without=[RATE]) == best.label(without=[RATE])]
         rate = best.example.settings.optimizer.lr
@@ -114,7 +116,7 @@ def _edges(comparison: Comparison) -> Iterator[Caution]:
         values = ",".join(map(repr, sorted([*(rates if grid else [rate]), *further])))
         seeds = ",".join(map(str, sorted(best.expected or best.runs)))
         command = best.example.command(f"{RATE}={values}", f"seed={seeds}", sweep=True)
-        whose = best.example.values["optimizer"] if is_whole else comparison.name_of(best)
+        whose = optimizer if is_whole else comparison.name_of(best)
         yield Caution(
             f"The best rate of {whose}, {rate:.3g}, is the {end} that was tried. To go further:",
             command,
