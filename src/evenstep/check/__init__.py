@@ -3,9 +3,9 @@
 torch is imported only once the settings have been validated.
 """
 
-import re
 import sys
 import tempfile
+import textwrap
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from evenstep.compose.app import App
 from evenstep.compose.overrides import parse
 from evenstep.config.wording import counted
-from evenstep.errors import UsageError, listing
+from evenstep.errors import UsageError
 from evenstep.launch.jobs import preload
 from evenstep.launch.ranks import external_rank
 from evenstep.runs.files import strict_json
@@ -42,12 +42,10 @@ def run_check(app: App, steps: int, as_json: bool) -> int:
         try:
             check = Check(settings, steps, in_fp64, Path(folder))
         except ShortRunError as error:
-            if isinstance(error.__cause__, UsageError):
-                raise error.__cause__ from None
             print(f"On one device the experiment {error}", file=sys.stderr)
             return 1
         rows = list(check.comparisons()) if as_json else _print_as_they_come(check)
-    is_fine = all(row.verdict in ("same", "expected") for row in rows)
+    is_fine = not any(map(check.is_fault, rows))
     if as_json:
         found = {
             "ok": is_fine,
@@ -55,7 +53,6 @@ def run_check(app: App, steps: int, as_json: bool) -> int:
             "precision": check.base.precision.name,
             "tolerance": check.tolerance,
             "comparisons": [asdict(row) for row in rows],
-            "causes": check.findings.causes,
             "notes": check.notes,
         }
         print(strict_json(found, indent=2))
@@ -70,36 +67,28 @@ def _print_as_they_come(check: "Check") -> "list[LayoutResult]":
         f"{base.name}: {counted(check.steps, 'step')} in {base.precision.name} on the "
         f"{base.hardware.device.upper()}, against one device at micro-batch "
         f"{base.hardware.micro_batch_size}\n"
-        f"  {'largest relative difference':<{_NAME_WIDTH}} {'loss':>6} {'norm':>6} {'val':>6}"
+        f"  {'largest relative difference':<{_NAME_WIDTH}}    loss    norm     val weights"
     )
     for row in check.comparisons():
         rows.append(row)
         numbers = (
             "" if x is None else f"{x:.0e}" if x else "0"
-            for x in (row.loss, row.grad_norm, row.val_loss)
+            for x in (row.loss, row.grad_norm, row.val_loss, row.weights)
         )
         name = row.name if len(row.name) <= _NAME_WIDTH else f"{row.name}\n  {'':{_NAME_WIDTH}}"
-        verdict = (
-            row.remark
-            if row.verdict == "failed"
-            else row.verdict + f": {row.remark}" * bool(row.remark)
-        )
-        print(
-            f"  {name:<{_NAME_WIDTH}} {' '.join(f'{x:>6}' for x in numbers)}  {verdict}", flush=True
-        )
+        line = f"  {name:<{_NAME_WIDTH}} {' '.join(f'{x:>7}' for x in numbers)}  {row.verdict}"
+        if row.remark and row.verdict == "same":
+            line += f": {row.remark}"
+        elif row.remark:
+            line += "\n" + textwrap.indent(textwrap.fill(row.remark, 94), " " * 6)
+        print(line, flush=True)
     return rows
 
 
 def _conclusion(check: "Check", rows: "list[LayoutResult]") -> list[str]:
     lines = [f"Note: {note}" for note in check.notes]
-    verdicts = [row.verdict for row in rows]
-    if "expected" in verdicts:
-        for cause, modules in check.findings.causes.items():
-            names = dict.fromkeys(re.sub(r"\.\d+\.", ".*.", name) for name in modules)
-            lines.append(f"Depends on the layout: {cause} in {listing(names, 4)}.")
-    if faults := sum(verdict in ("different", "failed") for verdict in verdicts):
+    if faults := sum(map(check.is_fault, rows)):
         return [*lines, f"{faults} of {len(rows)} did not take the same steps."]
-    return [
-        *lines,
-        f"{'Apart from that, all' if 'expected' in verdicts else 'All'} take the same steps.",
-    ]
+    if refused := sum(row.verdict == "refused" for row in rows):
+        return [*lines, f"{refused} of {len(rows)} would be refused. The rest take the same steps."]
+    return [*lines, "All take the same steps."]

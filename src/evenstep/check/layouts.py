@@ -1,33 +1,40 @@
 """Tries an experiment on many layouts, and compares each with one device."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import StrEnum
-from functools import cached_property
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from evenstep.check.short_runs import Findings, ShortRun, ShortRunError, ShortRunner, examine
+from evenstep.check.short_runs import Difference, Findings, ShortRunError, ShortRunner
 from evenstep.config.layout import DEGREES, divisors, make_layout
 from evenstep.config.optimizers import CustomOptimizer
 from evenstep.config.settings import Settings, show, validate
-from evenstep.errors import UsageError
+from evenstep.errors import UsageError, listing
 
 MOST_RANKS = 8
-_TOLERANCES = {"fp64": 1e-5, "fp32": 1e-3}
-"""Rounding in fp64 stays near 1e-15, unless a model computes some parts in fp32."""
+_TOLERANCES = {"fp64": 1e-9, "fp32": 1e-3}
 _TOLERANCE_IN_16_BITS = 5e-2
+_FP32_ROUNDING = 1e-6
+_SHOWN = ("train/loss", "train/grad_norm", "val/loss")
+
+_NOT_REPEATABLE = (
+    "The same command gives another result each time. Look for a generator without a seed, the "
+    "time, or the order of a set."
+)
+_NOT_KNOWN = "The cause is not known."
 
 
 class Verdict(StrEnum):
-    """Whether a layout takes the same steps. `EXPECTED` is a difference with a known cause."""
+    """Whether a layout takes the same steps."""
 
     SAME = "same"
-    EXPECTED = "expected"
     DIFFERENT = "different"
+    REFUSED = "refused"
     FAILED = "failed"
 
 
@@ -40,6 +47,7 @@ class LayoutResult:
     loss: float | None = None
     grad_norm: float | None = None
     val_loss: float | None = None
+    weights: float | None = None
     remark: str = ""
 
 
@@ -47,8 +55,8 @@ class Check:
     """A reference run on one device, and the comparison of other layouts with it."""
 
     def __init__(self, settings: Settings, steps: int, in_fp64: bool, folder: Path) -> None:
-        """Raises `TrialError` if the experiment does not run on one device."""
-        self._runner, self._own, self.notes = ShortRunner(folder), own_layout(settings), list[str]()
+        """Raises `ShortRunError` or `UsageError` if the experiment does not run on one device."""
+        self._own, self.notes = own_layout(settings), list[str]()
         if self._own and self._own.devices > MOST_RANKS:
             self.notes.append(
                 f"The experiment's own layout has {self._own.devices} devices, and is left out. "
@@ -58,101 +66,153 @@ class Check:
         self._as_given = _local(
             settings, steps, ranks=max(2, self._own.devices if self._own else 1)
         )
+        self._runner = ShortRunner(folder, self._as_given)
         in_fp64 = in_fp64 and settings.precision.name != "fp64"
         tree = self._as_given.stored() | {"precision": {"name": "fp64"}}
         if not (in_fp64 and self._starts(validate(tree), steps)):
             self._start(self._as_given, steps)
             if in_fp64:
                 self.notes.append("The model does not run in fp64, so rounding is larger.")
-        self.notes += [note for note in self.findings.notes if "eval.every" not in note]
-        self.tolerance = _TOLERANCES.get(self.base.precision.name, _TOLERANCE_IN_16_BITS)
+        self.notes += [note for note in self._findings.notes if "eval.every" not in note]
+        if not _data_ranks(self.base):
+            self.notes.append("2, 3 and 5 devices do not divide the batch, and are left out.")
+        self.tolerance = _tolerance(self.base)
+        self._is_repeatable, self._clocks = True, set[str]()
+        self._agreeing: set[str] = set()
 
     def _starts(self, settings: Settings, steps: int) -> bool:
-        with suppress(ShortRunError):
+        with suppress(ShortRunError, UsageError):
             self._start(settings, steps)
             return True
         return False
 
     def _start(self, settings: Settings, steps: int) -> None:
-        self.findings: Findings = examine(settings)
-        self.steps = min(steps, self.findings.steps or steps)
-        self.base = Variation(micro_batch=self.findings.micro_batch).applied_to(settings)
+        self._findings = self._runner.examine(settings)
+        self.steps = min(steps, self._findings.steps or steps)
+        self.base = Variation(micro_batch=self._findings.micro_batch).applied_to(settings)
         self._reference = self._runner.run(self.base, self.steps)
 
+    def is_fault(self, row: LayoutResult) -> bool:
+        """A refusal keeps the promise, and so is a fault only of the layout that was asked for."""
+        if row.verdict is Verdict.REFUSED:
+            return row.name == str(self._own) or not row.name.startswith(("parallel", "hardware"))
+        return row.verdict is not Verdict.SAME
+
     def comparisons(self) -> Iterator[LayoutResult]:
-        chosen = {str(v): v for v in (*variations(self.base, self.findings), self._own) if v}
+        chosen = {str(v): v for v in (*variations(self.base, self._findings), self._own) if v}
+        yield _attempt("the same command again", self._repeat)
         for name, variation in chosen.items():
-            try:
-                yield self._compare(name, variation.applied_to(self.base))
-            except ShortRunError as error:
-                yield LayoutResult(name, Verdict.FAILED, remark=str(error))
+            yield _attempt(name, partial(self._compare, variation))
         if self.steps > 1:
-            try:
-                yield self._resume()
-            except ShortRunError as error:
-                yield LayoutResult("stop and resume", Verdict.FAILED, remark=str(error))
+            yield _attempt(f"stop after step {self.steps // 2} and resume", self._resume)
 
-    def _compare(self, name: str, settings: Settings) -> LayoutResult:
-        findings = self.findings
-        found = _differences(self._runner.run(settings, self.steps), self._reference)
-        if max(found) <= self.tolerance:
-            return LayoutResult(name, Verdict.SAME, *found)
-        if not findings.causes:
-            return LayoutResult(name, Verdict.DIFFERENT, *found, self._suspect(settings))
-        causes = " and ".join(findings.causes)
-        if not findings.is_deterministic_in_eval_mode:
-            return LayoutResult(name, Verdict.EXPECTED, *found, causes)
-        # An expected difference could hide another.
-        in_eval_mode = self._runner.run(settings, self.steps, in_eval_mode=True)
-        left = max(_differences(in_eval_mode, self._eval_mode_reference))
-        remark = f"{causes}; {left:.0e} without"
-        if left <= self.tolerance:
-            return LayoutResult(name, Verdict.EXPECTED, *found, remark)
-        return LayoutResult(name, Verdict.DIFFERENT, *found, f"{remark}: {self._suspect(settings)}")
+    def _repeat(self, name: str) -> LayoutResult:
+        found = self._runner.differences(self._runner.run(self.base, self.steps), self._reference)
+        varying = {each.name for each in found if each.size}
+        is_exact = not any(each.size for each in found if each.is_weight or _is_shown(each))
+        if is_exact and varying:  # As a callback's timings do.
+            self._clocks = varying
+            names = listing(sorted(varying))
+            self.notes.append(f"Not compared, as it varies while training does not: {names}.")
+        fault = self._first_beyond_rounding(found, self.base)
+        self._is_repeatable = not fault
+        return _result(name, found, fault, _NOT_REPEATABLE)
 
-    @cached_property
-    def _eval_mode_reference(self) -> ShortRun:
-        return self._runner.run(self.base, self.steps, in_eval_mode=True)
+    def _compare(self, variation: "Variation", name: str) -> LayoutResult:
+        settings = variation.applied_to(self.base)
+        run = self._runner.run(settings, self.steps)
+        found = self._runner.differences(run, self._reference)
+        if not (fault := self._first_beyond_rounding(found, settings)):
+            self._agreeing.add(name)
+            return _result(name, found)
+        return _result(name, found, fault, self._cause(settings, run.unkeyed, found))
 
-    def _resume(self) -> LayoutResult:
+    def _resume(self, name: str) -> LayoutResult:
         """Compares a resumed run with an unbroken one, on the experiment's layout and precision."""
         precise = self.base.model_copy(update={"precision": self._as_given.precision})
         settings, first = (self._own or Variation()).applied_to(precise), self.steps // 2
-        unbroken = self._runner.run(settings, self.steps)
+        is_base = settings == self.base
+        unbroken = self._reference if is_base else self._runner.run(settings, self.steps)
         resumed = self._runner.run(settings, first, self.steps - first)
-        found, name = _differences(resumed, unbroken), f"stop after step {first} and resume"
-        if not max(found) and resumed.weights == unbroken.weights:
-            return LayoutResult(
-                name, Verdict.SAME, *found, f"bit for bit, in {precise.precision.name}"
+        found = self._runner.differences(resumed, unbroken)
+        fault = next((each for each in found if each.size and each.name not in self._clocks), None)
+        if not fault:
+            return _result(name, found, remark=f"bit for bit, in {precise.precision.name}")
+        again = self._runner.differences(self._runner.run(settings, self.steps), unbroken)
+        if not any(each.size and each.name not in self._clocks for each in again):
+            unsaved = "Checkpoints do not hold globals, class attributes or a data set's state."
+            return _result(name, found, fault, f"{_NOT_KNOWN} {unsaved}")
+        # A GPU's kernels may add in any order.
+        fault = self._first_beyond_rounding(found, settings)
+        return _result(name, found, fault, _NOT_REPEATABLE)
+
+    def _first_beyond_rounding(
+        self, found: list[Difference], settings: Settings
+    ) -> Difference | None:
+        # Below fp64, rounding can flip a prediction, and Adam takes full steps on it.
+        is_fp64 = settings.precision.name == "fp64"
+        judged = (each for each in found if is_fp64 or _is_shown(each))
+        limit = _tolerance(settings)
+        return next((x for x in judged if x.size > limit and x.name not in self._clocks), None)
+
+    def _cause(self, settings: Settings, unkeyed: list[str], found: list[Difference]) -> str:
+        """Returns what the runs themselves have shown to be behind a difference."""
+        if not self._is_repeatable:
+            return _NOT_REPEATABLE
+        if unkeyed:
+            draws = "; ".join(dict.fromkeys(unkeyed))
+            return f"The layout changes random numbers: {draws}. train.group_size fixes them."
+        # Beside the optimizer's share of the parameters, `zero` does what `ddp` does.
+        ddp, zero = (str(Variation(_data_ranks(settings), {"name": n})) for n in ("ddp", "zero"))
+        is_sharing = ddp in self._agreeing and zero not in self._agreeing
+        is_custom = isinstance(settings.optimizer, CustomOptimizer)
+        if is_custom and is_sharing and settings.parallel.name != "ddp":
+            return (
+                "The optimizer gives another update when a device has only some parameters, "
+                "which its trial on dummies did not show. Use parallel=ddp."
             )
-        suspect = "state outside of parameters and buffers, or randomness that is not seeded?"
-        return LayoutResult(name, Verdict.DIFFERENT, *found, suspect)
-
-    def _suspect(self, settings: Settings) -> str:
-        if self.findings.mixes_samples:
-            return "a sample's loss depends on the others in its micro-batch"
-        parallel = settings.parallel
-        if isinstance(settings.optimizer, CustomOptimizer) and parallel.name != "ddp":
-            return "does the optimizer's update of one parameter depend on the others?"
-        if parallel.needs_plan:
-            return "does the sharding plan fit the model?"
-        return "does the model keep state between forward passes, or is training unstable?"
+        if max(each.size for each in found if each.name not in self._clocks) < _FP32_ROUNDING:
+            return f"{_NOT_KNOWN} If the code casts to fp32 somewhere, check with precision=fp32."
+        return _NOT_KNOWN
 
 
-def _differences(run: ShortRun, other: ShortRun) -> tuple[float, float, float]:
-    loss, norm = (run.difference(other, f"train/{key}") for key in ("loss", "grad_norm"))
-    return loss, norm, run.difference(other, "val/loss")
+def _attempt(name: str, compare: Callable[[str], LayoutResult]) -> LayoutResult:
+    try:
+        return compare(name)
+    except UsageError as error:
+        return LayoutResult(name, Verdict.REFUSED, remark=str(error))
+    except ShortRunError as error:
+        return LayoutResult(name, Verdict.FAILED, remark=str(error).removeprefix("failed: "))
+
+
+def _result(
+    name: str,
+    found: list[Difference],
+    fault: Difference | None = None,
+    cause: str = "",
+    remark: str = "",
+) -> LayoutResult:
+    loss, norm, val = (max((x.size for x in found if x.name == n), default=None) for n in _SHOWN)
+    weights = max((each.size for each in found if each.is_weight), default=0.0)
+    if fault:
+        remark = f"First in {fault.name} at step {fault.step}, by {fault.size:.0e}. {cause}"
+    verdict = Verdict.DIFFERENT if fault else Verdict.SAME
+    return LayoutResult(name, verdict, loss, norm, val, weights, remark)
+
+
+def _is_shown(difference: Difference) -> bool:
+    return difference.name in _SHOWN
+
+
+def _tolerance(settings: Settings) -> float:
+    return _TOLERANCES.get(settings.precision.name, _TOLERANCE_IN_16_BITS)
 
 
 def _local(settings: Settings, steps: int, ranks: int) -> Settings:
     """Returns the settings for one device here: a GPU if there are enough for every variation."""
     tree, given = settings.stored(), settings.hardware
     on_gpus = given.device != "cpu" and torch.cuda.device_count() >= ranks
-    tree["hardware"] = {
-        "name": "gpu" if on_gpus else "cpu",
-        "micro_batch_size": given.micro_batch_size,
-        "workers": given.workers,
-    }
+    tree["hardware"] = {"name": "gpu" if on_gpus else "cpu", "workers": given.workers}
     tree["parallel"] = {"name": "ddp", "plan": tree["parallel"]["plan"]}
     # An odd count, so that the ranks get uneven shares.
     tree["eval"] |= {
@@ -205,7 +265,14 @@ def own_layout(settings: Settings) -> Variation | None:
     keys = {key: value for key, value in stored.items() if value != usual[key]}
     if parallel.name != "ddp":
         keys = {"name": parallel.name, **keys}
-    return Variation(layout.ranks, keys) if keys or layout.ranks > 1 else None
+    micro = layout.micro_batch if layout.accumulation > 1 and not layout.group else None
+    return Variation(layout.ranks, keys, micro) if keys or micro or layout.ranks > 1 else None
+
+
+def _data_ranks(settings: Settings) -> int:
+    """Returns the fewest devices that can share the batch, or 0. Any number can share groups."""
+    batch, has_groups = settings.train.batch_size, make_layout(settings).group
+    return next((count for count in (2, 3, 5) if has_groups or batch % count == 0), 0)
 
 
 def variations(base: Settings, findings: Findings) -> Iterator[Variation]:
@@ -213,7 +280,7 @@ def variations(base: Settings, findings: Findings) -> Iterator[Variation]:
     batch = base.train.batch_size
     smaller = [size for size in divisors(batch) if size < findings.micro_batch]
     candidates = [Variation(micro_batch=size) for size in smaller[-1:]]
-    if ranks := next((count for count in (2, 3, 5) if batch % count == 0), None):
+    if ranks := _data_ranks(base):
         candidates += [Variation(ranks, {"name": name}) for name in ("ddp", "zero", "fsdp")]
     for key in (key for key in DEGREES if key in findings.planned):
         candidates.append(Variation(2, {key: 2}))

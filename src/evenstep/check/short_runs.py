@@ -1,89 +1,116 @@
-"""Makes the short runs of `evenstep check`, and probes a model for what depends on the layout."""
+"""Makes the short runs of `evenstep check`, and measures how far two of them are apart."""
 
 import math
 import os
-import random
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from evenstep.checkpoint.store import CheckpointStore
+from evenstep.checkpoint.store import Checkpoint, CheckpointStore
 from evenstep.config.fields import Duration, in_bytes
 from evenstep.config.job import Job
 from evenstep.config.layout import DEGREES, Limits
 from evenstep.config.settings import Settings
-from evenstep.engine.losses import as_total
-from evenstep.engine.precision import Numerics
+from evenstep.engine.randomness import UNKEYED_WARNING
 from evenstep.errors import UsageError
 from evenstep.launch.jobs import JobOutcome, run_job, run_on_ranks
 from evenstep.launch.ranks import Report
 from evenstep.memory.devices import capacity_of
-from evenstep.parallel.batch_norm import batch_norms
-from evenstep.parallel.parallelize import allocate
 from evenstep.parallel.world import World
-from evenstep.protocols import MicroBatch
 from evenstep.runs.folder import RunFolder
-from evenstep.runs.metrics import Row, read_rows
+from evenstep.runs.metrics import read_rows
 from evenstep.runs.result import Ending, Status
-from evenstep.train.experiment import Experiment, Preparer
+from evenstep.train.experiment import Preparer
 from evenstep.train.memory import Forecast
 
-# Short runs
+T = TypeVar("T")
+
+_POSITION = ("step", "epoch", "samples", "tokens", "seconds")
+_LEAST_SCALE = 1e-4
+"""A metric that should be zero is all rounding, so it cannot be its own scale."""
+_UNKEYED = re.compile(f"Warning: (.*)\\. {re.escape(UNKEYED_WARNING)}")
 
 
 class ShortRunError(Exception):
-    """A short run has failed, diverged or, with a `UsageError` as the cause, been refused."""
+    """A short run has failed or diverged."""
+
+
+class Difference(NamedTuple):
+    """How far a metric or a tensor is from the other run's at one step, relative to its size."""
+
+    step: int
+    name: str
+    size: float
+    is_weight: bool = False
 
 
 @dataclass(frozen=True)
 class ShortRun:
-    """The metrics and the final weights of a few steps."""
+    """What a few steps have left."""
 
-    rows: list[Row]
-    weights: str
-    """The checksum of the final weights."""
-
-    def difference(self, other: "ShortRun", key: str) -> float:
-        """Returns a metric's largest difference over the steps, relative to its largest value."""
-        own, others = ([row[key] for row in run.rows if key in row] for run in (self, other))
-        # A step that overflowed has no norm.
-        pairs = [pair for pair in zip(own, others, strict=False) if pair.count(None) < 2]
-        if len(own) != len(others) or any(None in pair for pair in pairs):
-            return math.inf
-        largest = max((abs(value) for pair in pairs for value in pair), default=0)
-        return float(max(abs(a - b) for a, b in pairs) / largest) if largest else 0.0
+    metrics: dict[str, dict[int, float | None]]
+    """By name and step. None is a number that is not finite."""
+    step: int
+    checkpoint: Checkpoint
+    unkeyed: list[str]
+    """The draws of which the run has warned that they depend on the layout."""
 
 
 class ShortRunner:
     """Makes short runs in a temporary folder, through the same code as any run."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, alone: Settings) -> None:
+        """`alone` are settings with one device."""
         self._folders = (RunFolder(folder / str(number)) for number in count())
+        self._output, self._alone = folder / "output.txt", alone
 
-    def run(self, settings: Settings, *attempts: int, in_eval_mode: bool = False) -> ShortRun:
+    def run(self, settings: Settings, *attempts: int) -> ShortRun:
         """Trains for so many steps in each attempt, and resumes from one attempt to the next."""
         folder = next(self._folders)
         for steps in attempts:
             train = settings.train.model_copy(update={"stop_after": Duration.parse(steps)})
             placed = settings.model_copy(update={"run_dir": str(folder.path), "train": train})
-            try:
-                with _silence():
-                    outcome = run_job(Job(placed, in_eval_mode=in_eval_mode), isolate=True)
-            except UsageError as error:
-                raise ShortRunError(f"refused: {error}") from error
-            _require_success(outcome)
+            with _printing_to(self._output):
+                _require_success(run_job(Job(placed), isolate=True))
+        metrics: dict[str, dict[int, float | None]] = {}
+        for row in read_rows(folder.metrics):
+            for name in (name for name in row if name not in _POSITION):
+                metrics.setdefault(name, {})[int(row["step"])] = row[name]
         store = CheckpointStore(folder.checkpoints)
-        rows = list(read_rows(folder.metrics))
-        return ShortRun(rows, store.at(store.steps()[-1]).weights_checksum())
+        unkeyed = _UNKEYED.findall(self._output.read_text("utf-8", "replace"))
+        return ShortRun(metrics, last := store.steps()[-1], store.at(last), unkeyed)
+
+    def differences(self, run: ShortRun, other: ShortRun) -> list[Difference]:
+        """Returns the differences in the metrics and the final weights, in order of steps."""
+        found = list(_metric_differences(run, other))
+        if run.checkpoint.weights_checksum() != other.checkpoint.weights_checksum():
+            found += self._apart(partial(_weight_differences, run, other))
+        return sorted(found, key=lambda difference: difference.step)
+
+    def examine(self, settings: Settings) -> "Findings":
+        return self._apart(partial(_examine, settings))
+
+    def _apart(self, function: Callable[[], T]) -> T:
+        """Calls it in a process of its own, since this one must not compute before it forks."""
+        with _printing_to(self._output):
+            work = partial(_report, function)
+            outcome = run_on_ranks(work, self._alone, isolate=True, pausable=False)
+        _require_success(outcome)
+        value: T = outcome.reports[0]
+        return value
+
+
+def _report(function: Callable[[], object], _world: World, _signals: Any, report: Report) -> Ending:
+    report(function())
+    return Ending(Status.FINISHED)
 
 
 def _require_success(outcome: JobOutcome) -> None:
@@ -94,12 +121,12 @@ def _require_success(outcome: JobOutcome) -> None:
 
 
 @contextmanager
-def _silence() -> Iterator[None]:
+def _printing_to(path: Path) -> Iterator[None]:
     sys.stdout.flush()
     saved = {descriptor: os.dup(descriptor) for descriptor in (1, 2)}
-    with Path(os.devnull).open("w", encoding="utf-8") as nowhere:
+    with path.open("wb") as file:
         for descriptor in saved:
-            os.dup2(nowhere.fileno(), descriptor)
+            os.dup2(file.fileno(), descriptor)
     try:
         yield
     finally:
@@ -108,12 +135,40 @@ def _silence() -> Iterator[None]:
             os.close(copy)
 
 
-# Probing the model
+def _metric_differences(run: ShortRun, other: ShortRun) -> Iterator[Difference]:
+    for name in run.metrics | other.metrics:
+        own, others = run.metrics.get(name, {}), other.metrics.get(name, {})
+        scale = max(_LEAST_SCALE, *(abs(x or 0) for x in (*own.values(), *others.values())))
+        for step in own | others:
+            a, b = own.get(step), others.get(step)
+            size = 0.0 if a == b else math.inf if a is None or b is None else abs(a - b) / scale
+            yield Difference(step, name, size)
+
+
+def _weight_differences(run: ShortRun, other: ShortRun) -> list[Difference]:
+    found = []
+    for kind in ("model", "task", "ema"):
+        own, others = run.checkpoint.weights(kind), other.checkpoint.weights(kind)
+        for name in own | others:
+            is_shared = name in own and name in others
+            size = _distance(own[name][()], others[name][()]) if is_shared else math.inf
+            found.append(Difference(run.step, f"the {kind}'s {name}", size, is_weight=True))
+    return found
+
+
+def _distance(a: Tensor, b: Tensor) -> float:
+    if a.shape != b.shape:
+        return math.inf
+    differs = (a != b) & ~(a.isnan() & b.isnan())
+    if not differs.any():
+        return 0.0
+    a, b = a[differs] * 1.0, b[differs] * 1.0
+    return float(((a - b).abs() / b.abs().clamp(min=1)).nan_to_num(math.inf, math.inf).max())
 
 
 @dataclass(frozen=True)
 class Findings:
-    """What a probe has found out about a model, which decides the layouts and the verdicts."""
+    """What decides the steps and the layouts to try."""
 
     steps: int | None
     micro_batch: int
@@ -121,28 +176,10 @@ class Findings:
     limits: Limits
     planned: tuple[str, ...]
     """The keys of `parallel` that the model has a sharding plan for."""
-    causes: dict[str, list[str]]
-    """Each reason to expect differences, with the modules behind it."""
-    is_deterministic_in_eval_mode: bool
-    mixes_samples: bool
     notes: tuple[str, ...]
 
 
-def examine(settings: Settings) -> Findings:
-    """Runs `probe` in a process of its own, since this one must not compute before it forks."""
-    with _silence():
-        outcome = run_on_ranks(partial(_probe, settings), settings, isolate=True, pausable=False)
-    _require_success(outcome)
-    return next(report for report in outcome.reports if isinstance(report, Findings))
-
-
-def _probe(settings: Settings, _world: World, _signals: Any, report: Report) -> Ending:
-    report(probe(settings))
-    return Ending(Status.FINISHED)
-
-
-def probe(settings: Settings) -> Findings:
-    """Finds what in a model makes its steps depend on the layout."""
+def _examine(settings: Settings) -> Findings:
     experiment, capacity = Preparer().prepare(settings), capacity_of(settings.hardware)
     if not capacity.is_gpu:
         capacity = capacity._replace(size=capacity.size // 2)
@@ -153,74 +190,7 @@ def probe(settings: Settings) -> Findings:
             f"{in_bytes(forecast.peak(sizes[-1]).total)} and has {in_bytes(capacity.size)}. "
             "Check a smaller model of the same kind, such as one with two layers."
         )
-    model, numerics = experiment.build_model(), Numerics(settings.precision, torch.device("cpu"))
-    allocate(model)
-    numerics.cast_model(model)
-
-    def loss(count: int, skip: int = 0) -> float:
-        return _loss_sum(experiment, model, numerics, experiment.data.first_batch(count, skip))
-
-    draws, causes = _RandomnessWatcher(model), dict[str, list[str]]()
-    loss(2)
-    for name, module in draws.found.items():
-        is_dropout = "drop" in type(module).__name__.lower() or hasattr(module, "dropout")
-        causes.setdefault("dropout" if is_dropout else "random numbers", []).append(name)
-    if norms := [name for name, norm in batch_norms(model).items() if norm.training]:
-        causes["batch norm"] = norms
-    draws.found.clear()
-    model.eval()
-    together, apart = loss(4), loss(2) + loss(2, skip=2)
-    limit = 1e-4 if settings.precision.name in ("fp64", "fp32", "tf32") else 5e-2
-    parts = forecast.footprint.parts
-    return Findings(
-        experiment.plan.steps,
-        fitting.micro_batch,
-        forecast.footprint.limits,
-        planned=tuple(key for key in (*DEGREES, "sequence") if parts.allows(key)),
-        causes=causes,
-        is_deterministic_in_eval_mode=not draws.found,
-        mixes_samples=not draws.found and abs(together - apart) > limit * abs(together),
-        notes=tuple(experiment.cautions()),
-    )
-
-
-@torch.no_grad()
-def _loss_sum(
-    experiment: Experiment, model: nn.Module, numerics: Numerics, batch: MicroBatch
-) -> float:
-    task, data = experiment.task, numerics.place(batch.data)
-    with numerics.autocast():
-        output = task.forward(model, data)
-    total = as_total("The loss", task.loss(numerics.widen(output), data), batch)
-    return float(total[0] if isinstance(total, tuple) else total * batch.size)
-
-
-class _RandomnessWatcher:
-    """Notes each module that draws random numbers itself, and not only through another."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self.found: dict[str, nn.Module] = {}
-        self._names = {
-            module: name or type(module).__name__ for name, module in model.named_modules()
-        }
-        self._running: list[nn.Module] = []
-        self._state: object = None
-        for module in self._names:
-            module.register_forward_pre_hook(self._enter)
-            module.register_forward_hook(self._leave)
-
-    def _enter(self, module: nn.Module, *_: Any) -> None:
-        self._look()
-        self._running.append(module)
-
-    def _leave(self, *_: Any) -> None:
-        self._look()
-        self._running.pop()
-
-    def _look(self) -> None:
-        host: Tensor = torch.get_rng_state()
-        numpy: Any = np.random.get_state()
-        state = host.numpy().tobytes(), random.getstate(), numpy[1].tobytes(), numpy[2]
-        if self._running and state != self._state:
-            self.found[self._names[self._running[-1]]] = self._running[-1]
-        self._state = state
+    footprint = forecast.footprint
+    planned = tuple(key for key in (*DEGREES, "sequence") if footprint.parts.allows(key))
+    notes = tuple(experiment.cautions())
+    return Findings(experiment.plan.steps, fitting.micro_batch, footprint.limits, planned, notes)
