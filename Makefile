@@ -14,7 +14,7 @@ test: $(VENV)/.dev bytecode
 # The faults of docs/faults.md at their full counts. SEED chooses other moments.
 SEED ?= 0
 soak: $(VENV)/.dev bytecode
-	EVENSTEP_SOAK=$(SEED) $(BIN)/python -m pytest tests/soak --numprocesses 2 --dist worksteal $(ARGS)
+	EVENSTEP_SOAK=$(SEED) $(BIN)/python -m pytest tests/soak tests/engine/test_any_model.py --numprocesses 2 --dist worksteal $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -37,6 +37,8 @@ def experiment(rolls):
         f"task._target_={PREFIX}.{rolls.choice(parts.TASKS)} {rolls.choice(OPTIMIZERS)} "
         f"train.group_size={group or 'null'}"
     )
+    if "TwoUpdates" in command:  # That SAM needs a gradient for every parameter.
+        command = command.replace(OPTIMIZERS[-1], OPTIMIZERS[-2])
     return command, group, bool(entangled)
 
 
@@ -80,10 +82,16 @@ def of(layer):
         ("averaged", on(2, "fsdp"), "FSDP would undo"),
         ("averaged", on(1, "recompute=full"), "recomputation would repeat"),
         ("batch_norm_of_positions", on(2), "padding"),
+        ("carried,spectral_norm", on(1, "micro=2"), "changes its layers.0.memory"),
     ],
 )
-def test_a_write_through_data_and_batch_norm_over_padding_are_refused(lab, layer, where, expected):
+def test_what_hides_from_a_first_look_is_refused(lab, layer, where, expected):
     assert expected in lab.evenstep("run", of(layer), where, code=2).err
+
+
+def test_a_stashed_activation_beside_a_counter_is_no_reason_to_refuse(lab, single):
+    command = of("counter,stashed")
+    assert_same_run(lab.train(command, on(1, "micro=2")), single(command))
 
 
 def test_a_recomputation_sees_the_attributes_that_the_first_pass_saw(lab, single):

@@ -33,6 +33,8 @@ def gradients(how):
     block, hidden = Block(4, 4).to(DEVICE), torch.randn(8, 4).to(DEVICE)
     if how != "none":
         recompute(block, {"": block}, selective=how == "selective")
+    # Autograd has no thread for this device if an earlier test has gone backward.
+    torch.autograd.set_multithreading_enabled(False)
     with set_checkpoint_early_stop(False):  # It raises, which a device in Python cannot survive.
         block(hidden=hidden).sum().backward()
     return block.weight.grad.tolist()

@@ -234,3 +234,16 @@ def test_cerebras_phases_without_a_rate_do_not_train_at_zero(tmp_path):
 )
 def test_a_file_that_trains_other_weights_or_none_is_reported(tmp_path, text, words):
     assert words in " ".join(imported(tmp_path, text).differences)
+
+
+@pytest.mark.parametrize(
+    ("tree", "expected"),
+    [
+        ({"per_device_train_batch_size": 3}, "add train.group_size=3."),
+        (cerebras(target_device="GPU", enable_distributed=True, sync_batchnorm=True), "size=24 "),
+        ({"per_device_train_batch_size": 3, "model_name_or_path": "gpt2"}, None),
+    ],
+)
+def test_the_group_size_that_the_sources_batch_norm_sees_is_named(tmp_path, tree, expected):
+    notes = [n for n in imported(tmp_path, tree, devices=2).differences if "group_size" in n]
+    assert [expected in note for note in notes] == [True] * bool(expected)

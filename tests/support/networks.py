@@ -113,30 +113,6 @@ def partly_exact():
     return model
 
 
-class CentredInEvaluation(Stack):
-    def forward(self, tokens):
-        logits = super().forward(tokens)
-        return logits if self.training else logits - logits.mean(0)
-
-
-class Centred(Stack):
-    """Subtracts the mean over the micro-batch."""
-
-    def forward(self, tokens):
-        logits = super().forward(tokens)
-        return logits - logits.mean(0)
-
-
-class Counting(Stack):
-    """Keeps state where no checkpoint finds it."""
-
-    calls = 0
-
-    def forward(self, tokens):
-        Counting.calls += self.training
-        return super().forward(tokens) * (1 + self.calls / 10)
-
-
 def smoothed_loss(output, target):
     total = cross_entropy(output.mT, target, reduction="sum", label_smoothing=0.1)
     return total, (target != -100).sum()

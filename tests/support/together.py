@@ -1,5 +1,8 @@
 """Models and collators whose samples see each other, or that keep state, with a plain loop."""
 
+import os
+import time
+
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy, one_hot, relu
@@ -121,6 +124,47 @@ class Remembering(Plain):
         if self.training:
             self.memory = x[-1]
         return super().forward(x + earlier)
+
+
+class MixingLater(Plain):
+    """It begins after the probe, and is slight."""
+
+    def forward(self, x):
+        self.first = getattr(self, "first", self.bias[0].item())
+        return super().forward(x - 1e-5 * x.mean(0) * (self.bias[0].item() != self.first))
+
+
+class Looping(Plain):
+    def forward(self, x):
+        return super().forward(x + torch.stack([torch.randn(4) for _ in x]))
+
+
+class Unseeded(Plain):
+    def forward(self, x):
+        return super().forward(x) * (1 + os.getpid() % 1000 / 1000)
+
+
+class CountingInClass(Plain):
+    calls = 0
+
+    def forward(self, x):
+        CountingInClass.calls += self.training
+        return super().forward(x) * (1 + self.calls / 10)
+
+
+class Secretive(torch.optim.SGD):
+    """Couples the parameters only if they have `Plain`'s shapes, as no dummy has."""
+
+    def step(self):
+        tensors = [p for group in self.param_groups for p in group["params"]]
+        if {p.shape for p in tensors} == {(3, 4), (3,)}:
+            nn.utils.clip_grad_norm_(tensors, 0.01)
+        super().step()
+
+
+class Timer(evenstep.Callback):
+    def after_step(self, run):
+        run.log("clock", time.perf_counter())
 
 
 class OwnForward(evenstep.Task):

@@ -214,12 +214,12 @@ def _local(settings: Settings, steps: int, ranks: int) -> Settings:
     on_gpus = given.device != "cpu" and torch.cuda.device_count() >= ranks
     tree["hardware"] = {"name": "gpu" if on_gpus else "cpu", "workers": given.workers}
     tree["parallel"] = {"name": "ddp", "plan": tree["parallel"]["plan"]}
-    # An odd count, so that the ranks get uneven shares.
+    # Whole batches, since a model that carries state may take no other size.
     tree["eval"] |= {
         "at_start": False,
         "every": steps,
         "after": None,
-        "max_samples": 2 * settings.train.batch_size + 1,
+        "max_samples": 3 * settings.train.batch_size,
     }
     tree |= {"log": {"every": 1}, "checkpoint": {"every": None}, "wandb": {"mode": "disabled"}}
     tree |= {"compile": {}, "inspect": {}, "hub": {}}

@@ -65,8 +65,6 @@ class Job:
     """What to pass to `evenstep run` to get these settings."""
     notes: tuple[str, ...] = ()
     submission: Submission | None = None
-    in_eval_mode: bool = False
-    """Train without dropout and batch statistics, for `evenstep check` to see past them."""
     objections: tuple[str, ...] = ()
     """Reasons to refuse a run that has not begun. A stored run goes on in spite of them."""
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from evenstep.engine.losses import MetricAccumulator, as_total, targets_per_sample
+from evenstep.engine.losses import MetricAccumulator, as_total, targets_per_row
 from evenstep.engine.passes import ForwardContext, require_gradient
 from evenstep.engine.probe import Subject, keying_draws, loss_of, outputs_of
 from evenstep.engine.routes import Route, check_batch_norm, find_route
@@ -180,7 +180,7 @@ class _CachingContext(ForwardContext):
         assert self.objective.loss
         value = self.score(self.objective.loss, route.outputs.join(outputs), batch)
         if not isinstance(total := as_total(self.objective.name, value, batch), Total):
-            weight = int(targets_per_sample(batch).sum())
+            weight = int(targets_per_row(batch).sum())
             total = Total(total * weight, weight)
         require_gradient(self.objective.name, total.sum)
 

@@ -106,13 +106,16 @@ def as_part(source: str, value: Any, batch: MicroBatch) -> Total:
     )
 
 
-def targets_per_sample(batch: MicroBatch) -> Tensor:
-    """Returns how many targets each sample has, or ones if the targets do not go by sample."""
+def targets_per_row(batch: MicroBatch) -> Tensor:
+    """Returns how many targets each row of them has, or without targets a 1 for each sample.
+
+    A row is a sample, or in a batch of graphs a node.
+    """
     target = batch.target
-    if not isinstance(target, Tensor) or target.shape[:1] != (batch.size,) or not batch.size:
+    if not isinstance(target, Tensor) or not target.ndim or not batch.size:
         return torch.ones(batch.size, dtype=torch.long)
     counts = torch.ones_like(target) if target.is_floating_point() else target != IGNORED_TARGET
-    return counts.long().reshape(batch.size, -1).sum(1)
+    return counts.long()[..., None].flatten(1).sum(1)
 
 
 @dataclass

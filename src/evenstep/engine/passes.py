@@ -13,7 +13,7 @@ from evenstep.engine.losses import (
     Objective,
     as_part,
     as_total,
-    targets_per_sample,
+    targets_per_row,
 )
 from evenstep.engine.precision import Numerics, to_device
 from evenstep.engine.randomness import Position, Randomness
@@ -155,7 +155,7 @@ class ForwardContext:
         elif not isinstance(total := as_total(objective.name, value, batch), Total):  # type: ignore[assignment]
             # An auxiliary loss is a sum over the targets, and is divided by the same weight.
             usual = self.whole_weight or batch.size
-            weight = int(targets_per_sample(batch).sum()) if has_side_losses else usual
+            weight = int(targets_per_row(batch).sum()) if has_side_losses else usual
             total = Total(self.numerics.widen(total) * weight, weight)
         loss = _gathered(total.sum) if self.dims.tensor else total.sum
         if not objective.adds_up and not self.dims.pipeline:
@@ -166,24 +166,28 @@ class ForwardContext:
 
     def _with_side_outputs(self, result: Any, side: SideOutputs, batch: MicroBatch) -> Any:
         dims = self.dims
-        weights = to_device(targets_per_sample(batch), dims.world.device)
+        by_row = to_device(targets_per_row(batch), dims.world.device)
 
-        def weighted(name: str, per_sample: Tensor) -> Tensor:
-            if per_sample.ndim != 1 or len(per_sample) < batch.size:
+        def weighted(name: str, values: Tensor) -> Total:
+            if values.ndim == 1 and (side.rows or not batch.size):  # The rest is padding.
+                values = values[: batch.size]
+            if values.shape not in (by_row.shape, (batch.size,)):
                 raise UsageError(
-                    f"The model's {name} has shape {list(per_sample.shape)}. Give one value for "
-                    "each sample, so that it can be weighed the same on any layout."
+                    f"The model's {name} has shape {list(values.shape)}. Give one value for each "
+                    "sample, or for each row of the targets, so that it can be weighed the same "
+                    "on any layout."
                 )
-            exact = torch.promote_types(per_sample.dtype, torch.float32)
-            return (per_sample[: batch.size].to(exact) * weights).sum()
+            weights = by_row if len(values) == len(by_row) else by_row.new_ones(len(values))
+            exact = torch.promote_types(values.dtype, torch.float32)
+            return Total((values.to(exact) * weights).sum(), weights.sum())
 
         for name, values in side.metrics:
             if name in _TAKEN_NAMES:
                 raise UsageError(f"The metric name {name} is taken. Choose another.")
-            self.accumulator.add(name, Total(weighted(name, values), weights.sum()))
+            self.accumulator.add(name, weighted(name, values))
         if not side.losses:
             return result
-        losses = [weighted("auxiliary loss", values) for values in side.losses]
+        losses = [weighted("auxiliary loss", values).sum for values in side.losses]
         takers = dims.parallel.context * dims.parallel.tensor
         self.accumulator.add(
             AUX_LOSS, Total(torch.stack(losses).detach().double().sum() / takers, 0.0)

@@ -69,7 +69,7 @@ class Trial:
         """Returns None if the code does not work on so few samples."""
         for needs_grad in (False, True):
             with suppress_mistakes(), leaving_no_trace(model):
-                _fill_zeros(model)
+                _move_weights(model)
                 return cls(context, model, [], [], needs_grad)._tried(subject)
         return None
 
@@ -83,16 +83,24 @@ class Trial:
         start = Snapshot(*roots, with_parameters=model.is_users, without=model.norms.modules)
         norms = Snapshot(*model.norms.modules)
 
-        def passed(*places: Sequence[int]) -> tuple[Any, MicroBatch, Snapshot]:
-            """Returns the last output and batch of passes in a row, and the state after them."""
-            batches = [subject.examples(own) for own in places]
-            last = outputs_of(model, context, batches, self.needs_grad)[-1]
-            after = start.now()
-            start.restore()
-            norms.restore()
-            return *last, after
+        def passed(
+            places: Sequence[int], before: Snapshot | None = None
+        ) -> tuple[Any, MicroBatch, Snapshot]:
+            """Returns the output and the batch of a pass, and the state after it."""
+            batches = [subject.examples(places)]
+            model.norms.extents.clear()
+            if before:
+                before.restore()
+            try:
+                last = outputs_of(model, context, batches, self.needs_grad)[-1]
+                return *last, start.now()
+            finally:
+                start.restore()
+                norms.restore()
 
-        (few, few_batch, after_few), (more, more_batch, after_more) = passed(_FEW), passed(_MORE)
+        (few, few_batch, after_few), extents = passed(_FEW), set(model.norms.extents)
+        more, more_batch, after_more = passed(_MORE)
+        counts_padding = model.norms.extents != extents
         data = [context.loss_batch(batch).data for batch in (few_batch, more_batch)]
         joiner = Joiner.learn(few, more, _SIZES)
         trial = replace(
@@ -103,18 +111,27 @@ class Trial:
             batch_joiner=Joiner.learn(data[0], data[1], _SIZES),
         )
         tolerance = context.numerics.tolerance
+
+        def differ(first: Any, second: Any) -> bool:
+            pairs = zip(tensors_in(first), tensors_in(second), strict=True)
+            return any(not is_close(*pair, tolerance) for pair in pairs)
+
         if changed := start.differences(after_more):
             by_samples = after_few.differences(after_more)
-            try:  # What each pass overwrites, such as a stashed activation, does not last.
-                again, _, after_both = passed(_FEW, _MORE)
-                pairs = zip(tensors_in(again), tensors_in(more), strict=True)
-                lasting = after_both.differences(after_more)
-                lasting = lasting or changed * any(not is_close(*pair, tolerance) for pair in pairs)
+            alike = [name for name in changed if name not in by_samples]
+            try:  # What each pass overwrites unread, such as a stashed activation, does not last.
+                again, _, after_both = passed(_MORE, after_few)
+                moving = after_both.differences(after_more)
+                lasting = [name for name in alike if name in moving] or alike * differ(again, more)
+                if by_samples:  # These two passes differ only in the samples that went before.
+                    other, _, after_other = passed(_MORE, after_more)
+                    kept = [n for n in after_both.differences(after_other) if n in by_samples]
+                    lasting += kept or by_samples * differ(again, other)
             except Exception:  # It has kept something of the smaller batch's size.
                 lasting = by_samples = by_samples or changed
             lasting += model.module.state_dict().keys() & by_samples
             trial = replace(trial, change=_change(model, lasting, by_samples))
-        if context.randomness.shuffles:
+        if context.randomness.shuffles or counts_padding:
             return replace(trial, mixes=True)
         if joiner and not trial.is_ragged:
             if joiner.begins_with(more, few, tolerance):
@@ -122,8 +139,8 @@ class Trial:
             if not context.randomness.unkeyed:
                 return replace(trial, mixes=True)
             # Draws that go by the batch's shape are the same if only a sample is replaced.
-            firsts = (joiner.cut(output, 0, 1) for output in (few, passed([0, 2])[0]))
-            return replace(trial, mixes=not joiner.begins_with(*firsts, tolerance))
+            one, another = (joiner.cut(output, 0, 1) for output in (few, passed([0, 2])[0]))
+            return replace(trial, mixes=not joiner.begins_with(one, another, tolerance))
         if context.randomness.unkeyed:
             return trial
         return replace(trial, sums_differ=trial._sums_differ(*passed(_MORE[len(_FEW) :])[:2]))
@@ -227,13 +244,18 @@ def _change(model: ParallelModel, lasting: list[str], by_samples: list[str]) -> 
     return Change((own or lasting)[0], not is_fixed, bool(own))
 
 
-def _fill_zeros(model: ParallelModel) -> None:
-    """Gives values to the weights that start at zero, which would hide what lies behind them."""
+def _move_weights(model: ParallelModel) -> None:
+    """Changes the weights, as training will.
+
+    Zeros would hide what lies behind them, and an average that starts as a copy would not move.
+    """
     generator = torch.Generator().manual_seed(0)
     for parameter in model.module.parameters() if model.is_users else ():
         values = shard_of(parameter).values
         if values.is_floating_point() and not values.any():
             values.copy_(0.1 * torch.randn(values.shape, generator=generator))
+        elif parameter.requires_grad:
+            values.mul_(0.9)
 
 
 @contextmanager

@@ -46,6 +46,10 @@ _TASK = "task"
 _CALLER = "evenstep.engine.passes"
 _PLUMBING = ("torch.", "contextlib", "evenstep.engine.", "evenstep.parallel.", "evenstep.protocols")
 
+UNKEYED_WARNING = (
+    "These random numbers, and so the result, can change with hardware.micro_batch_size and the "
+    "number of devices. train.group_size fixes them."
+)
 _NO_AXIS = "draws a tensor in which the samples cannot be told apart"
 _MISFIT = "draws a tensor whose size depends on what the samples hold"
 _NOT_PROBED = "draws where the probe did not get to"
@@ -201,10 +205,7 @@ class Randomness:
             return
         # The first replica speaks for all, but of what may have come with this rank's samples.
         if not any(self._dims.place[1:]) or cause in (_MISFIT, _NOT_PROBED):
-            log.warning(
-                f"{site} {cause}. These random numbers, and so the result, can change with "
-                "hardware.micro_batch_size and the number of devices. train.group_size fixes them."
-            )
+            log.warning(f"{site} {cause}. {UNKEYED_WARNING}")
 
     # Where a draw stands.
 

@@ -29,9 +29,20 @@ class Snapshot:
     """The buffers and attributes of modules. As a context, it puts them back at its end."""
 
     def __init__(
-        self, *roots: nn.Module, with_parameters: bool = False, without: Collection[nn.Module] = ()
+        self,
+        *roots: nn.Module,
+        with_parameters: bool = False,
+        with_buffers: bool = True,
+        without: Collection[nn.Module] = (),
     ) -> None:
-        self._again = partial(Snapshot, *roots, with_parameters=with_parameters, without=without)
+        self._again = partial(
+            Snapshot,
+            *roots,
+            with_parameters=with_parameters,
+            with_buffers=with_buffers,
+            without=without,
+        )
+        self._with_buffers = with_buffers
         self._values: dict[str, Any] = {}
         self._undo: list[Callable[[], object]] = []
         self._seen: dict[int, object] = {}
@@ -69,7 +80,8 @@ class Snapshot:
 
     def _add_module(self, prefix: str, module: nn.Module, with_parameters: bool) -> None:
         self._add_table(prefix, vars(module))
-        self._add_table(prefix, buffer_table(module))
+        if self._with_buffers:
+            self._add_table(prefix, buffer_table(module))
         if type(module).set_extra_state is not nn.Module.set_extra_state:
             self._add(f"{prefix}extra state", extra := module.get_extra_state())
             self._undo.append(partial(module.set_extra_state, extra))

@@ -10,7 +10,14 @@ from evenstep.errors import UsageError, closest, listing
 from evenstep.importers import cerebras, clika, huggingface, mindformers
 from evenstep.importers import cerebras as cerebras_names
 from evenstep.importers import mindformers as mindformers_names
-from evenstep.importers.draft import Draft, cap_to_limits, resolved, stated, with_origins
+from evenstep.importers.draft import (
+    Draft,
+    cap_to_limits,
+    note_batch_norm,
+    resolved,
+    stated,
+    with_origins,
+)
 from evenstep.importers.source import Entry, Source, Tree, read_tree, redacted_text, with_bases
 from evenstep.importers.table import TITLES, Outcome, fields_of, look_up, other_keys_of
 
@@ -140,6 +147,7 @@ def _import(path: Path, trainer: str | None, devices: int | None) -> Imported:
         raise UsageError(f"{path} has none of the settings of {TITLES[trainer]}.")
     RULES[trainer].convert(source, draft)
     cap_to_limits(trainer, source, draft)
+    note_batch_norm(draft)
     settings = stated(draft)
     try:
         config = resolved(settings)

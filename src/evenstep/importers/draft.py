@@ -112,6 +112,23 @@ def device_count(draft: Draft, consequence: str, default: int = 1) -> int:
     return draft.given_devices or default
 
 
+def note_batch_norm(draft: Draft) -> None:
+    """Says how to get the source's batch statistics, if the model is the user's to give."""
+    batch, micro = draft["train.batch_size"], draft["hardware.micro_batch_size"]
+    if "model" not in draft.required or not isinstance(batch, int):
+        return
+    devices = draft["hardware.devices"] or 1
+    group = micro if isinstance(micro, int) else batch // devices
+    is_synced = draft["parallel.sync_batch_norm"]
+    if (group := group * (devices if is_synced else 1)) < batch:
+        unsynced = " parallel.sync_batch_norm=false hardware.micro_batch_size=null"
+        draft.differ(
+            f"If the model has batch norm, that sees {group} samples at a time in the source, and "
+            f"here the global batch of {batch}. For the source's statistics, add "
+            f"train.group_size={group}{unsynced if is_synced else ''}."
+        )
+
+
 def set_batch(draft: Draft, batch: int, micro: int | None, devices: int, replicas: int) -> None:
     draft["train.batch_size"], draft["hardware.devices"] = batch, devices
     if micro and batch % (micro * replicas) == 0:

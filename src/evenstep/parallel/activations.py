@@ -11,9 +11,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from evenstep import side_outputs
+from evenstep.engine.snapshot import Snapshot
+from evenstep.errors import UsageError
 from evenstep.parallel.dims import is_dtensor
 from evenstep.parallel.plan import Modules, Parts
-from evenstep.parallel.surgery import wrap_forward
+from evenstep.parallel.surgery import WriteDetector, wrap_forward
 from evenstep.torch_private import (
     CPU_ATTENTION,
     GPU_ATTENTIONS,
@@ -42,13 +44,14 @@ def blocks_or_layers(model: nn.Module, parts: Parts) -> Modules:
     return parts.blocks or layers or {"": model}
 
 
-def recompute(model: nn.Module, modules: Modules, selective: bool) -> None:
+def recompute(model: nn.Module, modules: Modules, selective: bool, is_users: bool = False) -> None:
     """Makes the backward pass compute the activations of `modules` again."""
     for config in (getattr(module, "config", None) for module in model.modules()):
         if config is not None and getattr(config, "use_cache", False) is True:
             config.use_cache = False  # A Hugging Face block would add its keys to it twice.
     for module in set(modules.values()):
-        wrap_forward(module, partial(_checkpointed, partial(_contexts, module, selective)))
+        contexts = partial(_contexts, module, selective, WriteDetector() if is_users else None)
+        wrap_forward(module, partial(_checkpointed, contexts))
 
 
 def _checkpointed(
@@ -65,21 +68,28 @@ def _checkpointed(
     return checkpoint(run, *inputs, *tensors, use_reentrant=False, context_fn=contexts)
 
 
-def _contexts(module: nn.Module, selective: bool) -> tuple[AbstractContextManager[Any], ...]:
+def _contexts(
+    module: nn.Module, selective: bool, writes: WriteDetector | None
+) -> tuple[AbstractContextManager[Any], ...]:
     """Returns the contexts of the first forward pass and of its recomputation."""
     if not selective:
-        return nullcontext(), _Recomputation(module, nullcontext())
+        return nullcontext(), _Recomputation(module, nullcontext(), writes)
     saving = _SaveCostly()
-    return saving, _Recomputation(module, _ReuseCostly(saving))
+    return saving, _Recomputation(module, _ReuseCostly(saving), writes)
 
 
 class _Recomputation:
-    """Shows a recomputation the buffers that the first pass saw, and drops its changes to them.
+    """Shows a recomputation the state that the first pass saw, and drops its changes to that.
 
     Otherwise batch norm would count each batch twice.
     """
 
-    def __init__(self, module: nn.Module, inner: AbstractContextManager[Any]) -> None:
+    def __init__(
+        self, module: nn.Module, inner: AbstractContextManager[Any], writes: WriteDetector | None
+    ) -> None:
+        """Only a user's module, which comes with `writes`, may change more than its buffers."""
+        self._module, self._writes = module, writes
+        self._attributes = Snapshot(module, with_buffers=False) if writes else None
         self._inner, self._outputs = inner, side_outputs.for_recomputation()
         self._tables = [
             (buffer_table(part), {name: b.clone() for name, b in part.named_buffers(recurse=False)})
@@ -99,11 +109,28 @@ class _Recomputation:
         for table, earlier in self._tables:
             table.update(earlier)
         try:
-            with self._inner, self._outputs:
+            with self._users_state(), self._inner, self._outputs:
                 yield
         finally:
             for table, buffers in current:
                 table.update(buffers)
+
+    @contextmanager
+    def _users_state(self) -> Iterator[None]:
+        if not (self._attributes and self._writes):
+            yield
+            return
+        with self._attributes.now():
+            self._attributes.restore()
+            self._writes.begin(self._module.named_parameters())
+            try:
+                yield
+            finally:  # torch ends a recomputation early, with an exception.
+                if name := self._writes.written():
+                    raise UsageError(
+                        f"The forward pass of a {type(self._module).__name__} changes its {name} "
+                        "in place, which recomputation would repeat. Use parallel.recompute=none."
+                    )
 
 
 class _SaveCostly(TorchDispatchMode):

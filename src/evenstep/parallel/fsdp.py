@@ -23,6 +23,7 @@ from evenstep.parallel.collectives import GradientSums
 from evenstep.parallel.dims import ParallelDims, shard_of, whole_of
 from evenstep.parallel.model import RootWrapper, SecondDerivativeError
 from evenstep.parallel.plan import Modules, Parts, parameters_of
+from evenstep.parallel.surgery import WriteDetector
 from evenstep.torch_private import (
     ConvBase,
     clone_if_view,
@@ -154,6 +155,7 @@ def watch(unit: nn.Module, on_gradient: Callable[[nn.Parameter], None]) -> None:
     gathered: list[nn.Parameter] = []
     versions: list[int] = []
     hooked: set[nn.Parameter] = set()
+    names, writes = [f"{name} of a {type(m).__name__}" for m, name, _ in slots], WriteDetector()
 
     def before(*_: object) -> None:
         gathered[:] = gathered or [module.get_parameter(name) for module, name, _ in slots]
@@ -162,17 +164,19 @@ def watch(unit: nn.Module, on_gradient: Callable[[nn.Parameter], None]) -> None:
                 hooked.add(sharded)
                 whole.register_post_accumulate_grad_hook(lambda _, p=sharded: on_gradient(p))
         versions[:] = map(version_of, gathered)
+        if unit.training:
+            writes.begin(zip(names, gathered, strict=True))
 
     def after(*_: object) -> None:
-        for (module, name, _sharded), whole, version in zip(slots, gathered, versions, strict=True):
-            if version_of(whole) != version:
-                raise UsageError(
-                    f"The forward pass changes the {name} of a {type(module).__name__} in place, "
-                    "which FSDP would undo. Use parallel=ddp or zero."
-                )
+        each = zip(names, gathered, versions, strict=True)
+        if name := writes.written() or next((n for n, p, v in each if version_of(p) != v), None):
+            raise UsageError(
+                f"The forward pass changes the {name} in place, which FSDP would undo. "
+                "Use parallel=ddp or zero."
+            )
 
-    unit.register_forward_pre_hook(before)
-    unit.register_forward_hook(after, prepend=True)
+    unit.register_forward_pre_hook(torch.compiler.disable(before))
+    unit.register_forward_hook(torch.compiler.disable(after), prepend=True)
 
 
 def units_in(root: nn.Module) -> list[Any]:

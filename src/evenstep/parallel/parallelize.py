@@ -64,7 +64,8 @@ def parallelize(
     parallelizer.restore_ties()
     norms = BatchNorms(module, dims)
     if parallel.recompute != "none":
-        activations.recompute(model, parallelizer.recomputed, parallel.recompute == "selective")
+        is_selective = parallel.recompute == "selective"
+        activations.recompute(model, parallelizer.recomputed, is_selective, is_users)
     gathered = None
     if dims.layout.uses_fsdp:
         from evenstep.parallel.fsdp import Gathered

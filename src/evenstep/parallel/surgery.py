@@ -1,11 +1,13 @@
 """Changes to a model that leave the names of its parameters as they are."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from evenstep.parallel.dims import shard_of
 from evenstep.torch_private import COMPILED_CHILD, parameter_table
 
 
@@ -27,6 +29,31 @@ def state_shapes(module: nn.Module) -> dict[str, tuple[int, ...]]:
 def wrap_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
     """Makes the module call `wrapper` with its former `forward`, and then the arguments."""
     module.forward = partial(wrapper, module.forward)
+
+
+class WriteDetector:
+    """Finds a parameter that a forward pass writes into, also through `.data`.
+
+    That takes a look at the values, so it watches only passes 1, 2, 4, 8 and so on.
+    """
+
+    def __init__(self) -> None:
+        self._passes, self._sums = 0, list[tuple[str, Tensor, str]]()
+
+    def begin(self, parameters: Iterable[tuple[str, Tensor]]) -> None:
+        self._passes += 1
+        watched = parameters if self._passes.bit_count() == 1 else ()
+        self._sums = [(name, parameter, _checksum(parameter)) for name, parameter in watched]
+
+    def written(self) -> str | None:
+        """Returns the name of one that has changed since `begin`."""
+        sums, self._sums = self._sums, []
+        return next((name for name, tensor, before in sums if _checksum(tensor) != before), None)
+
+
+def _checksum(tensor: Tensor) -> str:
+    exact = torch.promote_types(tensor.dtype, torch.float32)
+    return repr(shard_of(tensor).values.sum(dtype=exact).item())  # As text, NaN equals itself.
 
 
 def first_names(model: nn.Module) -> dict[str, str]:

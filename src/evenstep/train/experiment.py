@@ -190,18 +190,12 @@ class Experiment:
         return model
 
     def build_engine(
-        self,
-        world: World,
-        in_eval_mode: bool = False,
-        graphs: Path | None = None,
-        is_new: bool = False,
+        self, world: World, graphs: Path | None = None, is_new: bool = False
     ) -> Engine:
         """Builds the model and its engine. What is compiled is written to the folder `graphs`."""
         settings, plan = self.settings, self.plan
         seed_all(settings.seed, world.device)
         model = self.build_model()
-        if in_eval_mode:
-            _keep_in_eval_mode(model)
         parts = check_layout(model, plan.layout, plan.data.tokens_per_sample)
         targets = math.prod(self.data.spec.target_shape or ()) or 1
         usual_weight = plan.epoch.usual_batch * targets
@@ -271,13 +265,6 @@ def _check_optimizer_fits(updaters: Updaters, settings: Settings, is_new: bool) 
                 f"{parallel.pipeline} no device has them all. Use another layout."
             )
         updaters.needs_all = False
-
-
-def _keep_in_eval_mode(model: nn.Module) -> None:
-    model.eval()
-    for module in model.modules():
-        if isinstance(module, nn.RNNBase):  # cuDNN has no backward pass in eval mode.
-            module.training, module.dropout = True, 0.0
 
 
 @dataclass(frozen=True)

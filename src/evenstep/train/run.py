@@ -180,9 +180,7 @@ class Run:
             if inspector.is_needed:
                 callbacks.append(inspector)
             with timed("Building the model"):
-                engine = experiment.build_engine(
-                    world, self._job.in_eval_mode, inspector.graphs, is_new=not checkpoint
-                )
+                engine = experiment.build_engine(world, inspector.graphs, is_new=not checkpoint)
             if not checkpoint and (objection := next(foreign_objections(engine.model), None)):
                 raise UsageError(objection)
             with timed("Restoring"):
