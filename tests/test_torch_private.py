@@ -75,7 +75,7 @@ USERS = {
     "._values": STEP,
     "._wrapped_by_lr_sched": STEP,
     # The compiler. It takes seconds to import, and torch_private.py is imported by every run.
-    "torch._dynamo": (*STEP, "inputs/", "launch/"),
+    "torch._dynamo": (*STEP, "inputs/", "launch/", "parallel/batch_norm.py"),
     "torch._dynamo.config.recompile_limit": STEP,
     "torch._dynamo.list_backends": STEP,
     "torch._dynamo.lookup_backend": STEP,

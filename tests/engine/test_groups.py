@@ -84,8 +84,8 @@ def test_collators_and_dropout_give_what_one_device_gets(lab, command, layout):
             "padding",
             ["micro_batch_size=12", "group_size=2"],
         ),
-        ("Averaged", PASSES, "changes its average", ["micro_batch_size=12", "group_size=2"]),
-        ("Remembering", PASSES, "changes its memory", ["micro_batch_size=12", "group_size=2"]),
+        ("Averaged", PASSES, "changes average", ["micro_batch_size=12", "group_size=2"]),
+        ("Remembering", PASSES, "changes memory", ["micro_batch_size=12", "group_size=2"]),
         ("Remembering train.group_size=4", TWO, "one after another", ["hardware.devices=1"]),
     ],
 )

@@ -63,8 +63,12 @@ def test_each_draw_that_cannot_follow_the_sample_is_named_once_and_resumes_exact
     lab.train(command).assert_identical_to(unbroken)
 
 
-@pytest.mark.parametrize(("draws", "probes"), [(0, []), (2, [2, 3])])
-def test_only_a_model_that_draws_is_probed_and_no_two_draws_are_alike(lab, draws, probes):
+def test_shuffling_the_samples_needs_them_in_one_pass(lab):
+    assert "train.group_size=4" in lab.refused("run", with_parts("mixup"), on(1, "micro=4"))
+
+
+@pytest.mark.parametrize(("draws", "probes"), [(0, [2, 4, 2]), (2, [2, 3, 2, 4, 2])])
+def test_only_a_model_that_draws_is_probed_for_that_and_no_two_draws_are_alike(lab, draws, probes):
     command = f"{noisy.NOISY_TEXT} model._target_={noisy.PREFIX}.Recorder +model.draws={draws}"
     command += " train.duration=2 eval.every=null hardware.micro_batch_size=6"
     passes = []

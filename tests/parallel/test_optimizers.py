@@ -82,6 +82,8 @@ def test_an_overflow_on_one_rank_makes_all_skip(lab, layout):
         "def make():\n"
         "    model, seen = networks.Stack(), set()\n"
         "    def spoil(layer, inputs, output):\n"
+        "        if toys.is_probe():\n"
+        "            return\n"
         "        seen.add(repr(inputs))\n"
         "        if layer.training and len(seen) in (2, 3) and toys.rank() == 0:\n"
         "            output.register_hook(lambda gradient: gradient * torch.inf)\n"

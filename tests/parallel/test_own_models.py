@@ -121,8 +121,8 @@ def test_recomputation_changes_neither_dropout_nor_batch_statistics(lab, single,
     ("devices", "layout"),
     [
         (3, "unused_parameters=false bucket_size=1K"),
-        (3, "fsdp micro=2"),
-        (2, "pipeline=2 micro=6"),
+        (3, "fsdp"),
+        (2, "pipeline=2 micro=12"),
         (2, "tensor=2 recompute=full"),
     ],
 )

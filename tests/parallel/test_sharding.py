@@ -88,7 +88,7 @@ def test_each_policy_changes_the_messages_of_a_step(lab):
         Task.step = profiled
 
     def count(layout, *kinds):
-        command = BRIEF, on(2, f"{layout} micro=3"), "fresh=true"
+        command = BRIEF, on(2, f"{layout} micro=3"), "fresh=true train.duration=2"
         lab.train(*command, before=note_the_collectives)
         counts = json.loads((lab.path / "counts.0").read_text())
         return [

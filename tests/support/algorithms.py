@@ -146,7 +146,7 @@ class Sam(evenstep.Task):
         with torch.no_grad():
             torch._foreach_sub_(used, moves)
         step.update()
-        step.model.head.weight.data.clamp_(-0.4, 0.4)
+        step.model.head.weight.data.clamp_(-0.25, 0.25)
 
 
 def plain_sam():
@@ -163,7 +163,7 @@ def plain_sam():
         for p, values in zip(used, before, strict=True):
             p.data = values
         optimizer.step()
-        model.head.weight.data.clamp_(-0.4, 0.4)
+        model.head.weight.data.clamp_(-0.25, 0.25)
         return loss
 
     return Plain(take)
@@ -309,3 +309,96 @@ def plain_unreduced():
     plain = Plain(lambda model, batch, optimizer: descend(loss(model, batch), optimizer))
     plain.metrics = {"val/loss": loss(plain.model, tensors(17)).item()}
     return plain
+
+
+# Losses that compare samples only from some step on, or that keep values between passes.
+
+
+class Ramped(evenstep.Task):
+    def __init__(self):
+        super().__init__()
+        self.ramp = 0.0
+
+    def loss(self, output, batch):
+        return ramped(output, batch[1], self.ramp)
+
+    def step(self, step):
+        self.ramp = float(step.number >= 2)
+        super().step(step)
+
+
+def ramped(output, target, ramp):
+    spread = (output - output.mean(0)).square().sum(1)
+    return cross_entropy(output, target, reduction="none") + ramp * spread
+
+
+def plain_ramped():
+    ramps = (float(number >= 2) for number in range(STEPS))
+    return Plain(lambda m, batch, o: descend(ramped(m(batch[0]), batch[1], next(ramps)).mean(), o))
+
+
+class Reusing(evenstep.Task):
+    """Its second loss takes what the first has generated, as pix2pix does."""
+
+    def step(self, step):
+        kept = {}
+
+        def first(model, batch):
+            kept["fake"] = model.generator(batch[2]).detach()
+            return (model.generator(batch[2]) - batch[0]).square()
+
+        step.backward(first)
+        step.backward(lambda model, batch: model.score(kept["fake"] - batch[0]).square())
+        step.update()
+
+
+def plain_reusing():
+    def take(model, batch, optimizer):
+        fake = model.generator(batch[2])
+        loss = (fake - batch[0]).square().mean()
+        descend(loss + model.score(fake.detach() - batch[0]).square().mean(), optimizer)
+        return loss
+
+    return Plain(take)
+
+
+class Momentum(evenstep.Task):
+    """As in MoCo, `forward` moves a key encoder by assigning to `.data`, and `loss` keeps keys."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("queue", torch.ones(2, 4))
+
+    def forward(self, model, batch):
+        with torch.no_grad():
+            for key, query in zip(
+                model.generator.parameters(), model.critic.parameters(), strict=False
+            ):
+                key.data = 0.5 * key.data + 0.5 * query.data
+            keys = model.generator(batch[0] + batch[2])
+        return model.critic(batch[0]), keys
+
+    def loss(self, output, batch):
+        queries, keys = output
+        loss = info_nce(queries, torch.cat([keys, self.queue]), 2.0)
+        self.queue = keys[:2]
+        return loss
+
+
+def plain_momentum():
+    task = Momentum().double()
+    return Plain(lambda model, batch, o: descend(task.loss(task(model, batch), batch), o))
+
+
+class Adversarial(evenstep.Task):
+    """It takes a gradient within its forward pass, also in evaluation."""
+
+    def forward(self, model, batch):
+        with torch.enable_grad():
+            x = batch[0].clone().requires_grad_()
+            (slope,) = torch.autograd.grad(model.score(x).sum(), x)
+        return cross_entropy(model(batch[0] + slope / 10), batch[1], reduction="none")
+
+
+def plain_adversarial():
+    return Plain(lambda model, batch, o: descend(Adversarial()(model, batch).mean(), o))

@@ -93,9 +93,9 @@ FUNCTIONS = {
     "layer_drop": lambda x: _dropout(x if torch.rand([]) < 0.5 else -x),
     "python_layer_drop": lambda x: x * np.random.rand() * (random.random() < 0.5),
 }
+MIXING = {"mixup": lambda x: x + x[torch.randperm(len(x))].detach() * 0}
 UNKEYED = {
     "numpy": lambda x: x + torch.from_numpy(np.random.randn(len(x), 1, WIDTH)),
-    "mixup": lambda x: x + x[torch.randperm(len(x))].detach() * 0,
     "selection": lambda x: x + _dropout(x[x > 0]).sum() * 0,
     "loop": lambda x: torch.stack([_dropout(sample) for sample in x]),
     "generator": lambda x: x + torch.randn(x.shape, generator=torch.Generator().manual_seed(0)),
@@ -106,7 +106,7 @@ UNKEYED = {
 class Function(nn.Module):
     def __init__(self, name):
         super().__init__()
-        self.function = (FUNCTIONS | UNKEYED)[name]
+        self.function = (FUNCTIONS | UNKEYED | MIXING)[name]
 
     def forward(self, x, padding):
         return self.function(x)

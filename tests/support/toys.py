@@ -54,8 +54,10 @@ def read_trace(folder, kind="ids"):
 
 
 def is_probe():
-    """Whether this pass only tries out where the model draws random numbers."""
-    return any(frame.f_code.co_name == "try_on" for frame, _ in traceback.walk_stack(None))
+    """Whether this pass only tries out what the model does."""
+    return any(
+        frame.f_code.co_name in ("try_on", "_tried") for frame, _ in traceback.walk_stack(None)
+    )
 
 
 class Faults:

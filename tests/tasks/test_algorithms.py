@@ -19,6 +19,10 @@ CASES = {
     "dicts": (f"{PREFIX}.WeightedDicts +data.form=dicts", algorithms.plain_weighted),
     "unreduced": (f"{PREFIX}.unreduced_info_nce +data.form=pairs", algorithms.plain_unreduced),
     "stacked": (f"{PREFIX}.StackedViews", algorithms.plain_stacked_views),
+    "ramped": (f"{PREFIX}.Ramped", algorithms.plain_ramped),
+    "reusing": (f"{PREFIX}.Reusing", algorithms.plain_reusing),
+    "momentum": (f"{PREFIX}.Momentum eval.every=2", algorithms.plain_momentum),
+    "adversarial": (f"{PREFIX}.Adversarial", algorithms.plain_adversarial),
     "physics": (f"{PREFIX}.Physics +data.form=bare", algorithms.plain_physics),
 }
 LAYOUTS = {
@@ -34,6 +38,7 @@ ON_ALL = ("gan", "sam", "contrastive", "weights")
 PAIRS = [(case, layout) for case in ON_ALL for layout in LAYOUTS if layout != "zero2"]
 PAIRS += [(case, "fsdp3") for case in CASES if case not in ON_ALL]
 PAIRS += [("sam", "zero2"), ("stacked", "zero2"), ("physics", "one"), ("unreduced", "accumulation")]
+PAIRS += [("ramped", "accumulation"), ("momentum", "one")]
 
 
 def command(case, layout):
@@ -48,6 +53,6 @@ def test_it_matches_a_plain_loop_and_resumes_bit_for_bit(lab, case, layout):
     expected = getattr(plain, "metrics", {}) | {"val/count": 17}
     found = {name: run.result["metrics"][name] for name in expected}
     assert found == pytest.approx(expected, rel=1e-10)
-    if case in ON_ALL and layout in ("accumulation", "fsdp2"):
+    if case in (*ON_ALL, "ramped") and layout in ("accumulation", "fsdp2"):
         lab.train(*command(case, layout), "train.stop_after=2", into="resumed")
         lab.train(*command(case, layout), into="resumed").assert_identical_to(run)

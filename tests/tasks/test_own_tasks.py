@@ -89,7 +89,7 @@ def test_an_own_step_sees_true_gradients_in_16_bits_and_its_edits_last(lab, prec
     command = COMMAND, f"task._target_={PREFIX}.Sam precision={precision}"
     run, plain = lab.train(*command), algorithms.plain_sam()
     assert run.series("train/loss") == pytest.approx(plain.losses, rel=0.02)
-    assert run.weights["head.weight"].abs().max().item() == pytest.approx(0.4, rel=0.005)
+    assert run.weights["head.weight"].abs().max().item() == 0.25
     lab.train(*command, "train.stop_after=2", into="resumed")
     lab.train(*command, into="resumed").assert_identical_to(run)
 
@@ -112,6 +112,8 @@ LOSS = "def loss(self, output, batch):\n    return cross_entropy(output, batch[1
         ("def loss(self, output, batch): pass", "", "Mine.loss returned None"),
         ("def loss(self, output, batch): return output.detach()", "", "on no trained parameter"),
         (LOSS + "def metrics(self, output, batch): return 1", "", "Return a dict"),
+        (LOSS + "def metric(self, output, batch): pass", "", "Call it metrics"),
+        ("def loss(self, out, batch): return out.sum(), out.std()", "", "means (sum, weight)"),
         (LOSS + "def step(self, step): step.backward()", "", "no update has used"),
         (LOSS + "def step(self, step): step.backward(only='citic')", "", "citic matches no"),
         ("def step(self, step): step.backward(torch.ones(1))", "", "a function of (model, batch)"),

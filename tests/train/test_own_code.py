@@ -61,7 +61,7 @@ def test_boxed_outputs_and_sparse_gradients_take_the_plain_step(lab, variant):
 
 
 def test_a_short_batch_leaves_batch_norm_no_lone_sample(lab):
-    assert lab.train(f"{DIGITS}normed hardware.micro_batch_size=4").state == ("finished", 25)
+    assert lab.train(f"{DIGITS}normed train.group_size=4").state == ("finished", 25)
 
 
 def test_a_part_in_eval_mode_stays_so(lab):

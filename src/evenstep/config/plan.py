@@ -133,7 +133,8 @@ class Epoch:
         """Returns the fewest steps after `start` that hold so many samples."""
         steps, offset = 0, self.first_offset
         if self.restart_every:  # The epoch that is under way is cut short.
-            for steps in range(1, (-(self.start.step + self.lead) % self.restart_every) + 1):
+            left = -(self.start.step + self.lead) % self.restart_every
+            for steps in range(1, (left or self.restart_every * bool(offset)) + 1):
                 size = min(self.batch, self.samples - offset) if self.samples else self.batch
                 samples, offset = samples - size, (offset + size) % (self.samples or 1)
                 if samples <= 0:

@@ -8,18 +8,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from evenstep.engine.losses import MetricAccumulator, as_total, targets_per_row
+from evenstep.engine.losses import MetricAccumulator, as_part, as_total, targets_per_row
 from evenstep.engine.passes import ForwardContext, require_gradient
 from evenstep.engine.probe import Subject, keying_draws, loss_of, outputs_of
 from evenstep.engine.routes import Route, check_batch_norm, find_route
 from evenstep.engine.snapshot import Snapshot
 from evenstep.errors import UsageError
 from evenstep.parallel.batch_norm import Scope
-from evenstep.parallel.model import ParallelModel, SecondDerivativeError
+from evenstep.parallel.model import ParallelModel, SecondDerivativeError, needs_whole_weights
 from evenstep.protocols import MicroBatch, Total
 from evenstep.structures import map_tensors, moved, tensors_in, without_values
 
 log = logging.getLogger(__name__)
+
+_CHECKED_BYTES = 16 * 2**20
+"""The most outputs that are gathered in each step, only to see that a loss still adds up."""
 
 
 class RankBatch(NamedTuple):
@@ -48,20 +51,51 @@ class Backward:
     def __init__(self, model: ParallelModel, subject: Subject, usual_weight: float) -> None:
         self._model, self._subject, self.usual_weight = model, subject, usual_weight
         self._layout = model.dims.layout
-        self._routes: dict[object, Route] = {}
+        self._routes: dict[str, Route] = {}
+        self.adds_up: dict[str, bool] = {}
+        """Whether each loss has added up so far. It is saved, for a resume to go the same way."""
 
     def run(self, batch: RankBatch, context: ForwardContext) -> Summed:
         """Leaves on each parameter the gradient of the summed loss, times a scale."""
         scores = [loss_of(context.objective)]
         with keying_draws(self._model, context, scores, self._layout.splits_batch):
-            return self._run_by(self._route(context), batch, context)
+            route, objective = self._route(context), context.objective
+            if not self._layout.splits_batch or objective.adds_up or route.way != "parts":
+                return self._run_by(route, batch, context)
+            if context.dims.pipeline or context.on_loss:
+                return self._run_by(route, batch, context)
+            return self._run_and_verify(route, batch, context)
+
+    def _run_and_verify(self, route: Route, batch: RankBatch, context: ForwardContext) -> Summed:
+        """Takes the loss in parts, and again as a whole if that turns out to differ.
+
+        A loss may begin to compare samples at any step, as one with a threshold or a ramp does.
+        """
+        model, key = self._model, context.objective.key
+        before, task = Snapshot(model.module, model.task), Snapshot(model.task)
+        check = _PartsCheck(context, route)
+        summed = self._run_by(route, batch, replace(context, whole_weight=0, on_part=check.add))
+        if check.holds(has_changed_task=bool(route.outputs and task.differences(task.now()))):
+            return summed
+        model.drop_gradients()
+        before.restore()
+        self.adds_up[key] = False
+        del self._routes[key]
+        return self._run_by(
+            self._route(context), batch, replace(context, accumulator=MetricAccumulator())
+        )
 
     def _route(self, context: ForwardContext) -> Route:
         layout, objective, model = self._layout, context.objective, self._model
         if not layout.splits_batch:
             return Route("parts" if context.dims.pipeline else "one pass")
         if objective.key not in self._routes:
-            route = self._routes[objective.key] = find_route(model, context, self._subject, layout)
+            route = find_route(
+                model, context, self._subject, layout, self.adds_up.get(objective.key)
+            )
+            route = self._routes[objective.key] = model.dims.world.gather(route)[0]
+            if not objective.adds_up:
+                self.adds_up[objective.key] = route.way == "parts"
             if route.note and context.dims.world.is_main:
                 log.info("Note: %s", route.note)
         route = self._routes[objective.key]
@@ -77,7 +111,7 @@ class Backward:
         return route
 
     def _run_by(self, route: Route, batch: RankBatch, context: ForwardContext) -> Summed:
-        model, on_whole = self._model, bool(context.on_loss)
+        model, on_whole = self._model, bool(context.on_loss) or route.on_whole
         may_need_whole = model.gathered and not context.objective.on_pairs
         if not may_need_whole and route.way != "caching":
             return self._run(route, batch, context, on_whole)
@@ -90,8 +124,7 @@ class Backward:
             except _RaggedError:
                 route = Route("one pass")
             except (SecondDerivativeError, RuntimeError) as error:
-                reads_shards = isinstance(error, SecondDerivativeError) or "DTensor" in str(error)
-                if on_whole or not may_need_whole or not reads_shards:
+                if on_whole or not may_need_whole or not needs_whole_weights(error):
                     raise
                 on_whole = True
             model.release()
@@ -160,7 +193,8 @@ class _CachingContext(ForwardContext):
         output = self.numerics.widen(output)
         if self.gradients is None:
             is_new = batch.size > 0 and not self.has_all
-            self.gradients = self._take_loss(self.passes + [(output, batch)] * is_new)
+            has_gradient = [tensor.requires_grad for tensor in tensors_in(output)]
+            self.gradients = self._take_loss(self.passes + [(output, batch)] * is_new, has_gradient)
         tensors = tensors_in(output)
         gradients = self.gradients[batch.start] if batch.size else [None] * len(tensors)
         return sum(  # type: ignore[return-value]
@@ -169,10 +203,15 @@ class _CachingContext(ForwardContext):
             if tensor.requires_grad
         )
 
-    def _take_loss(self, own: list[tuple[Any, MicroBatch]]) -> dict[int, list[Tensor | None]]:
+    def _take_loss(
+        self, own: list[tuple[Any, MicroBatch]], has_gradient: list[bool]
+    ) -> dict[int, list[Tensor | None]]:
         route, ranks = self.route, self.dims.layout.data_parallel
         parts = gathered_passes(self, own, route.unused_items)
-        outputs = [map_tensors(self.numerics.widen(output), _leaf) for output, _ in parts]
+        outputs = [map_tensors(self.numerics.widen(output), Tensor.detach) for output, _ in parts]
+        for output in outputs:
+            for leaf, has in zip(tensors_in(output), has_gradient, strict=True):
+                leaf.requires_grad_(has)
         assert route.outputs
         if route.outputs.is_ragged(outputs) and not self.dims.layout.group:
             raise _RaggedError
@@ -207,8 +246,53 @@ class _CachingContext(ForwardContext):
         return MicroBatch(joiner.join(data, are_batches=True), sum(part.size for part in parts))
 
 
-def _leaf(tensor: Tensor) -> Tensor:
-    return tensor.detach().requires_grad_(tensor.is_floating_point() or tensor.is_complex())
+class _PartsCheck:
+    """Compares the sum of the micro-batches' losses with the loss of all their outputs."""
+
+    def __init__(self, context: ForwardContext, route: Route) -> None:
+        self._context, self._route = context, route
+        self._passes: dict[int, tuple[Any, MicroBatch]] = {}
+        self._totals: dict[int, Total] = {}
+        self._has_scalar = False
+        self._room = _CHECKED_BYTES // context.dims.layout.data_parallel
+        self._can_compare = bool(route.outputs and route.batches)
+
+    def add(self, output: Any, batch: MicroBatch, value: Any) -> None:
+        if not batch.size:
+            return
+        total = as_total(self._context.objective.name, value, batch)
+        self._has_scalar |= batch.size > 1 and not isinstance(total, Total)
+        if self._can_compare and not self._has_scalar:
+            batch = batch._replace(data=without_values(batch.data, self._route.unused_items))
+            self._room -= sum(t.nbytes for t in tensors_in((output, batch.data)) if not t.is_meta)
+            self._can_compare = self._room >= 0
+            self._passes[batch.start] = map_tensors(output, Tensor.detach), batch
+            self._totals[batch.start] = moved(as_part("", value, batch), "cpu")
+
+    def holds(self, has_changed_task: bool) -> bool:
+        context, route, world = self._context, self._route, self._context.dims.world
+        fails, cannot_tell = world.anyone(
+            self._has_scalar or has_changed_task, not self._can_compare
+        )
+        if fails or cannot_tell:
+            return not fails
+        assert route.outputs and route.batches and context.objective.loss
+        parts = gathered_passes(context, list(self._passes.values()), frozenset())
+        totals = self._totals.values() if context.counts_loss else ()
+        sums = world.add_up([sum(float(total[n]) for total in totals) for n in (0, 1)])
+        outputs, data = [output for output, _ in parts], [part.data for _, part in parts]
+        if route.outputs.is_ragged(outputs) or route.batches.is_ragged(data):
+            return True
+        whole = MicroBatch(route.batches.join(data), sum(part.size for _, part in parts))
+        with torch.no_grad():
+            value = context.score(context.objective.loss, route.outputs.join(outputs), whole)
+        total = as_total(context.objective.name, value, whole)
+        tolerance = 1e-9 if context.numerics.weight_type is torch.float64 else 1e-4
+        differs = not isinstance(total, Total) or any(
+            abs(float(ours) - theirs) > tolerance * max(abs(theirs), tolerance * sums[1])
+            for ours, theirs in zip(total, sums, strict=True)
+        )
+        return not world.anyone(differs)[0]
 
 
 def gathered_passes(

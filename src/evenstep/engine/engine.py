@@ -131,9 +131,11 @@ class Engine:
         """Whether asking for a step's result before queueing the next would idle the device."""
 
         self._objective, self._scores = Objective.of_task(task), scores
-        backward = Backward(self._model, subject, usual_weight)
-        self._gradients = Gradients(self._model, backward, self._loss_scale, norm_type)
+        self._backward = Backward(self._model, subject, usual_weight)
+        self._gradients = Gradients(self._model, self._backward, self._loss_scale, norm_type)
         self._scorer = Scorer(self._model, self._context(("evaluation",)), scores, subject)
+        self._may_write_parameters = is_users
+        self._parameter_names = {name for name, _ in self.module.named_parameters()}
         self._step, self._calls = 0, 0
         self._batch: RankBatch | None = None
 
@@ -326,7 +328,7 @@ class Engine:
 
     def watching_activations(self, statistics: Statistics) -> AbstractContextManager[None]:
         """Returns a context within which the layers' outputs go into `statistics`."""
-        return statistics.watching(self.model, self._compiled, lambda: self._randomness.trial)
+        return statistics.watching(self.model, self._compiled, lambda: self._model.is_probed)
 
     def summarize_step(self, statistics: Statistics) -> None:
         """Adds the inputs, weights and gradients to `statistics`, between backward and update."""
@@ -354,13 +356,20 @@ class Engine:
         self._model.align_buffers()
         roots = self.module, self._task
         with self._evaluation_weights(), _eval_mode(*roots), Snapshot(*roots):
-            yield
+            if not self._may_write_parameters:
+                yield
+                return
+            with Snapshot(self.module, with_parameters=True, with_buffers=False) as before:
+                yield
+                # A copy of all weights is dear, so it is given up if no pass has written to any.
+                written = before.differences(before.now())
+                self._may_write_parameters = not self._parameter_names.isdisjoint(written)
 
     def calibrate(self, batches: Iterable[MicroBatch], statistics: Statistics) -> None:
         """Runs the batches in training mode, so that batch norm and observers take them in."""
         context = self._context(("calibration",))
         with (
-            statistics.watching(self.model, (), lambda: self._randomness.trial),
+            statistics.watching(self.model, (), lambda: self._model.is_probed),
             keying_draws(self._model, context, ()),
         ):
             self._scorer.forward(batches, context)
@@ -450,6 +459,7 @@ class Engine:
         return {
             "updater": as_shards(self.updater.state(), trained),
             "weights": {name: trained.shards[name] for name in own_weights},
+            **({"adds_up": known} if (known := self._backward.adds_up) else {}),
             "loss_scale": asdict(self._loss_scale.state) if self._loss_scale else None,
         }
 
@@ -475,6 +485,8 @@ class Engine:
         self, saved: dict[str, Any], with_weights: bool, resumes: bool = False
     ) -> None:
         shards = self._trained.shards
+        if resumes:
+            self._backward.adds_up |= saved.get("adds_up", {})
         self.updater.load_state(read_own_shards(saved["updater"], shards), resumes)
         if self._loss_scale and saved["loss_scale"]:
             self._loss_scale.load(saved["loss_scale"])

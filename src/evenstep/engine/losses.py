@@ -27,7 +27,7 @@ class Objective:
     forward: LossFunction
     loss: Callable[[Any, Any], Any] | None = None
     """None if `forward` returns the loss itself."""
-    key: object = None
+    key: str = "task"
     """The same for a function that is defined anew in each step."""
     on_pairs: bool = False
     """Whether the loss needs only the target, and no user's code makes tensors for the model."""
@@ -51,13 +51,34 @@ class Objective:
             name, is_default = f"{type(task).__name__}.loss", not overrides(task, "forward")
             return cls(name, task.forward, task.loss, calls_model_alone=is_default)
         facts = True, task.adds_up, task.takes_parts, True
-        return cls(task.loss_name, task.forward, task.loss, None, *facts)
+        return cls(task.loss_name, task.forward, task.loss, "task", *facts)
 
     @classmethod
     def of_function(cls, function: LossFunction) -> Self:
         inner = getattr(function, "func", function)
         name = getattr(inner, "__name__", type(inner).__name__)
-        return cls(f"The loss {name}", function, key=getattr(inner, "__code__", type(inner)))
+        return cls(f"The loss {name}", function, key=_key_of(function))
+
+
+def _key_of(function: Any) -> str:
+    """Names a function by its code, and by those captured values that may choose what it does."""
+    inner = getattr(function, "func", function)
+    code = getattr(inner, "__code__", None)
+    captured = [*getattr(function, "args", ()), *getattr(function, "keywords", {}).values()]
+    captured += getattr(inner, "__defaults__", None) or ()
+    for cell in getattr(inner, "__closure__", None) or ():
+        with suppress(ValueError):  # It is empty.
+            captured.append(cell.cell_contents)
+
+    def kind(value: object) -> object:
+        if isinstance(value, int | float):
+            return bool(value)
+        return value if isinstance(value, str) else getattr(value, "__qualname__", value is None)
+
+    place = (
+        (code.co_qualname, code.co_firstlineno, code.co_code.hex()[-64:]) if code else type(inner)
+    )
+    return repr((place, [*map(kind, captured)]))
 
 
 def as_total(source: str, value: Any, batch: MicroBatch) -> Total | Tensor:
@@ -101,8 +122,8 @@ def as_part(source: str, value: Any, batch: MicroBatch) -> Total:
         return _of_each(total.reshape(1), batch.target)
     raise UsageError(
         f"{source} returned one number, where this layout needs a value for each sample or "
-        "target, or a pair (sum, weight). One number is a function of the whole batch. It must be "
-        "returned at every step or at none, and cannot be taken under parallel.pipeline."
+        "target, or a pair (sum, weight). One number is a function of the whole batch, which "
+        "cannot be taken under parallel.pipeline."
     )
 
 

@@ -120,6 +120,10 @@ class TrainedTensors:
     @torch.no_grad()
     def take_edits(self) -> None:
         """Takes over the weights that a user's code has changed. The others keep all their bits."""
+        for param in (entry.param for entry in self._separate):
+            parameter, values = param.parameter, param.shard.values
+            if not is_dtensor(parameter) and parameter.data_ptr() != values.data_ptr():
+                parameter.data = values.copy_(parameter)  # Its `.data` has been assigned to.
         for updated, values in self._copies_and_sources():
             updated.copy_(updated.where(updated.to(values.dtype) == values, values))
 

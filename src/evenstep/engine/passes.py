@@ -58,6 +58,8 @@ class ForwardContext:
     """Gets each output, outside of training."""
     on_loss: Callable[[Tensor], Tensor] | None = None
     """Turns each scaled loss into what to go backward from."""
+    on_part: Callable[[Any, MicroBatch, Any], None] | None = None
+    """Gets each micro-batch's output with its loss."""
     accumulator: MetricAccumulator = field(default_factory=MetricAccumulator)
 
     def place(self, batch: MicroBatch) -> MicroBatch:
@@ -150,6 +152,17 @@ class ForwardContext:
         """Counts a micro-batch's loss sum, and returns it."""
         objective = self.objective
         value = self.score(objective.loss, output, batch) if objective.loss else output
+        if (
+            type(value) is tuple
+            and not objective.on_pairs
+            and getattr(value[-1], "requires_grad", 0)
+        ):
+            raise UsageError(
+                f"{objective.name} returned a tuple, which means (sum, weight), and its weight "
+                "depends on the parameters. Add up the parts of a loss, or detach the weight."
+            )
+        if self.on_part:
+            self.on_part(output, batch, value)
         if self.whole_weight is None:
             total = as_part(objective.name, value, batch)
         elif not isinstance(total := as_total(objective.name, value, batch), Total):  # type: ignore[assignment]

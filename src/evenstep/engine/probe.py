@@ -13,8 +13,8 @@ from evenstep.engine.passes import ForwardContext
 from evenstep.engine.randomness import Computation
 from evenstep.engine.snapshot import Snapshot
 from evenstep.errors import UsageError
-from evenstep.parallel.dims import shard_of
-from evenstep.parallel.model import TASK, ParallelModel, SecondDerivativeError
+from evenstep.parallel.dims import is_dtensor, shard_of
+from evenstep.parallel.model import TASK, ParallelModel
 from evenstep.protocols import MicroBatch, Total
 from evenstep.structures import Joiner, is_close, keys_of, map_tensors, tensors_in, without_values
 
@@ -33,6 +33,7 @@ class Subject:
     together: int
     """The samples that the model sees together."""
     has_users_model: bool
+    has_own_step: bool
     is_lenient: bool = False
     """Whether the run began before layouts were refused for what a probe finds."""
 
@@ -44,6 +45,8 @@ class Change(NamedTuple):
     can_rewind: bool
     """Whether it is the model's, no parameter, and changes alike whatever the samples are."""
     follows_samples: bool
+    parameter: str | None
+    """A parameter that it writes into."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,7 @@ class Trial:
     def run(cls, model: ParallelModel, context: ForwardContext, subject: Subject) -> "Trial | None":
         """Returns None if the code does not work on so few samples."""
         for needs_grad in (False, True):
-            with suppress_mistakes(), leaving_no_trace(model):
+            with suppress_mistakes(), leaving_no_trace(model, context.objective):
                 _move_weights(model)
                 return cls(context, model, [], [], needs_grad)._tried(subject)
         return None
@@ -81,6 +84,7 @@ class Trial:
         model, context = self.model, self.context
         roots = model.model, nn.ModuleDict({TASK: model.task})
         start = Snapshot(*roots, with_parameters=model.is_users, without=model.norms.modules)
+        start.including(context.objective.forward)
         norms = Snapshot(*model.norms.modules)
 
         def passed(
@@ -130,6 +134,8 @@ class Trial:
             except Exception:  # It has kept something of the smaller batch's size.
                 lasting = by_samples = by_samples or changed
             lasting += model.module.state_dict().keys() & by_samples
+            if subject.has_own_step and context.position[0] == "step":
+                lasting += by_samples  # The step, or its next loss, may read it.
             trial = replace(trial, change=_change(model, lasting, by_samples))
         if context.randomness.shuffles or counts_padding:
             return replace(trial, mixes=True)
@@ -240,8 +246,9 @@ def _change(model: ParallelModel, lasting: list[str], by_samples: list[str]) -> 
         return None
     own = [name for name in lasting if name in by_samples]
     parameters = dict(model.module.named_parameters())
-    is_fixed = own or any(name in parameters or name.startswith(f"{TASK}.") for name in lasting)
-    return Change((own or lasting)[0], not is_fixed, bool(own))
+    parameter = next((name for name in lasting if name in parameters), None)
+    is_fixed = own or parameter or any(name.startswith((f"{TASK}.", "closure")) for name in lasting)
+    return Change((own or lasting)[0], not is_fixed, bool(own), parameter)
 
 
 def _move_weights(model: ParallelModel) -> None:
@@ -270,13 +277,16 @@ def suppress_mistakes() -> Iterator[None]:
 
 
 @contextmanager
-def leaving_no_trace(model: ParallelModel) -> Iterator[None]:
+def leaving_no_trace(model: ParallelModel, objective: Objective) -> Iterator[None]:
     """Encloses a probe, in which batch norm takes each sample alone and needs no other rank."""
-    with (
-        Snapshot(model.module, model.task, with_parameters=model.is_users).with_hooks(),
-        model.norms.seeing("sample"),
-    ):
-        yield
+    before, model.is_probed = model.is_probed, True
+    try:
+        with model.whole_if_small(), model.norms.seeing("sample"):
+            snapshot = Snapshot(model.module, model.task, with_parameters=model.is_users)
+            with snapshot.with_hooks().including(objective.forward):
+                yield
+    finally:
+        model.is_probed = before
 
 
 def loss_of(objective: Objective) -> Score:
@@ -298,6 +308,8 @@ def outputs_of(
     found: list[tuple[Any, MicroBatch]] = []
 
     def keep(output: Any, batch: MicroBatch) -> None:
+        if any(map(is_dtensor, tensors_in(output))):
+            raise RuntimeError("The output holds weights that FSDP has left as a DTensor.")
         found.append((map_tensors(output, _detached_copy), batch))
 
     # Copies, since a model may change its input in place, or return a view of its state.
@@ -308,10 +320,8 @@ def outputs_of(
             if in_turn and model.dims.pipeline:
                 model.runner.run_in_turn(copies[0], context)  # type: ignore[union-attr]
             else:
-                model.evaluate(copies, context, on_whole=with_grad)
-        except SecondDerivativeError:
-            found.clear()
-            model.evaluate(copies, context, on_whole=True)
+                for copy in copies:
+                    model.evaluate([copy], context, on_whole=with_grad)
         finally:
             model.release()
     return found
@@ -328,7 +338,7 @@ def keying_draws(
 
     def try_on(batch: MicroBatch, with_grad: bool) -> None:
         dummies = context.for_dummies()
-        with leaving_no_trace(model):
+        with leaving_no_trace(model, context.objective):
             passes = outputs_of(model, dummies, [batch], with_grad, in_turn=True)
         for output, placed in passes:
             for score in scores:

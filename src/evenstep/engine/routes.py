@@ -1,7 +1,7 @@
 """Chooses how a layout that splits the batch gets one device's gradient, or refuses the layout."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from evenstep.config.layout import Layout, explain_split_group
@@ -33,21 +33,43 @@ class Route:
     unused_items: frozenset[Any] = frozenset()
     needs_grad: bool = False
     note: str | None = None
+    on_whole: bool = False
+    """Whether FSDP has to step aside, since it would undo what a pass writes into a weight."""
 
 
 def find_route(
-    model: ParallelModel, context: ForwardContext, subject: Subject, layout: Layout
+    model: ParallelModel,
+    context: ForwardContext,
+    subject: Subject,
+    layout: Layout,
+    adds_up: bool | None = None,
 ) -> Route:
-    """Tries the code on `model`, and returns its route on `layout`, which may be another one."""
+    """Tries the code on `model`, and returns its route on `layout`, which may be another one.
+
+    `adds_up` is what earlier steps have shown of the loss.
+    """
     objective, context = context.objective, context.for_dummies()
     # A pipeline's stages cannot try it. That is done on the whole model, before they are cut.
     if model.dims.pipeline or (objective.adds_up and not subject.has_users_model):
         return Route("parts")
     if not (trial := Trial.run(model, context, subject)):
         return _whole(f"{objective.name} cannot be tried on a few samples", layout)
+    route = _route_of(trial, subject, layout, adds_up)
+    if not (layout.uses_fsdp and trial.change and trial.change.parameter):
+        return route
+    if objective.on_pairs or layout.parallel.needs_plan:
+        raise UsageError(
+            f"The forward pass changes {trial.change.parameter} in place, which FSDP would undo. "
+            "Use parallel=ddp or zero."
+        )
+    return replace(route, on_whole=True)
+
+
+def _route_of(trial: Trial, subject: Subject, layout: Layout, adds_up: bool | None) -> Route:
+    objective = trial.context.objective
     if cause := _needs_one_pass(trial, layout):
-        if not layout.group and not objective.calls_model_alone:
-            return _whole(cause, layout)
+        if not layout.group and (subject.has_own_step or not objective.calls_model_alone):
+            return _whole(cause, layout, advice="")
         if not subject.is_lenient:
             raise UsageError(_refusal(cause, layout))
     rewinds = bool(trial.change and trial.change.can_rewind) and not (cause or layout.group)
@@ -55,14 +77,18 @@ def find_route(
         return _whole(f"{objective.name} depends on the other samples or on their padding", layout)
 
     score = loss_of(objective)
-    if objective.adds_up or trial.adds_up(objective.name, score):
-        return Route("parts", rewinds)
     joiners = trial.output_joiner, trial.batch_joiner
-    can_join = all(joiners) if layout.group else joiners[0] and not trial.is_ragged
-    if not objective.loss or not can_join or layout.parallel.pipeline > 1:
+    can_join = objective.loss and (
+        all(joiners) if layout.group else joiners[0] and not trial.is_ragged
+    )
+    if adds_up is None:
+        adds_up = objective.adds_up or trial.adds_up(objective.name, score)
+    if objective.adds_up or (adds_up and not can_join):
+        return Route("parts", rewinds)
+    if not adds_up and (not can_join or layout.parallel.pipeline > 1):
         return _whole(f"{objective.name} is a function of the whole batch", layout)
     unused = trial.unused_items(objective.name, score)
-    return Route("caching", rewinds, *joiners, unused, trial.needs_grad)
+    return Route("parts" if adds_up else "caching", rewinds, *joiners, unused, trial.needs_grad)
 
 
 def check_batch_norm(norms: Iterable[BatchNormBase], layout: Layout) -> None:
@@ -79,12 +105,14 @@ def _needs_one_pass(trial: Trial, layout: Layout) -> str | None:
         return "The model's output for a sample depends on the other samples or on their padding"
     if not change:
         return None
+    if change.name.startswith("closure"):
+        change = change._replace(name="a value that the loss has captured")
     if layout.group:  # On one device the groups take their turns.
         differs = layout.data_parallel > 1 or is_staged
     else:
         is_repeated = layout.accumulation > 1 and (is_staged or not change.can_rewind)
         differs = change.follows_samples or is_repeated
-    return f"The model changes its {change.name} with each pass" if differs else None
+    return f"Each forward pass changes {change.name}" if differs else None
 
 
 def _refusal(cause: str, layout: Layout) -> str:
@@ -98,13 +126,12 @@ def _refusal(cause: str, layout: Layout) -> str:
     return explain_split_group(cause, layout, spans_devices=False)
 
 
-def _whole(cause: str, layout: Layout) -> Route:
+def _whole(
+    cause: str, layout: Layout, advice: str = " A value for each sample would let it be split."
+) -> Route:
     if layout.parallel.pipeline > 1:
         raise UsageError(_refusal(cause, layout))
     if layout.group:
         return Route("each group")
-    note = (
-        f"{cause}, so each device takes the whole batch in one pass. The batch can be split for a "
-        "loss with a value for each sample, or under train.group_size."
-    )
+    note = f"{cause}, so each device takes the whole batch in one pass.{advice}"
     return Route("one pass", note=note.replace("The ", "the ", note.startswith("The ")))

@@ -34,6 +34,7 @@ class _Plan:
     pass_size: int | None = None
     """If set, every rank takes the whole split, in passes of this size."""
     is_tried: bool = False
+    on_whole: bool = False
 
 
 @dataclass
@@ -60,6 +61,8 @@ class Scorer:
 
     def pass_size(self) -> int | None:
         """Returns the size that passes must have, if the result depends on it."""
+        if self._scores:  # What a loss or a metric does may have changed since the last time.
+            self._plan = self._model.dims.world.gather(self._make_plan())[0]
         return self._planned().pass_size
 
     def score(self, batches: Iterable[MicroBatch]) -> tuple[dict[str, Any], int]:
@@ -67,7 +70,7 @@ class Scorer:
         plan, scored, world = self._planned(), _Scored(), self._context.dims.world
         if self._scores:
             context = replace(self._context, on_output=lambda *both: self._add(scored, *both))
-            self.forward(batches, context, plan.needs_grad)
+            self.forward(batches, context, plan.needs_grad, plan.on_whole)
         elif self._context.counts_loss:
             scored.accumulator.count = sum(batch.size for batch in batches)
         own = scored.accumulator
@@ -81,14 +84,18 @@ class Scorer:
         return dict(sorted(means.items(), key=lambda item: item[0] != "loss")), sum(counts)
 
     def forward(
-        self, batches: Iterable[MicroBatch], context: ForwardContext, with_grad: bool = False
+        self,
+        batches: Iterable[MicroBatch],
+        context: ForwardContext,
+        with_grad: bool = False,
+        on_whole: bool = False,
     ) -> None:
         """Runs the batches through the model, which hands their outputs to `context`."""
         model, remaining = self._model, iter(batches)
         model.align_buffers()
         with torch.set_grad_enabled(with_grad):
             while some := list(itertools.islice(remaining, model.runner.evaluated_together)):
-                model.evaluate(some, context, on_whole=with_grad)
+                model.evaluate(some, context, with_grad or on_whole)
         model.release()
 
     def _planned(self) -> _Plan:
@@ -112,6 +119,7 @@ class Scorer:
         joiners = trial.output_joiner, trial.batch_joiner
         plan = _Plan(whole, *joiners, needs_grad=trial.needs_grad, is_tried=True)
         plan.unused_items = frozenset.intersection(*unused) if unused else frozenset()
+        plan.on_whole = bool(trial.change and trial.change.parameter)
         if whole and not all(joiners):
             plan.pass_size = sys.maxsize
         elif trial.mixes or trial.sums_differ or trial.change or (whole and trial.is_ragged):

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from evenstep.parallel.dims import shard_of
+from evenstep.parallel.dims import is_dtensor, shard_of
 from evenstep.torch_private import buffer_table, hook_tables, parameter_table
 
 _TORCHS_OWN = vars(nn.Module()).keys()
@@ -35,7 +35,7 @@ class Snapshot:
         with_buffers: bool = True,
         without: Collection[nn.Module] = (),
     ) -> None:
-        self._again = partial(
+        self._again: Callable[[], Snapshot] = partial(
             Snapshot,
             *roots,
             with_parameters=with_parameters,
@@ -69,6 +69,13 @@ class Snapshot:
                 self._add("hook", hook)
         return self
 
+    def including(self, function: object) -> Self:
+        """Adds what a function has captured."""
+        self._add("closure", function)
+        again = self._again
+        self._again = lambda: again().including(function)
+        return self
+
     def now(self) -> "Snapshot":
         """Returns a new snapshot of the same modules."""
         return self._again()
@@ -89,7 +96,8 @@ class Snapshot:
             if parameter is not None and not is_lazy(
                 parameter
             ):  # On the host, since a device may have no room for a copy.
-                self._add_tensor(prefix + name, shard_of(parameter).values, "cpu")
+                own = shard_of(parameter).values if is_dtensor(parameter) else parameter
+                self._add_tensor(prefix + name, own, "cpu")
 
     def _add_table(self, prefix: str, table: dict[str, Any]) -> None:
         if own := {key: value for key, value in table.items() if key not in _TORCHS_OWN}:
@@ -156,7 +164,7 @@ def _put_back_table(table: dict[str, Any], saved: dict[str, Any]) -> None:
 def _put_back_tensor(tensor: Tensor, saved: Tensor) -> None:
     # By value, since batch norm's kernel and `.data` write without raising the version.
     if tensor.shape != saved.shape:
-        tensor.data = saved.clone()
+        tensor.data = saved.to(tensor.device, copy=True)
     elif not _is_equal(tensor.detach().to(saved.device), saved):
         tensor.data.copy_(saved)
 

@@ -244,6 +244,10 @@ class Gathered:
             table = parameter_table(part)
             self._swaps += [(table, name, p) for name, p in table.items() if isinstance(p, DTensor)]
 
+    @property
+    def is_open(self) -> bool:
+        return self._depth > 0
+
     def open(self, with_gradients: bool = True) -> None:
         """Gathers the weights and their gradients, and takes FSDP out of the model."""
         self._depth += 1
@@ -289,6 +293,7 @@ class Gathered:
             yield
         finally:
             self.close(keeps_edits=False)
+            self._free()
 
     @contextmanager
     def summing_gradients(self) -> Iterator[None]:
@@ -303,6 +308,11 @@ class Gathered:
             sums.add_up()
         finally:
             self.close()
+            self._free()
+
+    def _free(self) -> None:
+        for whole in () if self.is_open else self._wholes.values():
+            whole.data, whole.grad = whole.new_empty(0), None
 
     def _guard(self, _unit: nn.Module, _inputs: Any, output: Any) -> Any:
         def refuse(_gradient: Tensor) -> None:

@@ -28,10 +28,17 @@ if TYPE_CHECKING:
     from evenstep.parallel.pipeline import Pipeline
 
 TASK = "task"
+_FITS = 200_000_000
 
 
 class SecondDerivativeError(Exception):
     """User's code goes backward within a forward pass, through weights that FSDP has freed."""
+
+
+def needs_whole_weights(error: Exception) -> bool:
+    """Whether a pass has failed only because FSDP had sharded the weights that it reached for."""
+    signs = "DTensor", "not have been used in the graph"
+    return isinstance(error, SecondDerivativeError) or any(sign in str(error) for sign in signs)
 
 
 @dataclass
@@ -51,6 +58,8 @@ class ParallelModel:
     dims: ParallelDims
     sums: GradientSums
     param_shards: dict[str, ParamShard]
+    is_probed: bool = False
+    """Whether the passes under way are a probe's."""
     _warmed_up: set[bool] = field(default_factory=set)
 
     def __post_init__(self) -> None:
@@ -84,11 +93,27 @@ class ParallelModel:
         self, batches: Sequence[MicroBatch], ctx: ForwardContext, on_whole: bool = False
     ) -> None:
         """Runs the forward passes. Their outputs go to `ctx`."""
-        if on_whole and self.gathered:
+        if self.gathered and (on_whole or self.gathered.is_open):
             with self.gathered.opened():
                 SequentialRunner(RootWrapper(self.module), self.model).run(batches, ctx)
-        else:
+            return
+        try:
             self._run(batches, ctx)
+        except (SecondDerivativeError, RuntimeError) as error:
+            # Outputs are handed over only after a pass, so one that failed can be repeated.
+            if not (self.gathered and len(batches) == 1 and needs_whole_weights(error)):
+                raise
+            self.evaluate(batches, ctx, on_whole=True)
+
+    def whole_if_small(self) -> AbstractContextManager[None]:
+        """Returns a context for probing a user's code on plain weights, where they surely fit."""
+        if (
+            self.gathered
+            and self.is_users
+            and sum(p.numel() for p in self.module.parameters()) < _FITS
+        ):
+            return self.gathered.opened()
+        return nullcontext()
 
     def drop_gradients(self) -> None:
         for shard in self.param_shards.values():

@@ -62,6 +62,8 @@ def _check_methods(setting: str, task: Task) -> None:
     for name, fix in _LIGHTNING.items():
         if hasattr(task, name):
             raise UsageError(f"{setting}: its {name} would be ignored. {fix}.")
+    if hasattr(type(task), "metric") and not overrides(task, "metrics"):
+        raise UsageError(f"{setting}: its method metric would be ignored. Call it metrics.")
     for name, arguments in _SIGNATURES.items():
         if name in vars(task) or name in dict(task.named_children()):
             raise UsageError(f"{setting}: its attribute {name} has a method's name. Rename it.")

@@ -28,6 +28,8 @@ def scores_of(task: Task, settings: Section) -> dict[str, Score]:
     if overrides(task, "loss") or not overrides(task, "step") or forward_is_loss:
         source = task.loss_name if isinstance(task, PairTask) else f"{kind}.loss"
         scores[source] = Score(lambda *both: {"loss": task.loss(*both)}, adds_up)
+    elif overrides(task, "forward"):
+        scores[f"{kind}.forward"] = Score(_loss_if_given, None)
     if has_metrics:
         source = "The task's metrics" if is_pair_task else f"{kind}.metrics"
         has_objects = any(map(_is_stateful, task.modules()))
@@ -42,6 +44,11 @@ def scores_of(task: Task, settings: Section) -> dict[str, Score]:
         adds_up = False if _is_stateful(metric) else None
         scores[f"task.metrics.{name}"] = Score(partial(_named, name, metric), adds_up)
     return scores
+
+
+def _loss_if_given(output: Any, _batch: Any) -> dict[str, Any]:
+    loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    return {} if loss is None else {"loss": loss}
 
 
 def _build(key: str, given: str | Target) -> Callable[[Any, Any], Any]:
@@ -99,7 +106,7 @@ def _reset(metric: Any) -> None:
 
 
 def _computed(name: str, metric: Any, output: Any, batch: Any) -> Iterator[tuple[str, Any]]:
-    if not getattr(metric, "update_called", False):
+    if not (hasattr(metric, "update_called") and metric.update_called):
         _reset(metric)
         prediction, target = getattr(output, "logits", output), target_of(batch)
         if hasattr(metric, "to") and isinstance(prediction, Tensor):

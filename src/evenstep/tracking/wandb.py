@@ -18,17 +18,19 @@ from dataclasses import asdict
 from functools import reduce
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
 
-from evenstep.config.credentials import shareable
-from evenstep.config.settings import Settings
 from evenstep.errors import without_credentials
 from evenstep.runs.files import Digest, read_json, strict_json, write_text
-from evenstep.runs.folder import RunFolder, public_preprocessing
-from evenstep.runs.media import Entry, parse_entries, read_entries
 from evenstep.runs.metrics import Row
-from evenstep.runs.result import Result, Status
 from evenstep.worker import WorkerProcess, receive
+
+# The worker imports this module, and needs the settings' schema only for media and artifacts.
+if TYPE_CHECKING:
+    from evenstep.config.settings import Settings
+    from evenstep.runs.folder import RunFolder
+    from evenstep.runs.media import Entry
+    from evenstep.runs.result import Result, Status
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +39,7 @@ _CONNECT_SECONDS = 10
 _ARTIFACT_BYTES_A_SECOND = 1e6
 _ADDRESS = "wandb/evenstep-run.json"
 _CONFIRMED = "wandb/evenstep-confirmed.json"
+_MEDIA_INDEX = "media/index.jsonl"
 _ROWS = "evenstep-rows.json"
 # What the client asks when it resumes. Its public API gives only a sample of the history.
 _QUERY = """query RunResumeStatus($project: String, $entity: String, $name: String!) {
@@ -53,7 +56,9 @@ NO_MEDIA = (-1, 0)
 class WandbLogger:
     """Logs a run's settings and the rows of its metrics.jsonl to W&B, from a worker process."""
 
-    def __init__(self, settings: Settings, folder: RunFolder, result: Result) -> None:
+    def __init__(self, settings: "Settings", folder: "RunFolder", result: "Result") -> None:
+        from evenstep.runs.media import read_entries
+
         """Covers the rows that are written from now on, and any earlier ones that W&B lacks."""
         wandb = settings.wandb
         mode = os.environ.get("WANDB_MODE", "auto") if wandb.mode == "auto" else wandb.mode
@@ -87,15 +92,15 @@ class WandbLogger:
             return
         self._worker = worker
 
-    def finish(self, status: Status) -> None:
+    def finish(self, status: "Status") -> None:
         """Gives W&B the run's status, and waits at most `wandb.timeout` for the last rows."""
         self.start()
         if not self._worker:
             return
         self._worker.send(status)
         seconds = self._request.timeout
-        if self._request.has_artifact and status is Status.FINISHED:
-            seconds += artifact_seconds(RunFolder(Path(self._request.folder)))
+        if self._request.has_artifact and status == "finished":
+            seconds += artifact_seconds(_run_folder(Path(self._request.folder)))
         try:
             if not self._worker.wait(seconds):
                 log.warning("W&B's process ended early. `evenstep sync` sends what is missing.")
@@ -133,7 +138,7 @@ class _Request(NamedTuple):
     config: dict[str, Any]
 
 
-def address_of(settings: Settings, result: Result) -> dict[str, Any]:
+def address_of(settings: "Settings", result: "Result") -> dict[str, Any]:
     """Returns the arguments of `wandb.init` that name the run."""
     wandb = settings.wandb
     return {
@@ -147,8 +152,10 @@ def address_of(settings: Settings, result: Result) -> dict[str, Any]:
     }
 
 
-def config_of(settings: Settings, result: Result) -> dict[str, Any]:
+def config_of(settings: "Settings", result: "Result") -> dict[str, Any]:
     """Returns the settings as W&B gets them, with any secret masked."""
+    from evenstep.config.credentials import shareable
+
     return shareable(settings.stored()) | {"run_id": result.run_id}
 
 
@@ -166,9 +173,8 @@ class _Follower:
     def __init__(self, request: _Request) -> None:
         self._request = request
         self._folder, self._address = Path(request.folder), request.address
-        self._files = RunFolder(self._folder)
         # Kept open: if the run is killed, its next attempt puts other files here.
-        self._record = self._files.metrics.open("rb")
+        self._record = (self._folder / "metrics.jsonl").open("rb")
         self._index: BinaryIO | None = None
         self._media = _position(request.media)
         """The last of the media that need not be logged."""
@@ -236,7 +242,7 @@ class _Follower:
         """Logs the rows and media that W&B lacks as they are written, until the run has ended."""
         self._record.seek(0)
         before = deque(islice(self._record, self._next), maxlen=1)
-        writer = HistoryWriter(run, self._files, self._media, *map(json.loads, before))
+        writer = HistoryWriter(run, self._folder, self._media, *map(json.loads, before))
         if self._index:
             self._index.seek(0)
         while True:
@@ -245,8 +251,8 @@ class _Follower:
                 writer.log_row(json.loads(line))
                 self._next += 1
             with suppress(FileNotFoundError):
-                self._index = self._index or self._files.media_index.open("rb")
-            for entry in parse_entries(_new_lines(self._index) if self._index else ()):
+                self._index = self._index or (self._folder / _MEDIA_INDEX).open("rb")
+            for entry in _entries_in(_new_lines(self._index) if self._index else ()):
                 writer.log_media(entry)
                 self._media = writer.media
             if is_last_look:
@@ -256,9 +262,9 @@ class _Follower:
 
     def _upload_model(self, run: Any) -> bool:
         """Uploads the model if that is due, and returns False if it has failed."""
-        if self._request.has_artifact and self._status == Status.FINISHED:
+        if self._request.has_artifact and self._status == "finished":
             try:
-                upload_model(run, self._files)
+                upload_model(run, _run_folder(self._folder))
             except Exception as error:
                 log.warning("W&B lacks the model: %s. `evenstep sync` sends it.", cause_of(error))
                 return False
@@ -282,7 +288,10 @@ class _Follower:
             return Progress()
         self._record.seek(0)
         rows = map(json.loads, islice(self._record, self._next))
-        return history.received(rows, read_entries(self._files), self._request.first_steps)
+        from evenstep.runs.media import read_entries
+
+        entries = read_entries(_run_folder(self._folder))
+        return history.received(rows, entries, self._request.first_steps)
 
     def _await_end(self) -> None:
         self._status = receive() or self._status
@@ -305,9 +314,7 @@ class HistoryWriter:
     For that, `_media` is the position of the last media, and `_row` repeats the last row.
     """
 
-    def __init__(
-        self, run: Any, folder: RunFolder, media: Position, row: Row | None = None
-    ) -> None:
+    def __init__(self, run: Any, folder: Path, media: Position, row: Row | None = None) -> None:
         """Goes on after `media` and `row`."""
         self._run, self._folder, self.media, self._row = run, folder, media, row
         # Not W&B's own step, which would drop the rows that a resumed run writes again.
@@ -317,7 +324,7 @@ class HistoryWriter:
         self._row = row
         self._run.log(_as_logged(row) | ({"_media": self.media} if self.media != NO_MEDIA else {}))
 
-    def log_media(self, entry: Entry) -> None:
+    def log_media(self, entry: "Entry") -> None:
         """Logs an entry, unless W&B has it from an attempt that was killed after this step."""
         if entry.position > self.media:
             self.media = entry.position
@@ -325,7 +332,7 @@ class HistoryWriter:
             marks = {"step": entry.step, "_media": self.media, "_row": row}
             self._run.log(self._content(entry) | marks)
 
-    def _content(self, entry: Entry) -> dict[str, Any]:
+    def _content(self, entry: "Entry") -> dict[str, Any]:
         import wandb
 
         # The client makes a file's path of the name.
@@ -336,12 +343,16 @@ class HistoryWriter:
         if entry.kind == "text":
             page = f'<pre style="white-space:pre-wrap">{html.escape(entry.text)}</pre>'
             return {key: wandb.Html(f'<meta charset="utf-8">{page}', inject=False)}
-        if not entry.png(self._folder):
+        if not entry.png(_run_folder(self._folder)):
             return {}
-        return {key: wandb.Image(self._folder.media / entry.file, caption=entry.caption or None)}
+        return {
+            key: wandb.Image(
+                _run_folder(self._folder).media / entry.file, caption=entry.caption or None
+            )
+        }
 
 
-def upload_model(run: Any, folder: RunFolder) -> None:
+def upload_model(run: Any, folder: "RunFolder") -> None:
     """Uploads the final weights, with what `evenstep predict` needs, and waits for the server."""
     import wandb
 
@@ -354,14 +365,29 @@ def upload_model(run: Any, folder: RunFolder) -> None:
     run.log_artifact(artifact).wait(_CONNECT_SECONDS * 6 + artifact_seconds(folder))
 
 
-def artifact_seconds(folder: RunFolder) -> int:
+def artifact_seconds(folder: "RunFolder") -> int:
     size = sum(file.stat().st_size for file in _model_files(folder).values())
     return int(size / _ARTIFACT_BYTES_A_SECOND)
 
 
-def _model_files(folder: RunFolder) -> dict[str, Path]:
+def _model_files(folder: "RunFolder") -> dict[str, Path]:
+    from evenstep.runs.folder import public_preprocessing
+
     weights = {file.name: file for file in folder.contents() if file.suffix == ".safetensors"}
     return weights | public_preprocessing(folder)
+
+
+def _run_folder(path: Path) -> "RunFolder":
+    from evenstep.runs.folder import RunFolder
+
+    return RunFolder(path)
+
+
+def _entries_in(lines: Iterable[bytes]) -> Iterator["Entry"]:
+    for line in lines:
+        from evenstep.runs.media import parse_entries
+
+        yield from parse_entries([line])
 
 
 def _as_logged(row: Row) -> dict[str, Any]:
@@ -405,7 +431,7 @@ class History(NamedTuple):
         return History(run["historyLineCount"] or 0, json.loads(tail[-1]) if tail else None, status)
 
     def received(
-        self, rows: Iterable[Row], entries: Iterable[Entry], first_steps: Sequence[int]
+        self, rows: Iterable[Row], entries: Iterable["Entry"], first_steps: Sequence[int]
     ) -> Progress:
         """Returns how much of these rows and media W&B has.
 
@@ -496,7 +522,7 @@ def note_address(folder: Path, address: dict[str, Any]) -> None:
         write_text(folder / _ADDRESS, json.dumps(address))
 
 
-def digest_of(folder: RunFolder) -> Digest:
+def digest_of(folder: "RunFolder") -> Digest:
     """Returns the digest of all that W&B is to get: the record, and then the index of the media."""
     index = folder.media_index.read_bytes() if folder.media_index.is_file() else b""
     return Digest.of(folder.metrics).plus(index)

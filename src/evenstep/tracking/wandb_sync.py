@@ -171,7 +171,9 @@ class _RunSync:
         )
         try:
             rows = read_rows(folder.metrics)
-            writer = HistoryWriter(run, folder, start.media, *deque(islice(rows, start.rows), 1))
+            writer = HistoryWriter(
+                run, folder.path, start.media, *deque(islice(rows, start.rows), 1)
+            )
             for row in islice(rows, max(0, end.rows - start.rows)):
                 writer.log_row(row)
             for entry in entries:

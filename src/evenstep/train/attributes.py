@@ -85,9 +85,9 @@ class Attributes:
         """Refuses changes that cannot be saved."""
         if problems := [text for own in world.gather(self._changes()[1]) for text in own]:
             raise UsageError(
-                f"{problems[0]}, which changes and cannot be saved. Make it in __init__ and leave "
-                "it alone; or keep state in tensors, arrays, numbers, strings and containers of "
-                "them; or say what to save with get_extra_state and set_extra_state."
+                f"{problems[0]}, which changes and cannot be saved. Make it in the __init__ of the "
+                "model or the task; or keep state in tensors, arrays, numbers, strings and "
+                "containers of them; or say what to save with get_extra_state and set_extra_state."
             )
 
     def shards(self, world: World) -> dict[str, Shard]:

@@ -53,7 +53,7 @@ from evenstep.remote.store import is_available, local_path
 from evenstep.runs.folder import RunFolder
 from evenstep.seeding import derive_seed, preserving_randomness, seed_all, seed_host
 from evenstep.tasks import build_task
-from evenstep.tasks.base import PairTask, Task
+from evenstep.tasks.base import PairTask, Task, overrides
 from evenstep.tasks.custom import check_layout as check_task_layout
 from evenstep.tasks.metrics import scores_of
 from evenstep.train.callbacks.custom import check_callbacks, check_metric
@@ -114,7 +114,9 @@ class Experiment:
     def loader(self, world: World) -> Loader:
         hardware = self.settings.hardware
         gpu = world.device if world.device.type == "cuda" and not hardware.device_memory else None
-        is_custom = isinstance(self.settings.task, Target)
+        is_custom = isinstance(self.settings.task, Target) or isinstance(
+            self.settings.model, Target
+        )
         collator = self.data.collator and replace(self.data.collator, size=self.together)
         options = hardware.workers, hardware.prefetch, gpu, is_custom, collator
         return Loader(self.plan.layout, world.rank, *options)
@@ -208,7 +210,13 @@ class Experiment:
         dims = ParallelDims(plan.layout, world, self.has_target_per_position)
         compiler = Compiler(settings.compile, self.data.varies_in_shape, graphs)
         has_users_model = isinstance(settings.model, Target)
-        subject = Subject(self.data.probe_batch, self.together, has_users_model, self.is_lenient)
+        subject = Subject(
+            self.data.probe_batch,
+            self.together,
+            has_users_model,
+            overrides(self.task, "step"),
+            self.is_lenient,
+        )
         task = self.task, self.scores, self.data.first_batch, subject
         return Engine(model, parts, *task, updaters, settings, dims, compiler, usual_weight)
 
