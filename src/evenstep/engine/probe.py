@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
+from traceback import walk_tb
 from typing import Any, NamedTuple
 
 import torch
@@ -71,7 +72,7 @@ class Trial:
     def run(cls, model: ParallelModel, context: ForwardContext, subject: Subject) -> "Trial | None":
         """Returns None if the code does not work on so few samples."""
         for needs_grad in (False, True):
-            with suppress_mistakes(), leaving_no_trace(model, context.objective):
+            with _unless_the_pass_fails(), leaving_no_trace(model, context.objective):
                 _move_weights(model)
                 return cls(context, model, [], [], needs_grad)._tried(subject)
         return None
@@ -266,14 +267,16 @@ def _move_weights(model: ParallelModel) -> None:
 
 
 @contextmanager
-def suppress_mistakes() -> Iterator[None]:
+def _unless_the_pass_fails() -> Iterator[None]:
     """Swallows what a user's code raises in a trial. A true mistake shows on a real batch too."""
     try:
         yield
     except UsageError:
         raise
-    except Exception:
-        return
+    except Exception as error:
+        modules = (frame.f_globals.get("__name__") for frame, _ in walk_tb(error.__traceback__))
+        if ForwardContext.__module__ not in modules:
+            raise
 
 
 @contextmanager

@@ -17,9 +17,10 @@ from evenstep.engine.backward import gathered_passes
 from evenstep.engine.losses import MetricAccumulator, as_part, as_total, merged
 from evenstep.engine.passes import ForwardContext
 from evenstep.engine.probe import Subject, Trial
+from evenstep.errors import UsageError
 from evenstep.parallel.model import ParallelModel
 from evenstep.protocols import MicroBatch, Score, Total
-from evenstep.structures import Joiner, moved, without_values
+from evenstep.structures import Joiner, moved, tensors_in, without_values
 
 
 @dataclass
@@ -151,6 +152,8 @@ class Scorer:
         outputs, data = [output for output, _ in parts], [part.data for _, part in parts]
         output, batch = parts[0]
         if len(parts) > 1:
+            if not plan.outputs:
+                _check_rows(parts)
             output = (plan.outputs or Joiner.by_rows(output)).join(outputs)
             whole = (plan.batches or Joiner.by_rows(batch.data)).join(data, are_batches=True)
             batch = MicroBatch(whole, sum(part.size for _, part in parts))
@@ -162,6 +165,15 @@ class Scorer:
                 total = total if isinstance(total, Total) else Total(total, 1)
                 means[name] = _mean(*total.sum.double().reshape(-1).tolist(), float(total.weight))
         return means
+
+
+def _check_rows(parts: list[tuple[Any, MicroBatch]]) -> None:
+    for output, batch in parts:
+        if any(tensor.shape[:1] not in ((), (batch.size,)) for tensor in tensors_in(output)):
+            raise UsageError(
+                "A loss or a metric needs the whole split, and the output has no row for each "
+                "sample to join it by. Return a value for each sample, or (sum, weight)."
+            )
 
 
 def _has_scalar(source: str, values: Mapping[str, Any], batch: MicroBatch) -> bool:

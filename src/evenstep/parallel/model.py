@@ -122,7 +122,7 @@ class ParallelModel:
 
     def release(self) -> None:
         """Frees the weights that FSDP keeps gathered without a backward pass, as they go stale."""
-        for unit in self.fsdp_units:
+        for unit in () if self.gathered and self.gathered.is_open else self.fsdp_units:
             unit.reshard()
 
     def align_buffers(self) -> None:

@@ -152,7 +152,7 @@ class Experiment:
         is_chain_in_doubt = parallel.pipeline > 1 and (
             isinstance(self.settings.model, Target) or parallel.plan != ShardingPlan()
         )
-        with _unless_values_are_needed():
+        with unless_values_are_needed():
             model = self.sketch()
             Updaters(optimizer, with_task(model, self.task))
             parts = check_layout(model, self.plan.layout, self.plan.data.tokens_per_sample)
@@ -163,7 +163,7 @@ class Experiment:
 
     def check_weights_fit(self, folder: RunFolder, weights: Mapping[str, Stored]) -> None:
         """Refuses edits after which the model no longer takes the weights of its run."""
-        with _unless_values_are_needed():
+        with unless_values_are_needed():
             shapes = state_shapes(model := self.sketch())
             buffers = weights.keys() & {bare_name(name) for name, _ in model.named_buffers()}
             shapes |= {name: tuple(weights[name].shape) for name in buffers}  # They may have grown.
@@ -238,7 +238,7 @@ class Experiment:
 
 
 @contextmanager
-def _unless_values_are_needed() -> Iterator[None]:
+def unless_values_are_needed() -> Iterator[None]:
     try:
         yield
     except UsageError:

@@ -11,7 +11,6 @@ from evenstep.config.fields import Target
 from evenstep.config.layout import Layout, explain_split_group, make_layout
 from evenstep.config.parallel import Replicated
 from evenstep.config.sections import Compile
-from evenstep.engine.probe import suppress_mistakes
 from evenstep.engine.routes import check_batch_norm
 from evenstep.errors import UsageError
 from evenstep.parallel.batch_norm import batch_norms
@@ -19,7 +18,7 @@ from evenstep.parallel.world import World
 from evenstep.runs.result import Result
 from evenstep.seeding import preserving_randomness
 from evenstep.tasks.base import PairTask
-from evenstep.train.experiment import Experiment, make_task
+from evenstep.train.experiment import Experiment, make_task, unless_values_are_needed
 from evenstep.train.state import TrainState
 
 _SMALL = 30_000_000
@@ -46,7 +45,7 @@ def check_splitting(experiment: Experiment, is_running: bool = False) -> None:
     is_staged = layout.parallel.pipeline > 1
     if (is_running or has_callbacks) and not is_staged:  # A callback may freeze batch norm.
         return
-    with suppress_mistakes(), preserving_randomness(torch.device("cpu")):
+    with unless_values_are_needed(), preserving_randomness(torch.device("cpu")):
         sketch = experiment.sketch()
         if isinstance(experiment.task, PairTask) and experiment.task.adds_up:
             check_batch_norm(batch_norms(sketch).values(), layout)
