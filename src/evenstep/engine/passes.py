@@ -155,7 +155,7 @@ class ForwardContext:
         if (
             type(value) is tuple
             and not objective.on_pairs
-            and getattr(value[-1], "requires_grad", 0)
+            and getattr(value[-1], "requires_grad", False)
         ):
             raise UsageError(
                 f"{objective.name} returned a tuple, which means (sum, weight), and its weight "

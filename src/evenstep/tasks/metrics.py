@@ -106,7 +106,7 @@ def _reset(metric: Any) -> None:
 
 
 def _computed(name: str, metric: Any, output: Any, batch: Any) -> Iterator[tuple[str, Any]]:
-    if not (hasattr(metric, "update_called") and metric.update_called):
+    if not getattr(metric, "update_called", False):
         _reset(metric)
         prediction, target = getattr(output, "logits", output), target_of(batch)
         if hasattr(metric, "to") and isinstance(prediction, Tensor):
@@ -117,7 +117,7 @@ def _computed(name: str, metric: Any, output: Any, batch: Any) -> Iterator[tuple
 
 def _flattened(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     """Yields a result's numbers, such as one for each class, under names of their own."""
-    if isinstance(value, Mapping) or getattr(value, "ndim", 0):
+    if isinstance(value, Mapping) or getattr(value, "ndim", 0) > 0:
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _flattened(f"{name}/{key}", item)
     else:
