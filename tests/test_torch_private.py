@@ -49,6 +49,7 @@ USERS = {
     "torch.utils._pytree.tree_map": HOME + STEP,
     "torch.utils._pytree.tree_map_only": HOME + STEP,
     "._apply": HOME + STEP,
+    "._backward_hooks": HOME,
     "._base": HOME,
     "._buffers": HOME,
     "._forward_hooks": HOME,

@@ -146,6 +146,11 @@ def module_table(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
+def gradient_hooks(tensor: Tensor) -> list[Callable[[Tensor], Any]]:
+    """Returns the hooks that `register_hook` has put on a tensor."""
+    return list((tensor._backward_hooks or {}).values())
+
+
 def hook_tables(module: nn.Module) -> list[dict[Any, Any]]:
     """Returns the module's own dicts of hooks: of its forward pass, and of its state."""
     forward = module._forward_pre_hooks, module._forward_hooks

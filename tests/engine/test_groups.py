@@ -34,6 +34,7 @@ def assert_matches(run, model, losses, val_loss):
         ("Centred", None, f"{TWO} {PASSES} {OWN_FORWARD}"),
         ("Annealed", None, f"{TWO} {PASSES}"),
         ("Averaged", None, TWO),
+        ("Pruned", None, f"{TWO} {PASSES}"),
         ("Remembering", 4, ""),
         ("Remembering", None, f"{TWO} {OWN_FORWARD}"),
     ],
@@ -55,6 +56,7 @@ def test_a_loss_of_the_whole_batch_over_batch_norm(lab, group, layout):
     [
         ("Plain +data.collate=mixup", f"{THREE} {PASSES} hardware.workers=1"),
         ("Plain +data.collate=masking", f"{TWO} parallel=fsdp hardware.eval_micro_batch_size=5"),
+        ("Pooled +data.collate=cropping", PASSES),
         ("Plain +data.collate=mixup train.group_size=3", TWO),
         ("Pooled +data.collate=padding train.group_size=4", TWO),
         ("ResNet +model.dropout=0.3 train.group_size=4", TWO),
@@ -84,6 +86,8 @@ def test_collators_and_dropout_give_what_one_device_gets(lab, command, layout):
             "padding",
             ["micro_batch_size=12", "group_size=2"],
         ),
+        ("Clipped", PASSES, "A hook on weight", ["micro_batch_size=12", "group_size=2"]),
+        ("Pruned", f"{TWO} parallel=fsdp", "lose the hooks on weight", ["before_update"]),
         ("Averaged", PASSES, "changes average", ["micro_batch_size=12", "group_size=2"]),
         ("Remembering", PASSES, "changes memory", ["micro_batch_size=12", "group_size=2"]),
         ("Remembering train.group_size=4", TWO, "one after another", ["hardware.devices=1"]),
@@ -93,6 +97,12 @@ def test_a_layout_that_would_split_a_group_is_refused(lab, model, layout, cause,
     for command in (["run"], ["run", "-m", "seed=0,1"]):
         message = lab.refused(*command, *of(model), layout)
         assert all(words in message for words in (cause, *fixes)), message
+
+
+def test_shuffling_that_begins_later_ends_the_run_before_it_differs(lab):
+    run = lab.train(*of("Shuffling"), PASSES, code=2)
+    assert "shuffles the samples" in lab.last.err
+    assert run.steps("train/loss") == [1, 2]
 
 
 def test_a_run_that_mixes_is_evaluated_later_in_its_own_groups(lab):

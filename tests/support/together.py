@@ -42,6 +42,11 @@ def padding(samples):
     return pad_sequence(rows, batch_first=True), torch.stack([y for _, y in samples])
 
 
+def cropping(samples):
+    x, y = padding(samples)
+    return x[:, : 1 + int(y.min())] + torch.arange(1 + int(y.min()))[:, None], y
+
+
 def points(collate=None):
     def split(size):
         return Samples(zip(*tensors(size)[:2], strict=True), globals().get(collate))
@@ -165,6 +170,25 @@ class Secretive(torch.optim.SGD):
 class Timer(evenstep.Callback):
     def after_step(self, run):
         run.log("clock", time.perf_counter())
+
+
+class Clipped(Plain):
+    def __init__(self):
+        super().__init__()
+        self.weight.register_hook(lambda gradient: gradient.clamp(-0.1, 0.1))
+
+
+class Pruned(Plain):
+    def __init__(self):
+        super().__init__()
+        self.weight.register_hook(lambda gradient: gradient * torch.eye(3, 4))
+
+
+class Shuffling(Annealed):
+    """It mixes the samples from its third step on."""
+
+    def forward(self, x):
+        return super().forward(x + x[torch.randperm(len(x))] if self.calls == 2 else x)
 
 
 class OwnForward(evenstep.Task):

@@ -8,7 +8,7 @@ import torch
 
 from evenstep.data.batches import collate
 from evenstep.seeding import host_draws_since, preserving_randomness, seed_host
-from evenstep.structures import Joiner
+from evenstep.structures import Joiner, tensors_in
 
 
 @dataclass(frozen=True)
@@ -27,14 +27,24 @@ def examine_collator(dataset: object, samples: list[Any]) -> Collator | None:
         with preserving_randomness(torch.device("cpu")):
             seed_host(0)
             two = collate(dataset, deepcopy(samples[:2]))
+            last_two = collate(dataset, deepcopy(samples[2:]))
             seed_host(0)
             four = collate(dataset, deepcopy(samples))
             draws = host_draws_since(0) != (0, 0) or not _is_torch_at_start()
     except Exception:  # It needs more samples.
         return Collator(None)
     cutter = Joiner.learn(two, four, (2, 4))
-    mixes = cutter and not cutter.begins_with(four, two)
+    mixes = cutter and not (
+        _only_pads(cutter, four, two) and _only_pads(cutter, cutter.cut(four, 2, 4), last_two)
+    )
     return Collator(cutter) if draws or mixes else None
+
+
+def _only_pads(cutter: Joiner, among_others: Any, alone: Any) -> bool:
+    """Whether other samples have done no more to these than to add padding at their end."""
+    pairs = zip(tensors_in(among_others), tensors_in(alone), strict=True)
+    is_cropped = any(a < b for x, y in pairs for a, b in zip(x.shape, y.shape, strict=True))
+    return not is_cropped and cutter.begins_with(among_others, alone)
 
 
 def _is_torch_at_start() -> bool:

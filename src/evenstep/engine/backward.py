@@ -149,8 +149,13 @@ class Backward:
         elif route.way == "one pass":  # Every rank counts it, in the sum and in the weight.
             batches, context.whole_weight, scope = [batch.whole()], self.usual_weight, "pass"
             context.scale /= layout.data_parallel
-        with model.norms.seeing(scope), model.norms.tracking_groups():
-            model.train(batches, context, on_whole)
+        is_cut = scope == "layout" and not layout.group and not self._subject.is_lenient
+        context.randomness.refuses_shuffling = is_cut  # A model may do it in some steps only.
+        try:
+            with model.norms.seeing(scope), model.norms.tracking_groups():
+                model.train(batches, context, on_whole)
+        finally:
+            context.randomness.refuses_shuffling = False
         return Summed(context.accumulator, model.gradient_divisor / context.scale)
 
 

@@ -18,6 +18,7 @@ from evenstep.parallel.dims import is_dtensor, shard_of
 from evenstep.parallel.model import TASK, ParallelModel
 from evenstep.protocols import MicroBatch, Total
 from evenstep.structures import Joiner, is_close, keys_of, map_tensors, tensors_in, without_values
+from evenstep.torch_private import gradient_hooks
 
 Score = Callable[[Any, Any], Mapping[str, Any]]
 
@@ -146,7 +147,11 @@ class Trial:
             if not context.randomness.unkeyed:
                 return replace(trial, mixes=True)
             # Draws that go by the batch's shape are the same if only a sample is replaced.
-            one, another = (joiner.cut(output, 0, 1) for output in (few, passed([0, 2])[0]))
+            other, other_batch, _ = passed([0, 2])
+            shapes = ([t.shape for t in tensors_in(b.data)] for b in (few_batch, other_batch))
+            if next(shapes) != next(shapes):
+                return trial
+            one, another = (joiner.cut(output, 0, 1) for output in (few, other))
             return replace(trial, mixes=not joiner.begins_with(one, another, tolerance))
         if context.randomness.unkeyed:
             return trial
@@ -250,6 +255,21 @@ def _change(model: ParallelModel, lasting: list[str], by_samples: list[str]) -> 
     parameter = next((name for name in lasting if name in parameters), None)
     is_fixed = own or parameter or any(name.startswith((f"{TASK}.", "closure")) for name in lasting)
     return Change((own or lasting)[0], not is_fixed, bool(own), parameter)
+
+
+def nonlinear_gradient(module: nn.Module) -> str | None:
+    """Names what makes a parameter's gradient other than the sum of its samples' gradients."""
+    for name, part in module.named_modules():
+        if getattr(part, "scale_grad_by_freq", False):
+            return f"{name} scales its gradient by the tokens' frequency in the batch"
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in module.named_parameters():
+        for hook in gradient_hooks(parameter):
+            a, b = (100 * torch.randn((2, *parameter.shape), generator=generator)).to(parameter)
+            changed = [hook(gradient.clone()) for gradient in (a, b, a + b)]
+            if changed[0] is not None and not is_close(changed[0] + changed[1], changed[2], 0.05):
+                return f"A hook on {name} changes its gradient as a whole, as clipping does"
+    return None
 
 
 def _move_weights(model: ParallelModel) -> None:

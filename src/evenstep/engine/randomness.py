@@ -18,6 +18,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from evenstep.config.layout import explain_split_group
 from evenstep.engine.draws import Coordinates, Draw, intercepted
 from evenstep.engine.sample_axes import PROBES, Keying, SampleAxis, Site, Trial
 from evenstep.errors import UsageError
@@ -118,6 +119,8 @@ class Randomness:
 
         self.shuffles = False
         """Whether a draw has permuted the samples of a pass."""
+        self.refuses_shuffling = False
+        """Whether the passes under way are parts of what one device would shuffle as a whole."""
 
         self._keyings: dict[Site, list[Keying | None]] = {}
         self._orders: dict[Hashable, list[Site]] = {}
@@ -201,7 +204,7 @@ class Randomness:
         if (key := (cause, site.in_any_block(1))) in self.unkeyed:
             return
         self.unkeyed[key] = f"{site} {cause}"
-        if self._dims.layout.group or self.shuffles:  # Then all layouts make the same passes.
+        if self._dims.layout.group:  # Then all layouts make the same passes.
             return
         # The first replica speaks for all, but of what may have come with this rank's samples.
         if not any(self._dims.place[1:]) or cause in (_MISFIT, _NOT_PROBED):
@@ -226,8 +229,12 @@ class Randomness:
         keyings = self._keyings.get(site) or self._guess(site, shape, batch.size)
         keying = keyings[(owner.counts[site.module][site] - 1) % len(keyings)]
         if not keying or (keying.axis and is_permutation):
+            if not keying:
+                self.note_unkeyed(_NO_AXIS, site)
+            elif self.refuses_shuffling:
+                cause = f"{site} shuffles the samples"
+                raise UsageError(explain_split_group(cause, self._dims.layout, spans_devices=False))
             self.shuffles = self.shuffles or bool(keying)
-            self.note_unkeyed("shuffles the samples" if keying else _NO_AXIS, site)
             return key, None
         coordinates = keying.coordinates(shape, range(batch.start, batch.start + batch.size))
         if not keying.axis and shape != keying.shape:

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from evenstep.config.layout import Layout, explain_split_group
 from evenstep.engine.passes import ForwardContext
-from evenstep.engine.probe import Subject, Trial, loss_of
+from evenstep.engine.probe import Subject, Trial, loss_of, nonlinear_gradient
 from evenstep.errors import UsageError
 from evenstep.parallel.model import ParallelModel
 from evenstep.structures import Joiner
@@ -103,6 +103,8 @@ def _needs_one_pass(trial: Trial, layout: Layout) -> str | None:
     change, is_staged = trial.change, layout.parallel.pipeline > 1
     if trial.mixes and (not layout.group or is_staged):
         return "The model's output for a sample depends on the other samples or on their padding"
+    if not layout.group and (cause := nonlinear_gradient(trial.model.module)):
+        return cause
     if not change:
         return None
     if change.name.startswith("closure"):

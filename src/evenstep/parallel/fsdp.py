@@ -27,6 +27,7 @@ from evenstep.parallel.surgery import WriteDetector
 from evenstep.torch_private import (
     ConvBase,
     clone_if_view,
+    gradient_hooks,
     hook_tables,
     parameter_table,
     tree_leaves,
@@ -77,6 +78,14 @@ def check_gradients_are_dense(model: nn.Module, layout: str) -> None:
         raise UsageError(
             f"{layout} cannot exchange the sparse gradients of {listing(sparse)}. Use "
             "parallel=ddp or zero without other degrees, or build the model with sparse=False."
+        )
+
+
+def check_has_no_gradient_hooks(model: nn.Module, layout: str) -> None:
+    if hooked := [name for name, p in model.named_parameters() if gradient_hooks(p)]:
+        raise UsageError(
+            f"{layout} replaces the parameters, and would lose the hooks on {listing(hooked, 4)}. "
+            "Change the gradients in a callback's before_update, or use parallel=ddp or zero."
         )
 
 

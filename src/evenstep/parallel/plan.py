@@ -111,6 +111,8 @@ def check_layout(model: nn.Module, layout: Layout, length: int | None) -> Parts:
     if layout.uses_fsdp or parallel.needs_plan:
         name = f"parallel={parallel.name}" if layout.uses_fsdp else "Model parallelism"
         fsdp.check_gradients_are_dense(model, name)
+        if layout.uses_fsdp or max(parallel.tensor, parallel.expert) > 1:
+            fsdp.check_has_no_gradient_hooks(model, name)
     return parts
 
 
