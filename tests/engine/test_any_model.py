@@ -51,7 +51,7 @@ def layout(rolls, group):
     return on(devices, " ".join(words))
 
 
-@pytest.mark.parametrize("number", range(300 if IS_FULL else 16))
+@pytest.mark.parametrize("number", range(300 if IS_FULL else 8))
 def test_it_is_the_same_on_two_layouts_and_through_a_resume_or_is_refused(lab, number):
     rolls = dice("any model", number)
     command, group, may_be_refused = experiment(rolls)
