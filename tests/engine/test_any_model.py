@@ -78,11 +78,11 @@ def of(layer):
 @pytest.mark.parametrize(
     ("layer", "where", "expected"),
     [
-        ("averaged", on(1, "micro=2"), "changes its layers.0.inner.weight with each pass"),
+        ("averaged", on(1, "micro=2"), "pass changes layers.0.inner.weight"),
         ("averaged", on(2, "fsdp"), "FSDP would undo"),
         ("averaged", on(1, "recompute=full"), "recomputation would repeat"),
         ("batch_norm_of_positions", on(2), "padding"),
-        ("carried,spectral_norm", on(1, "micro=2"), "changes its layers.0.memory"),
+        ("carried,spectral_norm", on(1, "micro=2"), "pass changes layers.0.memory"),
     ],
 )
 def test_what_hides_from_a_first_look_is_refused(lab, layer, where, expected):
