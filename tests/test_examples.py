@@ -37,7 +37,7 @@ def test_each_example_learns_the_same_when_it_is_split_and_paused(clone, name):
 
     layout = "hardware.devices=2 hardware.micro_batch_size=8"
     if name == "lstm":
-        assert "changes its state" in clone.refused("run", *command, layout)
+        assert "changes state" in clone.refused("run", *command, layout)
         layout = "hardware.eval_micro_batch_size=8"
     assert clone.train(*command, layout, "train.stop_after=2").state == ("paused", 2)
     split = clone.train(*command)
