@@ -9,12 +9,12 @@ import torch
 from torch import nn
 
 from evenstep.engine.losses import objectives_of
-from evenstep.engine.precision import map_tensors
 from evenstep.engine.snapshot import Snapshot
 from evenstep.errors import UsageError, listing
 from evenstep.parallel.surgery import bare_name
 from evenstep.protocols import MicroBatch, Stored
 from evenstep.seeding import preserving_randomness
+from evenstep.structures import map_tensors
 from evenstep.tasks.base import Task
 
 _SAMPLES = 2
