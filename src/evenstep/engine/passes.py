@@ -23,7 +23,7 @@ from evenstep.parallel.collectives import own_part, sources_of
 from evenstep.parallel.dims import ParallelDims, is_dtensor
 from evenstep.protocols import MicroBatch, Total
 from evenstep.side_outputs import SideOutputs
-from evenstep.structures import map_tensors
+from evenstep.structures import map_tensors, tensors_in
 
 T = TypeVar("T")
 
@@ -161,6 +161,9 @@ class ForwardContext:
                 f"{objective.name} returned a tuple, which means (sum, weight), and its weight "
                 "depends on the parameters. Add up the parts of a loss, or detach the weight."
             )
+        if not (objective.adds_up or self.dims.tensor) and any(map(is_dtensor, tensors_in(value))):
+            # At once, since any use of it may be a collective that a dummy batch would not join.
+            raise RuntimeError(f"{objective.name} uses weights that FSDP has left as a DTensor.")
         if self.on_part:
             self.on_part(output, batch, value)
         if self.whole_weight is None:
@@ -223,8 +226,6 @@ class ForwardContext:
 
 
 def require_gradient(source: str, loss: Tensor) -> None:
-    if is_dtensor(loss):
-        raise RuntimeError(f"{source} computes with weights that FSDP has left as a DTensor.")
     if not loss.requires_grad:
         raise UsageError(
             f"{source} returned a loss that depends on no trained parameter. Return the tensor "
