@@ -9,7 +9,7 @@ demo: $(VENV)/.core
 	$(BIN)/python run.py +experiment=digits
 
 test: $(VENV)/.dev bytecode
-	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal
+	$(BIN)/python -m pytest --numprocesses 4 --dist worksteal
 
 # The faults of docs/faults.md at their full counts. SEED chooses other moments.
 SEED ?= 0

@@ -41,7 +41,9 @@ def step(recipe: Recipe, options: Options) -> None:
         sides += [training.evenstep(*text.split(), name=f"evenstep {text}") for text in variants]
         if recipe == FASHION_MLP and "evenstep" in names:
             own = "task=custom", "task._target_=benchmarks.speed.own_task.Classify"
-            sides.append(training.evenstep(*own, name="evenstep with an own Task"))
+            sides.append(
+                training.evenstep(*own, "eval.metric=val/loss", name="evenstep with an own Task")
+            )
         if sides:
             _compare_steps(f"A step of {recipe.label} on {device}", training, sides, rounds)
 
