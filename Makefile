@@ -9,12 +9,13 @@ demo: $(VENV)/.core
 	$(BIN)/python run.py +experiment=digits
 
 test: $(VENV)/.dev bytecode
-	$(BIN)/python -m pytest --numprocesses 4 --dist worksteal
+	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal
 
 # The faults of docs/faults.md at their full counts. SEED chooses other moments.
 SEED ?= 0
 soak: $(VENV)/.dev bytecode
-	EVENSTEP_SOAK=$(SEED) $(BIN)/python -m pytest tests/soak tests/engine/test_any_model.py --numprocesses 2 --dist worksteal $(ARGS)
+	EVENSTEP_SOAK=$(SEED) $(BIN)/python -m pytest tests/soak --numprocesses 2 --dist worksteal $(ARGS)
+	EVENSTEP_SOAK=$(SEED) $(BIN)/python -m pytest -m alternating --numprocesses 2 --dist worksteal
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

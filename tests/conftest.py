@@ -3,6 +3,7 @@
 import functools
 import gc
 import os
+from collections import defaultdict
 
 # Before torch is imported. Tests that need a GPU start a new process with this restored.
 os.environ.setdefault("TEST_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
@@ -27,6 +28,7 @@ from hypothesis import settings
 
 from tests.support.cluster import Cluster
 from tests.support.lab import Lab
+from tests.support.soak import IS_FULL
 from tests.support.wandb_server import WandbServer
 from tests.support.warming import use_huge_pages, warm_up
 
@@ -41,6 +43,17 @@ def pytest_collection_finish(session):
     gc.enable()
     if len(session.items) > 100:  # It takes half a second.
         use_huge_pages()
+
+
+def pytest_collection_modifyitems(config, items):
+    """Leaves every second case of a test that is marked `alternating` to `make soak`."""
+    cases = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("alternating") and not IS_FULL:
+            cases[item.path, item.originalname].append(item)
+    left = {item for own in cases.values() for item in own[-2::-2]}
+    config.hook.pytest_deselected(items=list(left))
+    items[:] = [item for item in items if item not in left]
 
 
 @pytest.fixture

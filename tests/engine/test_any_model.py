@@ -52,6 +52,7 @@ def layout(rolls, group):
 
 
 @pytest.mark.parametrize("number", range(300 if IS_FULL else 8))
+@pytest.mark.alternating
 def test_it_is_the_same_on_two_layouts_and_through_a_resume_or_is_refused(lab, number):
     rolls = dice("any model", number)
     command, group, may_be_refused = experiment(rolls)

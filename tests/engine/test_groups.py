@@ -99,6 +99,12 @@ def test_a_layout_that_would_split_a_group_is_refused(lab, model, layout, cause,
         assert all(words in message for words in (cause, *fixes)), message
 
 
+def test_evaluation_leaves_the_parameters_that_it_writes_as_they_were(lab):
+    run = lab.train(*of("Following"), OWN_FORWARD, "eval.every=1")
+    expected = plain_loop(together.Following)[1]
+    assert run.series("train/loss") == pytest.approx(expected, rel=1e-10)
+
+
 def test_shuffling_that_begins_later_ends_the_run_before_it_differs(lab):
     run = lab.train(*of("Shuffling"), PASSES, code=2)
     assert "shuffles the samples" in lab.last.err

@@ -32,6 +32,7 @@ def memory(lab, *arguments):
         "+experiment=digits model=cnn train.batch_size=256 train.duration=2",
     ],
 )
+@pytest.mark.alternating
 def test_the_estimate_is_within_15_percent_of_the_measured_peak(lab, settings):
     command = settings if "digits" in settings else f"{SMALL} {settings}"
     measured = max(rank["peak"] for rank in measure(lab, command, peak=True))

@@ -33,6 +33,7 @@ def waiting_run(lab, *arguments):
 
 @pytest.mark.parametrize("devices", [1, 2])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR2])
+@pytest.mark.alternating
 def test_a_signal_to_the_whole_group_spares_the_workers(lab, single, devices, number):
     layout = f"hardware.devices={devices} hardware.workers=2 train.duration=12"
     command = waiting_run(lab, layout)

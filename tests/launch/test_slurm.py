@@ -53,6 +53,7 @@ EVICTIONS = {
 
 
 @pytest.mark.parametrize("how", EVICTIONS)
+@pytest.mark.alternating
 def test_an_evicted_job_goes_on_and_ends_like_an_unbroken_one(
     lab, single, cluster, wandb_server, how
 ):

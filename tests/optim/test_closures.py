@@ -123,6 +123,7 @@ WOLFE = LBFGS | {"max_eval": 6, "line_search_fn": "strong_wolfe"}
         ("GlobalClip", {"eps": 1e-3}, on(2, "zero")),
     ],
 )
+@pytest.mark.alternating
 def test_each_takes_a_plain_loops_steps_on_an_own_schedule(lab, name, options, layout):
     own = [f"+optimizer.{key}={value}" for key, value in options.items()]
     command = f"{EXACT} optimizer=custom optimizer._target_={target(name)} optimizer.lr=0.2"

@@ -25,6 +25,7 @@ PLAIN = f"{GPT.partition(' optimizer=')[0]} model.bias=false train.duration=6"
         ("custom optimizer._target_=torch.optim.NAdam", 2, "tensor=2"),
     ],
 )
+@pytest.mark.alternating
 def test_each_optimizer_takes_its_steps_and_resumes_exactly(
     lab, single, optimizer, devices, layout
 ):

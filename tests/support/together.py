@@ -119,6 +119,18 @@ class Averaged(Plain):
         return super().forward(x) + x @ self.average.clone().T
 
 
+class Following(Plain):
+    """Its copy follows the weight in evaluation too, and stands still until the first update."""
+
+    def __init__(self):
+        super().__init__()
+        self.copy = nn.Parameter(self.weight.detach().clone(), requires_grad=False)
+
+    def forward(self, x):
+        self.copy.data = (self.copy.data + self.weight.data) / 2
+        return super().forward(x) + x @ self.copy.T
+
+
 class Remembering(Plain):
     def __init__(self):
         super().__init__()

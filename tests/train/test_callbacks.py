@@ -84,6 +84,7 @@ def assert_is_plain(run, plain):
 @pytest.mark.parametrize(
     "layout", [on(1), on(1, "micro=4"), on(2), on(3, "micro=2"), on(2, "fsdp"), on(3, "fsdp")]
 )
+@pytest.mark.alternating
 def test_callbacks_match_a_plain_loop_and_resume_bit_for_bit(lab, plain, layout):
     unbroken = lab.train(STEERED, layout, into="unbroken")
     assert_is_plain(unbroken, plain)

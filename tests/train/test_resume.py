@@ -24,6 +24,7 @@ EVALUATED = f"{toys.NOISY} eval.every=4 eval.at_start=true scheduler=cosine sche
         "precision=bf16_weights optimizer=schedule_free_adamw",
     ],
 )
+@pytest.mark.alternating
 def test_a_stopped_run_ends_bit_for_bit_like_an_unbroken_one(lab, variant):
     unbroken = lab.train(EVALUATED, variant, into="unbroken")
     assert lab.train(EVALUATED, variant, "train.stop_after=3").state == ("paused", 3)

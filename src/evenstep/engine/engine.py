@@ -362,8 +362,10 @@ class Engine:
             with Snapshot(self.module, with_parameters=True, with_buffers=False) as before:
                 yield
                 # A copy of all weights is dear, so it is given up if no pass has written to any.
-                written = before.differences(before.now())
-                self._may_write_parameters = not self._parameter_names.isdisjoint(written)
+                # That shows only after a step, since an average may start as a copy.
+                if self._batch:
+                    written = before.differences(before.now())
+                    self._may_write_parameters = not self._parameter_names.isdisjoint(written)
 
     def calibrate(self, batches: Iterable[MicroBatch], statistics: Statistics) -> None:
         """Runs the batches in training mode, so that batch norm and observers take them in."""
